@@ -1,0 +1,34 @@
+"""Export a language model and its sampler as one ONNX graph, and generate from it."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+
+if TYPE_CHECKING:
+    from qsample.exporter.pipeline import export, export_sampler
+    from qsample.runtime.llm import LLM
+    from qsample.runtime.logits_sampler import LogitsSampler
+    from qsample.runtime.request import Completion
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "Completion", "LogitsSampler", "QsampleError", "SamplingParams", "export", "export_sampler"]
+
+# ONNX Runtime's Linux wheels report usage unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+_LAZY = {
+    "LLM": "qsample.runtime.llm",
+    "Completion": "qsample.runtime.request",
+    "LogitsSampler": "qsample.runtime.logits_sampler",
+    "export": "qsample.exporter.pipeline",
+    "export_sampler": "qsample.exporter.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'qsample' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

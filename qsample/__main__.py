@@ -1,0 +1,3 @@
+from qsample.cli import main
+
+main()

@@ -1,0 +1,116 @@
+"""The process that builds a plan from a bundle's `model.onnx`. With tensorrt-rtx it needs no GPU."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from qsample.backends.plan import REFUSED, import_tensorrt, make_logger
+from qsample.bundle import Bundle, Manifest
+from qsample.errors import QsampleError
+from qsample.progress import make_bar
+from qsample.signature import BATCH, BIASES, MASKS, MAX_LIST, POSITIONS, SEQUENCE, STOPS
+
+
+def profiles(manifest: Manifest, max_slots: int) -> list[dict[str, tuple[int, int, int]]]:
+    """For PREFILL and DECODE, each dynamic axis's least, typical and greatest size."""
+    lists = {BIASES: (1, 1, MAX_LIST), STOPS: (1, 1, MAX_LIST), MASKS: (1, 1, max_slots), POSITIONS: (1, 1, 1)}
+    chunk = manifest.max_chunk
+    return [
+        {BATCH: (1, 1, max_slots), SEQUENCE: (1, min(128, chunk), chunk), **lists},
+        {BATCH: (1, max_slots, max_slots), SEQUENCE: (1, 1, 1), **lists},
+    ]
+
+
+def build(bundle: Bundle, target: Path, max_slots: int, progress: bool) -> None:
+    trt = import_tensorrt()
+    logger = make_logger(trt)
+    try:
+        builder = trt.Builder(logger)
+    except (TypeError, RuntimeError) as error:
+        raise QsampleError(
+            f"{trt.__name__} cannot start ({logger.errors()}). `tensorrt` needs an NVIDIA GPU; `tensorrt-rtx` does not."
+        ) from error
+    network, _parser = _parse(trt, builder, logger, bundle.graph())  # the parser owns the weights
+    config = _configure(trt, builder, network, bundle.manifest, max_slots)
+    monitor = _monitor(trt, progress)
+    config.progress_monitor = monitor
+    try:
+        plan = builder.build_serialized_network(network, config)
+    finally:
+        monitor.bar.close()
+    if plan is None or plan.nbytes == 0:
+        raise QsampleError(f"TensorRT built no plan from {bundle.graph()}: {logger.errors()}")
+    if unused := [text for _, text in logger.messages if "Unused Input" in text]:
+        raise QsampleError(f"TensorRT ignores an input of {bundle.graph()}, so the plan would be wrong: {unused[0]}")
+    try:
+        target.write_bytes(plan)
+    except OSError as error:
+        raise QsampleError(f"cannot write the plan into {bundle.path}: {error.strerror}") from error
+
+
+def _parse(trt: Any, builder: Any, logger: Any, graph: Path) -> tuple[Any, Any]:
+    # TensorRT 10 must be told to keep the graph's types; 11 and RTX always do.
+    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if typed is None else 1 << int(typed))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):
+        found = [parser.get_error(i) for i in range(min(3, parser.num_errors))]
+        causes = "; ".join(f"{e.node_operator()} {e.node_name()}: {e.desc()}".strip() for e in found)
+        raise QsampleError(f"TensorRT cannot parse {graph}: {causes or logger.errors()}")
+    for layer in network:
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            # No fused kernel exists for float32 or for every head size, and without this the build then fails.
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True
+    return network, parser
+
+
+def _configure(trt: Any, builder: Any, network: Any, manifest: Manifest, max_slots: int) -> Any:
+    config = builder.create_builder_config()
+    if hasattr(trt.BuilderFlag, "TF32"):
+        config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round float32 products to 10 bits
+    shapes = {port.name: port.shape for port in manifest.signature.graph_inputs}
+    for sizes in profiles(manifest, max_slots):
+        profile = builder.create_optimization_profile()
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            axes = [sizes[axis] if isinstance(axis, str) else (axis,) * 3 for axis in shapes.get(tensor.name, ())]
+            if axes:
+                profile.set_shape(tensor.name, *zip(*axes, strict=True))
+        config.add_optimization_profile(profile)
+    return config
+
+
+def _monitor(trt: Any, visible: bool) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        """One bar for the outermost phase, named after the innermost."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.bar = make_bar("compile", 1, visible)
+            self.outermost = ""
+
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            if not parent:
+                self.outermost = name
+                self.bar.reset(max(1, steps))
+            self.bar.set_description_str(name, refresh=False)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            self.bar.update(step + 1 - self.bar.n if name == self.outermost else 0)
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            if name == self.outermost:
+                self.bar.update((self.bar.total or 0) - self.bar.n)
+
+    return Monitor()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        build(Bundle(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "1")
+    except QsampleError as refusal:
+        print(refusal)
+        sys.exit(REFUSED)

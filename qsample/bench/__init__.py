@@ -1,0 +1,1 @@
+"""`qsample bench`: qsample and its peers, side by side."""

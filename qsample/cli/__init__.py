@@ -1,0 +1,30 @@
+"""The command line. Commands import what they need when they run, so that `--help` is instant."""
+
+import warnings
+from typing import Any
+
+import click
+
+from qsample import __version__
+from qsample.cli import bench, export, generate
+from qsample.errors import QsampleError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+            try:
+                return super().invoke(context)
+            except QsampleError as error:
+                raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="qsample")
+def main() -> None:
+    """Export a language model and its sampler as one ONNX graph, compile it with TensorRT, and generate from it."""
+
+
+for command in (export.export, export.export_sampler, export.compile_, generate.generate, bench.bench):
+    main.add_command(command)

@@ -1,0 +1,63 @@
+"""The commands that make bundles and plans."""
+
+from typing import Any
+
+import click
+
+from qsample.cli import options
+
+sampler_options = options.together(
+    click.option("--max-top-k", type=int, default=512, show_default=True, help="A larger top_k is clipped to this."),
+    click.option("--return-probs", is_flag=True, help="Also output each token's whole distribution. Slow."),
+    click.option("--compile", "then_compile", is_flag=True, help="Then build a TensorRT plan."),
+)
+
+
+@click.command()
+@click.option("--model", required=True, help="An alias (smollm2, gemma), a hub id or a checkpoint folder.")
+@click.option("-o", "--output", metavar="DIR", help="The bundle to write.  [default: ./NAME-qsample]")
+@click.option("--revision", help="A branch, tag or commit of a hub model.")
+@click.option(
+    "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"
+)
+@sampler_options
+def export(then_compile: bool, **arguments: Any) -> None:
+    """Export a model and the sampler as one graph."""
+    from qsample.exporter import pipeline
+
+    _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
+
+
+@click.command("export-sampler")
+@click.option("--vocab-size", type=int, required=True, help="How many logits a row has.")
+@click.option("-o", "--output", metavar="DIR", required=True, help="The bundle to write.")
+@sampler_options
+def export_sampler(then_compile: bool, **arguments: Any) -> None:
+    """Export the sampler alone: logits in, tokens out."""
+    from qsample.exporter import pipeline
+
+    _make(lambda: pipeline.export_sampler(**arguments), then_compile)
+
+
+@click.command("compile")
+@options.model
+@click.option("--max-slots", type=int, default=16, show_default=True, help="The largest batch that the plan takes.")
+def compile_(model: str, max_slots: int) -> None:
+    """Build a TensorRT plan, and write it into the bundle."""
+    from qsample.backends import plan
+    from qsample.runtime.locate import locate
+
+    plan.import_tensorrt()
+    click.echo(plan.compile_bundle(locate(model), max_slots=max_slots, progress=True))
+
+
+def _make(make_bundle: Any, then_compile: bool) -> None:
+    from qsample.backends import plan
+    from qsample.bundle import Bundle
+
+    if then_compile:
+        plan.import_tensorrt()  # say now, not after the export, that it is missing
+    folder = make_bundle()
+    click.echo(folder)
+    if then_compile:
+        click.echo(plan.compile_bundle(Bundle(folder), progress=True))

@@ -1,0 +1,68 @@
+"""`qsample generate`."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from qsample.cli import options
+from qsample.cli.prompt_file import Entry, at, read_entries
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+
+
+@click.command()
+@options.model
+@click.option("--prompt", help="Text to continue. The output is streamed.")
+@click.option("--input", "path", metavar="FILE", help="A prompt a line, or JSON Lines with parameters; - is stdin.")
+@click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
+@click.option("--slots", type=int, help="Requests to run at once.  [default: up to 8]")
+@options.backend
+@options.threads
+@options.sampling
+def generate(
+    model: str,
+    prompt: str | None,
+    path: str | None,
+    chat: bool,
+    as_json: bool,
+    slots: int | None,
+    backend: str,
+    threads: int | None,
+    **sampling: Any,
+) -> None:
+    """Generate text. A sampling option left out takes the checkpoint's default, or else is neutral."""
+    if (prompt is None) == (path is None):
+        raise click.UsageError("give exactly one of --prompt and --input")
+    params = SamplingParams(**sampling)
+    entries = [Entry("", prompt, None, params)] if path is None else read_entries(path, params)
+    count = sum(entry.params.n for entry in entries)
+
+    from qsample.runtime.llm import LLM, Stream
+
+    llm = LLM(model, backend=backend, slots=min(count, 8) if slots is None else slots, threads=threads)
+    jobs, places = [], []
+    for where, text, messages, own in entries:
+        with at(where):
+            if chat and isinstance(text, str):
+                messages = [{"role": "user", "content": text}]
+            jobs += llm._jobs(text if messages is None else llm.chat_prompt(messages), own)
+            places += [where] * own.n
+    if not as_json:
+        llm._needs_tokenizer()
+
+    if count == 1 and not as_json:
+        with Stream(llm._worker, jobs[0]) as stream:
+            for piece in stream:
+                click.echo(piece, nl=False, color=True)
+        click.echo()
+    else:
+        with llm._running(jobs):
+            for job in jobs:
+                done = job.result.result()
+                click.echo(json.dumps(asdict(done)) if as_json else done.text, color=True)
+    if failed := [(where, job.request.error) for where, job in zip(places, jobs, strict=True) if job.request.error]:
+        with at(failed[0][0]):
+            raise QsampleError(f"{failed[0][1]} ({len(failed)} of {count} requests failed)")

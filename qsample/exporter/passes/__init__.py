@@ -1,0 +1,1 @@
+"""Graph rewrites on onnx_ir, one a file."""

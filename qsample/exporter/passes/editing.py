@@ -1,0 +1,97 @@
+"""Reading and editing an onnx_ir graph: the vocabulary that the passes share."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+MICROSOFT = "com.microsoft"
+_serial = itertools.count()
+
+
+def nodes(graph: ir.Graph, op_type: str) -> list[ir.Node]:
+    return [node for node in graph if node.op_type == op_type]
+
+
+def inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def made_by(value: ir.Value | None, op_type: str) -> list[ir.Value]:
+    """The inputs of the `op_type` node that makes `value`, or [] if something else does."""
+    node = None if value is None else value.producer()
+    return inputs(node) if node is not None and node.op_type == op_type else []
+
+
+def attribute(value: ir.Value, name: str) -> Any:
+    """An attribute of the node that makes `value`."""
+    node = value.producer()
+    found = None if node is None else node.attributes.get(name)
+    return None if found is None else list(found.value) if isinstance(found.value, list | tuple) else found.value
+
+
+def only_consumer(value: ir.Value | None, op_type: str) -> ir.Value | None:
+    """The result of the `op_type` node that is `value`'s one use."""
+    users = () if value is None else value.consumers()
+    return users[0].outputs[0] if len(users) == 1 and users[0].op_type == op_type else None
+
+
+def constant(value: ir.Value) -> Any:
+    """A small constant as a Python number or list, else None."""
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None or tensor.size > 16 else tensor.numpy().tolist()
+
+
+def weight(value: ir.Value) -> ir.TensorProtocol:
+    assert value.const_value is not None, f"{value.name} is not a weight"
+    return value.const_value
+
+
+class Builder:
+    """Adds nodes to `graph`, before `anchor` or else at the end."""
+
+    def __init__(self, graph: ir.Graph, anchor: ir.Node | None = None) -> None:
+        self.graph, self.anchor = graph, anchor
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.many(op_type, 1, *inputs, **attributes)[0]
+
+    def many(self, op_type: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> Sequence[ir.Value]:
+        """Inputs that are not graph values become constants; Python integers are int64."""
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        name = f"{op_type}.{next(_serial)}"
+        outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
+        node = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
+        if self.anchor is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self.anchor, node)
+        if domain:
+            self.graph.opset_imports[domain] = 1
+        return outputs
+
+    def constant(self, data: Any, name: str | None = None) -> ir.Value:
+        tensor = data if isinstance(data, ir.TensorProtocol) else ir.tensor(np.asarray(data))
+        value = ir.val(
+            name or f"constant.{next(_serial)}", tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
+        tensor.name = value.name
+        self.graph.register_initializer(value)
+        return value
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Use `new` wherever `old` was used. A graph output keeps its name."""
+    new.type, new.shape = new.type or old.type, new.shape or old.shape
+    if old.is_graph_output():
+        name, old.name = old.name, f"replaced.{next(_serial)}"
+        new.name = name
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def prune(model: ir.Model) -> None:
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedOpsetsPass()(model)

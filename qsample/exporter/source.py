@@ -1,0 +1,100 @@
+"""Load a checkpoint with transformers: safetensors only, and no code of the checkpoint's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from qsample.bundle import Manifest
+from qsample.errors import ParameterError, QsampleError, first_line
+from qsample.exporter.checkpoint import Checkpoint, find
+from qsample.nn import Sampler, SamplingLM
+
+DEFAULT_CONTEXT = 2048
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Keep transformers quiet, and turn whatever it raises into one line."""
+    log = transformers.utils.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    except QsampleError:
+        raise
+    except Exception as error:
+        raise QsampleError(f"cannot load {what}: {first_line(error)}") from error
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    """The text model's config, once it is clear that the architecture can work."""
+    kind = checkpoint.model_type
+    if kind not in transformers.CONFIG_MAPPING:
+        raise QsampleError(f"transformers has no architecture {kind!r}, and qsample runs no code from a checkpoint")
+    with loading(f"the config of {checkpoint.name}"):
+        whole = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if whole.is_encoder_decoder or type(whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise QsampleError(f"{kind} is not a decoder-only language model")
+    if getattr(whole, "quantization_config", None):
+        raise QsampleError(f"{checkpoint.name} is already quantized. Export the original checkpoint instead.")
+    config = whole.get_text_config()
+    others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    if others or getattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)], "_is_stateful", False):
+        reason = f"{', '.join(others)} layers" if others else "recurrent state"
+        raise QsampleError(f"{kind} cannot be exported: it has {reason}, and the graph keeps only a key-value cache")
+    return config
+
+
+def context_length(config: Any, asked: int | None) -> int:
+    limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
+    for rope in _rope_settings(config):
+        if rope.get("rope_type") == "longrope":
+            limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            why = "where its RoPE switches frequencies, which would invalidate the cached keys"
+    if asked is not None and limit is not None and asked > limit:
+        raise ParameterError(f"max_context must be at most {limit} ({why}), got {asked}")
+    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+
+
+def _rope_settings(config: Any) -> list[dict[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [settings] if "rope_type" in settings else [each for each in settings.values() if isinstance(each, dict)]
+
+
+def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
+    with loading(checkpoint.name):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise QsampleError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model.eval().requires_grad_(False)
+
+
+def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
+    """The module that a bundle was exported from."""
+    return SamplingLM(
+        load_model(find_source(manifest), manifest.options.dtype), sampler, max_context=manifest.max_context
+    )
+
+
+def find_source(manifest: Manifest) -> Checkpoint:
+    assert manifest.source is not None
+    try:
+        return find(manifest.source.model, revision=manifest.source.revision)
+    except QsampleError as error:
+        raise QsampleError(f"this needs the checkpoint that the bundle was exported from: {error}") from error

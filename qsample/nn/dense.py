@@ -1,0 +1,146 @@
+"""The dense path: an exact draw over the whole vocabulary, for the rows that the shortlist cannot vouch for."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from qsample.nn import noise
+from qsample.nn.filters import INF, MASKED, OFF, Filters, kth_largest, weigh
+from qsample.nn.history import History
+from qsample.nn.penalties import Penalties, adjust_all, forbid, is_active
+from qsample.nn.primitives import Tensors, anywhere, branch, columns, take_blocks, while_any
+from qsample.nn.shortlist import blocks, top
+
+WIDTH = 256  # tokens in a block of the two-level draw
+FIRST_NOISE_ID = 1 << 23  # past every token id, so this noise is independent of the shortlist's
+Nest = TypeVar("Nest")
+
+
+class Problem(NamedTuple):
+    """What a draw depends on."""
+
+    logits: Tensor  # [B, T, V]
+    history: History
+    masks: Tensor  # [M, V]
+    penalties: Penalties
+    filters: Filters
+    keys: Tensor  # [B, T, ROUNDS]
+    round_table: Tensor
+    max_top_k: int
+
+
+class Rows(NamedTuple):
+    """Some of the B x T positions."""
+
+    flat: Tensor  # [R], counting through B x T
+    slots: Tensor  # [R]
+
+    def of(self, nest: Nest) -> Nest:
+        """These rows of every [B, 1 or T, N] tensor in `nest`, as [R, 1, N]."""
+
+        def take(x: Tensor | None) -> Tensor | None:
+            if x is None:
+                return None
+            return x[self.slots] if x.shape[1] == 1 else x.flatten(0, 1)[self.flat][:, None]
+
+        return pytree.tree_map(take, nest)
+
+
+def rows_at(problem: Problem, index: Tensor | None = None) -> Rows:
+    """The rows `index`, or all of them."""
+    like = problem.penalties.mask_index[..., 0]  # [B, T]
+    index = columns(like.flatten()) if index is None else index
+    return Rows(index, index if like.shape[1] == 1 else columns(like[:, 0])[:, None].expand_as(like).flatten()[index])
+
+
+def adjusted(problem: Problem, rows: Rows) -> Tensor:
+    """[R, 1, V] logits after masks, biases and penalties. The buffers may be wider than the logits."""
+    logits, by = rows.of((problem.logits, problem.penalties))
+    vocab = logits.shape[-1]
+    seen = History(*(buffer[rows.slots][:, None, :vocab] for buffer in problem.history))
+    return forbid(adjust_all(logits, seen, by), problem.masks[by.mask_index[..., 0].clamp(min=0)][..., :vocab], by)
+
+
+def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
+    """-inf below the k-th largest. A greedy row keeps only its first maximum."""
+    vocab = logits.shape[-1]
+    kth = kth_largest(top(logits, min(max_top_k, vocab))[0], by)
+    kept = (logits >= kth) & (~by.greedy | (columns(logits) == logits.argmax(-1, keepdim=True).int()))
+    return torch.minimum(logits, (kept.float() - 0.5) * INF)
+
+
+def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lanes: int) -> Tensors:
+    """Replace `tokens` and `peak` [B, T, 1] where `pending`, taking up to `lanes` rows at a time.
+
+    The outer loop doubles as the `If` around the whole path: TensorRT cannot build a `Loop` inside an `If`.
+    """
+
+    def some_rows(pending: Tensor, tokens: Tensor, peak: Tensor, problem: Problem) -> Tensors:
+        rank = pending.float().cumsum(0) - 1
+        in_lane = ((rank == columns(pending)[:lanes, None].float()) & pending).float()  # [R, B*T]
+        # A spare lane repeats row 0, and its result is dropped.
+        drawn, drawn_peak = _draw_rows(problem, rows_at(problem, in_lane.argmax(-1)))
+        done = in_lane.sum(0) > 0
+        lane = in_lane.argmax(0)
+        return pending & ~done, torch.where(done, drawn[lane], tokens), torch.where(done, drawn_peak[lane], peak)
+
+    new_tokens, new_peak = while_any(pending.flatten(), (tokens.flatten(), peak.flatten()), some_rows, problem)
+    return new_tokens.view_as(tokens), new_peak.view_as(tokens)
+
+
+def _draw_rows(problem: Problem, rows: Rows) -> Tensors:
+    filters, keys = rows.of((problem.filters, problem.keys))
+    (logits,) = branch(
+        anywhere(rows.of(is_active(problem.penalties))),
+        lambda problem, rows: (adjusted(problem, rows),),
+        lambda problem, rows: (rows.of(problem.logits),),
+        problem,
+        rows,
+    )
+    (logits,) = branch(
+        anywhere(filters.top_k < OFF),
+        lambda logits, by, max_top_k: (keep_top_k(logits, by, max_top_k),),
+        lambda logits, *_: (logits.clone(),),
+        logits,
+        filters,
+        problem.max_top_k,
+    )
+    peak = logits.amax(-1, keepdim=True)
+    weights = blocks(weigh(logits, peak, filters), WIDTH, 0.0)  # [R, 1, blocks, WIDTH]
+    alive = (peak > MASKED) & (peak < INF)
+    return _rejection_draw(logits, weights, alive, filters, keys, problem.round_table).flatten(), peak.flatten()
+
+
+def _rejection_draw(logits: Tensor, weights: Tensor, alive: Tensor, by: Filters, keys: Tensor, table: Tensor) -> Tensor:
+    """Draw a block by its mass, then a token in it. If top-p or min-p rejects it, draw again from the larger tokens.
+
+    Those still include every token that is allowed, in the same proportions, so the accepted draw is exact. A rejection
+    always removes a token and the peak is never rejected, so the loop ends: after about ln V rounds at worst.
+    """
+    count, vocab = weights.shape[2], logits.shape[-1]
+    mass = weights.sum(-1)
+    limit = by.top_p * mass.sum(-1, keepdim=True)
+
+    def mass_above(values: Tensor, weights: Tensor, floor: Tensor, _: Tensor) -> Tensors:
+        return ((weights * (values > floor[..., None]).float()).sum(-1),)
+
+    def attempt(open_: Tensor, token: Tensor, floor: Tensor, mass: Tensor, ids: Tensor, *operands: Tensor) -> Tensors:
+        values, weights, limit, min_p, filtered, keys, table = operands
+        of_block, of_place = noise.exponential(noise.random_bits(table, keys, ids)).split([count, WIDTH], -1)
+        block = (mass / of_block).argmax(-1, keepdim=True)
+        block_values, block_weights = take_blocks(values, block)[:, :, 0], take_blocks(weights, block)[:, :, 0]
+        place = (block_weights * (block_values > floor).float() / of_place).argmax(-1, keepdim=True)
+        floor = block_values.gather(-1, place)
+        (mass,) = branch(filtered, mass_above, lambda _, __, ___, mass: (mass * 0,), values, weights, floor, mass)
+        above = mass.sum(-1, keepdim=True)
+        rejected = (above > 0) & ((above >= limit) | (block_weights.gather(-1, place) < min_p))
+        token = torch.where(open_, (block * WIDTH + place).int().clamp(max=vocab - 1), token)
+        return open_ & rejected, token, floor, mass, ids + (count + WIDTH)
+
+    ids = FIRST_NOISE_ID + torch.arange(count + WIDTH, dtype=torch.int32, device=logits.device)
+    carried = (torch.zeros_like(alive, dtype=torch.int32), torch.full_like(limit, -INF), mass, ids)
+    filtered = anywhere((by.top_p < 1) | (by.min_p > 0))
+    operands = (blocks(logits, WIDTH, -INF), weights, limit, by.min_p, filtered, keys, table)
+    return while_any(alive, carried, attempt, *operands)[0]

@@ -1,0 +1,58 @@
+"""Counter-based noise: a pure function of (seed, position, id), in integer operations that every runtime agrees on.
+
+Seed and position become six 12-bit keys by tabulation hashing. The keys drive a six-round Feistel network over the
+24-bit id, whose round function is a constant table. No value reaches 2^24, above which OpenVINO's integers are inexact,
+and there is no bitwise operator, which TensorRT lacks.
+"""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LIMB = 1 << 12
+ROUNDS = 6
+KEY_BYTES = 11  # eight of the seed, three of the position
+
+
+def _constants(label: bytes, count: int) -> Tensor:
+    words = np.frombuffer(hashlib.shake_256(label).digest(2 * count), "<u2")
+    return torch.from_numpy((words % LIMB).astype(np.int32))
+
+
+def key_table() -> Tensor:
+    return _constants(b"qsample keys", KEY_BYTES * 256 * ROUNDS).view(-1, ROUNDS)
+
+
+def round_table() -> Tensor:
+    # Tiled, so that the rounds can let their sums grow and never reduce them modulo LIMB.
+    return _constants(b"qsample rounds", LIMB).repeat(ROUNDS // 2 + 2)
+
+
+def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
+    """[B, T, ROUNDS] keys from seed bytes [B, 8] and positions [B, T]."""
+    offsets = torch.arange(KEY_BYTES, dtype=torch.int32, device=seed.device) * 256
+    place_values = (256 ** torch.arange(3, device=seed.device)).int()
+    position_bytes = torch.fmod(_divide(position[..., None], place_values), 256)
+    of_seed = table[seed + offsets[:8]].sum(1, keepdim=True, dtype=torch.int32)
+    of_position = table[position_bytes + offsets[8:]].sum(2, dtype=torch.int32)
+    return torch.fmod(of_seed + of_position, LIMB)
+
+
+def random_bits(table: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
+    """A 24-bit integer for each of `ids` [..., N], under `keys` [..., ROUNDS]."""
+    left, right = _divide(ids, LIMB), torch.fmod(ids, LIMB)
+    for key in keys.split(1, -1):
+        left, right = right, left + table[right + key]
+    return torch.fmod(right, LIMB) * LIMB + torch.fmod(left, LIMB)
+
+
+def exponential(bits: Tensor) -> Tensor:
+    """Exp(1) noise E. `argmax(weight / E)` is Gumbel-max, as -log E is Gumbel noise. A zero weight never wins."""
+    uniform = (bits.float() + 1) * ((1 - 2**-24) / 2**24)  # 2^-24 to 1 - 2^-24
+    return (-uniform.log()).clamp(min=2**-25)  # a fast GPU logarithm may round to zero near 1
+
+
+def _divide(a: Tensor, b: Tensor | int) -> Tensor:
+    return torch.div(a, b, rounding_mode="trunc")

@@ -1,0 +1,69 @@
+"""Masks, biases and penalties: everything that changes a logit before the temperature does."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qsample.nn.history import History
+
+INF = float("inf")
+
+
+class Penalties(NamedTuple):
+    """Each field broadcasts against [B, T, N]."""
+
+    repetition: Tensor  # [B, 1, 1]
+    presence: Tensor
+    frequency: Tensor
+    bias_ids: Tensor  # [B, 1, biases + stops], padded with -1
+    bias_values: Tensor  # [B, T, biases + stops]: a stop token before min_tokens is a bias of -inf
+    mask_index: Tensor  # [B, T, 1]
+    drafts: Tensor | None  # [B, T, drafts]: output tokens before this position that the history lacks, else -1
+
+
+def penalise(logits: Tensor, seen: History, by: Penalties) -> Tensor:
+    """The three penalties. Arithmetic on purpose: `Where` over a vocabulary is eight times slower on ONNX Runtime."""
+    repeated = seen.repetition.float()
+    factor = repeated * by.repetition + (1 - repeated)
+    logits = logits.clamp(min=0) / factor + logits.clamp(max=0) * factor
+    return logits - seen.presence.float() * by.presence - seen.frequency.float() * by.frequency
+
+
+def adjust_some(logits: Tensor, ids: Tensor, seen: History, by: Penalties) -> Tensor:
+    """Bias and penalise the `logits` [B, T, N] of `ids`, whose history is `seen`."""
+    ids = ids.int()[..., None]
+    biased = ids == by.bias_ids[:, :, None, :]
+    logits = logits + torch.where(biased, by.bias_values[:, :, None, :], 0.0).sum(-1)
+    if by.drafts is not None:
+        drafted = (ids == by.drafts[:, :, None, :]).float().sum(-1)
+        seen = History(seen.repetition | (drafted > 0), seen.presence | (drafted > 0), seen.frequency + drafted.int())
+    return penalise(logits, seen, by)
+
+
+def adjust_all(logits: Tensor, seen: History, by: Penalties) -> Tensor:
+    """`adjust_some` for whole rows [R, 1, V]: the few ids with a bias or a draft are redone and written back."""
+    ids = by.bias_ids if by.drafts is None else torch.cat([by.bias_ids, by.drafts], -1)
+    ids = ids.clamp(0, logits.shape[-1] - 1).long()
+    few = adjust_some(logits.gather(-1, ids), ids, History(*(buffer.gather(-1, ids) for buffer in seen)), by)
+    return penalise(logits, seen, by).scatter(-1, ids, few)
+
+
+def forbid(logits: Tensor, allowed: Tensor, by: Penalties) -> Tensor:
+    """-inf where a position has a mask and `allowed` is false."""
+    sign = allowed.float() + ((by.mask_index < 0).float() - 0.5)
+    return torch.minimum(logits, sign * INF)
+
+
+def ceiling(logit: Tensor, generated: Tensor, by: Penalties) -> Tensor:
+    """The most that any token with a raw logit up to `logit` [B, T, 1] can reach after `generated` output tokens."""
+    logit = logit + by.bias_values.clamp(min=0).sum(-1, keepdim=True)
+    reward = by.repetition.clamp(max=1)
+    logit = torch.maximum(logit / reward, logit * reward)
+    return logit - by.presence.clamp(max=0) - generated.float() * by.frequency.clamp(max=0)
+
+
+def is_active(by: Penalties) -> Tensor:
+    """[B, T, 1]: whether any logit can change."""
+    biased = (by.bias_values != 0).float().sum(-1, keepdim=True) > 0
+    return biased | (by.repetition != 1) | (by.presence != 0) | (by.frequency != 0) | (by.mask_index >= 0)

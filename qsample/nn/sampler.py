@@ -1,0 +1,209 @@
+"""The sampler: logits, per-slot parameters and retained state in; tokens and new state out.
+
+1. Record the tokens fed in the history.
+2. Shortlist the largest raw logits, and apply masks, biases and penalties to those alone.
+3. Filter and draw there. Where the cut lies above anything another token could reach, that is the exact answer.
+4. Send the other rows down the dense path.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from qsample.errors import ParameterError
+from qsample.nn import dense, filters, noise, penalties
+from qsample.nn.filters import INF, MASKED
+from qsample.nn.history import History, record
+from qsample.nn.primitives import Tensors, anywhere, branch, columns
+from qsample.nn.probs import distribution
+from qsample.nn.shortlist import top
+from qsample.params import check_int
+from qsample.signature import MAX_TOP_K, MAX_VOCAB, TOP_LOGPROBS, Status, sampler_signature
+
+SHORTLIST = 128
+
+
+class Sampler(nn.Module):
+    """Takes and returns dicts of tensors, named as in `self.signature` (see docs/graph.md).
+
+    `num_valid` forbids the ids from there on, for a head that is wider than its tokenizer.
+    """
+
+    key_table: Tensor
+    round_table: Tensor
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        num_valid: int | None = None,
+        max_top_k: int = 512,
+        speculative: bool = False,
+        return_probs: bool = False,
+        control_flow: bool = True,
+    ) -> None:
+        super().__init__()
+        self.vocab_size = check_int("vocab_size", vocab_size, 2, MAX_VOCAB)
+        self.num_valid = vocab_size if num_valid is None else check_int("num_valid", num_valid, 2, vocab_size)
+        self.max_top_k = check_int("max_top_k", max_top_k, 1, MAX_TOP_K)
+        if return_probs and not control_flow:
+            raise ParameterError("return_probs needs a Loop, so it cannot be combined with no_control_flow")
+        self.speculative, self.return_probs, self.control_flow = speculative, return_probs, control_flow
+        self.signature = sampler_signature(vocab_size, speculative=speculative, probs=return_probs)
+        self.register_buffer("key_table", noise.key_table(), persistent=False)
+        self.register_buffer("round_table", noise.round_table(), persistent=False)
+
+    def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
+        """`lanes` rows take the dense path at once. It changes speed, never results."""
+        raw, ids = inputs["logits"].float(), inputs["input_ids"]
+        num_drafts = inputs["num_drafts"] if self.speculative else None
+        settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
+        column = columns(ids)
+        is_output = inputs["start_position"] + column >= inputs["prompt_length"]
+        history = History(inputs["repetition_state"], inputs["presence_state"], inputs["frequency_state"])
+        history = record(history, ids, column < settled, is_output, inputs["reset"])
+
+        position = inputs["start_position"] + settled  # of each token to be sampled: [B, T]
+        active = (settled > 0) & (position >= inputs["prompt_length"])
+        drafts = None
+        if num_drafts is not None:
+            step = columns(inputs["mask_index"])
+            position, active = position + step, active & (step <= num_drafts)
+            drafts = ids.gather(
+                1, torch.minimum(settled + step, inputs["num_tokens"] - 1).clamp(min=0).long()
+            )  # [B, T]
+        generated = (position - inputs["prompt_length"])[..., None]
+
+        problem = self._problem(inputs, raw, history, position, generated, drafts)
+        outputs = self._sample(problem, raw, active[..., None], generated, inputs["logprobs"][..., None], lanes)
+
+        if drafts is not None and num_drafts is not None:
+            accepted = _accept(outputs, drafts, step < num_drafts)
+            history = record(history, drafts, step < accepted, step < accepted)
+        return outputs | {f"{name}_state_out": buffer for name, buffer in history._asdict().items()}
+
+    def _problem(
+        self,
+        inputs: Mapping[str, Tensor],
+        raw: Tensor,
+        history: History,
+        position: Tensor,
+        generated: Tensor,
+        drafts: Tensor | None,
+    ) -> dense.Problem:
+        def per_slot(*names: str) -> list[Tensor]:
+            return [inputs[name][:, None] for name in names]
+
+        min_tokens, stop_ids, bias_ids, bias_values = per_slot(
+            "min_tokens", "stop_token_ids", "logit_bias_ids", "logit_bias_values"
+        )
+        stop_bias = torch.where((generated < min_tokens) & (stop_ids >= 0), -INF, 0.0)
+        if drafts is not None:
+            step = columns(drafts)
+            bias_values = bias_values + torch.zeros_like(generated, dtype=torch.float32)  # [B, T, biases]
+            drafts = torch.where(step < step[:, None], drafts[:, None], -1)
+        repetition, presence, frequency = per_slot("repetition_penalty", "presence_penalty", "frequency_penalty")
+        temperature, top_k, top_p, min_p = per_slot("temperature", "top_k", "top_p", "min_p")
+        return dense.Problem(
+            raw[..., : self.num_valid] if self.num_valid < self.vocab_size else raw,
+            history,
+            inputs["token_masks"],
+            penalties.Penalties(
+                repetition,
+                presence,
+                frequency,
+                torch.cat([bias_ids, stop_ids], -1),
+                torch.cat([bias_values, stop_bias], -1),
+                inputs["mask_index"][..., None],
+                drafts,
+            ),
+            filters.normalise(temperature, top_k, top_p, min_p, self.num_valid, self.max_top_k),
+            noise.round_keys(self.key_table, inputs["seed"], position),
+            self.round_table,
+            self.max_top_k,
+        )
+
+    def _sample(
+        self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
+    ) -> dict[str, Tensor]:
+        best_raw, best_ids = top(problem.logits, min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid))
+        # A maximum may skip NaN, but a sum cannot.
+        broken = problem.logits.sum(-1, keepdim=True).isnan() | (best_raw[..., :1] >= INF)
+        if self.control_flow:
+            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated)
+        else:
+            logits, ids, outside = self._shortlist_adjusted(problem)
+
+        cut = filters.cut(logits, outside, problem.filters)
+        weights = filters.weigh(logits, cut.peak, problem.filters) * (logits >= cut.lowest).float()
+        draw = noise.exponential(noise.random_bits(problem.round_table, problem.keys, ids))
+        tokens, peak = filters.race(weights, ids, draw, problem.filters), cut.peak
+        if self.control_flow and self.num_valid > SHORTLIST:
+            tokens, peak = dense.sample(problem, active & ~(cut.certain | broken), tokens, peak, lanes)
+
+        broken = broken | ~(peak < INF)
+        status = (peak <= MASKED).int() * Status.ALL_MASKED.value
+        status = torch.where(active, torch.where(broken, Status.INVALID_LOGITS.value, status), Status.IDLE.value)
+        drawn = status == Status.OK.value
+        if not self.control_flow:
+            status = torch.where(drawn & ~cut.certain, Status.TRUNCATED.value, status)
+        tokens = torch.where(drawn, tokens, -1)
+
+        wanted = wanted & drawn
+        if self.control_flow:
+            (normaliser,) = branch(anywhere(wanted), _logsumexp, lambda _, peak: (peak * 0,), raw, best_raw[..., :1])
+        else:
+            (normaliser,) = _logsumexp(raw, best_raw[..., :1])
+        spare = max(0, TOP_LOGPROBS - self.num_valid)
+        best_ids, best_raw = best_ids[..., :TOP_LOGPROBS].int(), best_raw[..., :TOP_LOGPROBS]
+        if spare:
+            best_ids, best_raw = pad(best_ids, (0, spare), value=-1), pad(best_raw, (0, spare), value=-INF)
+        outputs = {
+            "tokens": tokens[..., 0],
+            "status": status[..., 0],
+            "token_logprobs": torch.where(wanted, raw.gather(-1, tokens.clamp(min=0).long()) - normaliser, 0.0)[..., 0],
+            "top_ids": best_ids,
+            "top_logprobs": torch.where(wanted, best_raw - normaliser, 0.0),
+        }
+        if self.return_probs:
+            probs = torch.where(drawn, distribution(problem, cut), 0.0)
+            outputs["probs"] = pad(probs, (0, self.vocab_size - self.num_valid))
+        return outputs
+
+    def _adjust_shortlist(self, problem: dense.Problem, raw: Tensor, ids: Tensor, generated: Tensor) -> Tensors:
+        """The raw shortlist after masks, biases and penalties, and the most that any other token can reach."""
+        by = problem.penalties
+        logits = penalties.adjust_some(raw, ids, problem.history.at(ids), by)
+        logits = penalties.forbid(logits, problem.masks[by.mask_index.clamp(min=0).long(), ids], by)
+        last = raw[..., -1:]
+        outside = penalties.ceiling(last, generated, by) if self.num_valid > SHORTLIST else torch.full_like(last, -INF)
+        return logits, ids.int(), outside
+
+    def _shortlist_adjusted(self, problem: dense.Problem) -> Tensors:
+        """Without control flow: adjust every logit, then take the top `max_top_k` and the best of the rest."""
+        vocab = self.num_valid
+        logits = dense.adjusted(problem, dense.rows_at(problem)).view_as(problem.logits)
+        values, ids = top(logits, min(self.max_top_k + 1, vocab))
+        if vocab <= self.max_top_k:
+            return values, ids.int(), torch.full_like(values[..., :1], -INF)
+        # TopK may drop any of the tokens tied at the cut, so a greedy row's winner is put first by ArgMax.
+        first = torch.where(problem.filters.greedy, logits.argmax(-1, keepdim=True), ids[..., :1])
+        return values[..., :-1], torch.cat([first, ids[..., 1:-1]], -1).int(), values[..., -1:]
+
+
+def _logsumexp(logits: Tensor, peak: Tensor) -> Tensors:
+    # Spelled out: ONNX Runtime's ReduceLogSumExp is five times slower.
+    return ((logits - peak).exp().sum(-1, keepdim=True).log() + peak,)
+
+
+def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> Tensor:
+    """Keep drafts while they equal the tokens drawn, and blank every position after the first that does not."""
+    differs = (~(is_draft & (outputs["tokens"] == drafts))).float()
+    misses = differs.cumsum(1)
+    reached = misses - differs < 0.5
+    outputs["tokens"] = torch.where(reached, outputs["tokens"], -1)
+    outputs["status"] = torch.where(reached, outputs["status"], Status.IDLE.value)
+    outputs["num_accepted"] = (misses < 0.5).float().sum(1, keepdim=True).int()
+    return outputs["num_accepted"]

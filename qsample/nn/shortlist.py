@@ -1,0 +1,31 @@
+"""The true top K of a row, for about one read of it."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from qsample.nn.primitives import take_blocks
+
+BLOCK = 64
+
+
+def blocks(row: Tensor, width: int, fill: float) -> Tensor:
+    """[B, T, V] as [B, T, blocks, width]."""
+    if spare := -row.shape[-1] % width:
+        row = pad(row, (0, spare), value=fill)
+    return row.unflatten(-1, (row.shape[-1] // width, width))
+
+
+def top(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest of `logits` [B, T, V], best first, and their ids. They lie in the k blocks with the best maxima.
+
+    The ids of -inf entries may repeat. Runtimes order ties differently, so callers must not depend on that order.
+    """
+    vocab = logits.shape[-1]
+    if vocab <= 2 * k * BLOCK:
+        return logits.topk(k)
+    table = blocks(logits, BLOCK, float("-inf"))
+    best = table.amax(-1).topk(k).indices
+    values, places = take_blocks(table, best).flatten(-2).topk(k)
+    ids = best.gather(-1, torch.div(places, BLOCK, rounding_mode="trunc")) * BLOCK + torch.fmod(places, BLOCK)
+    return values, ids.clamp(max=vocab - 1) if vocab % BLOCK else ids

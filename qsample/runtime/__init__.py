@@ -1,0 +1,1 @@
+"""Continuous batching over a back end. Nothing here imports torch."""

@@ -1,0 +1,87 @@
+"""The graph's inputs as host arrays with a row for each slot, and the bindings that point at them."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from qsample.backends import Arrays, Backend, Step
+from qsample.bundle import Manifest
+from qsample.runtime.request import Request
+from qsample.signature import Port
+
+MAX_BINDINGS = 128
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_PER_RUN = ("input_ids", "logits", "token_masks")
+_NOTHING: Arrays = {}
+
+
+class Batch:
+    def __init__(self, backend: Backend, manifest: Manifest, slots: int) -> None:
+        self.backend, self.slots, self.vocab_size = backend, slots, manifest.vocab_size
+        self.ports = {port.name: port for port in manifest.signature.inputs if port.name not in _PER_RUN}
+        self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
+        self.masks = np.ones((1, manifest.vocab_size), bool)
+        self._bindings: OrderedDict[tuple[range, int], tuple[Step, np.ndarray]] = OrderedDict()
+
+    def admit(self, slot: int, request: Request) -> None:
+        params, biases = request.params, request.params.logit_bias or {}
+        # Clamped, since OpenVINO's integers are inexact above 2^24; any k from the vocabulary's size on is off.
+        top_k = min(params.top_k or 0, self.vocab_size)
+        values = {name: getattr(params, name) for name in _FLOATS} | {
+            "top_k": top_k,
+            "min_tokens": params.min_tokens,
+            "logprobs": params.logprobs is not None,
+            "prompt_length": request.prompt_length,
+            "seed": list((request.seed % 2**64).to_bytes(8, "little")),
+            "reset": True,
+        }
+        for name, port in self.ports.items():
+            self.arrays[name][slot] = port.neutral if values.get(name) is None else values[name]
+        self._write_lists(slot, stop_token_ids=sorted(request.stop_ids) if params.min_tokens else [])
+        self._write_lists(slot, logit_bias_ids=list(biases), logit_bias_values=list(biases.values()))
+
+    def move(self, source: int, target: int) -> None:
+        for array in self.arrays.values():
+            array[target] = array[source]
+        self.backend.copy(source, target, int(self.arrays["start_position"][source, 0]))
+
+    def run(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays = _NOTHING) -> Arrays:
+        """Feed each row its next tokens, or none to leave it idle."""
+        counts = [len(chunk) for chunk in chunks]
+        step, ids = self._binding(rows, max(1, *counts))
+        for row, chunk in enumerate(chunks):
+            ids[row, : len(chunk)] = chunk
+        span = slice(rows.start, rows.stop)
+        self.arrays["num_tokens"][span, 0] = counts
+        outputs = step(moving)
+        self.arrays["start_position"][span] += self.arrays["num_tokens"][span]
+        self.arrays["reset"][span] = False
+        return outputs
+
+    def _binding(self, rows: range, width: int) -> tuple[Step, np.ndarray]:
+        key = (rows, width)
+        if key not in self._bindings:
+            ids = np.zeros((len(rows), width), np.int32)
+            inputs = {name: array[rows.start : rows.stop] for name, array in self.arrays.items()}
+            self._bindings[key] = self.backend.bind(rows, inputs | {"input_ids": ids, "token_masks": self.masks}), ids
+            if len(self._bindings) > MAX_BINDINGS:
+                self._bindings.popitem(last=False)
+        self._bindings.move_to_end(key)
+        return self._bindings[key]
+
+    def _write_lists(self, slot: int, **lists: Sequence[float]) -> None:
+        """Fill one row of arrays that share a dynamic width, the ids first. The width is the least power of two."""
+        ids, first = next((self.arrays[name], values) for name, values in lists.items())
+        needed = max(len(first), 1 if ids.shape[1] == 1 else int((ids >= 0).sum(1).max()), 1)
+        width = 1 << (needed - 1).bit_length()
+        for name, values in lists.items():
+            if width != ids.shape[1]:
+                old, self.arrays[name] = self.arrays[name], self._neutral(self.ports[name], width)
+                self.arrays[name][:, : old.shape[1]] = old[:, :width]
+                self._bindings.clear()
+            self.arrays[name][slot, : len(values)] = values
+
+    def _neutral(self, port: Port, width: int) -> np.ndarray:
+        size = port.shape[1]
+        return np.full((self.slots, size if isinstance(size, int) else width), port.neutral, port.dtype)

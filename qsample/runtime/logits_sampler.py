@@ -1,0 +1,79 @@
+"""The sampler alone, for people who run their own model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qsample.backends import Arrays, check_settings, open_backend
+from qsample.bundle import Bundle
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import SamplingParams, check_int
+from qsample.runtime.batch import Batch
+from qsample.runtime.engine import FAILURES
+from qsample.runtime.request import check_ids, make_requests
+
+NO_PROMPT = -1  # stands for an empty prompt: the graph records no negative id
+
+
+class LogitsSampler:
+    """Samples a token for each slot from logits that you supply, and keeps each slot's penalty state.
+
+    Ending a request is the caller's job: `stop_token_ids` matter only to `min_tokens`. After a step, `outputs` holds
+    the graph's other outputs, and `errors` says why each failed slot failed.
+    """
+
+    def __init__(
+        self, bundle: str | os.PathLike[str], *, slots: int = 1, backend: str = "auto", threads: int | None = None
+    ) -> None:
+        check_settings(backend, slots, threads)
+        opened = Bundle(bundle)
+        if opened.manifest.kind != "sampler":
+            raise QsampleError(f"{opened.path} holds a model: open it with LLM, or use `qsample export-sampler`")
+        self.slots, self.vocab_size = slots, opened.manifest.vocab_size
+        self.outputs: Arrays = {}
+        self.errors: dict[int, str] = {}
+        self._manifest = opened.manifest
+        self._batch = Batch(open_backend(backend, opened, slots, threads), opened.manifest, slots)
+        self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
+
+    def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:
+        """Start a request in `slot`, replacing whatever it held. Returns the request's seed."""
+        check_int("slot", slot, 0, self.slots - 1)
+        prompt = check_ids("prompt_ids", prompt_ids, self.vocab_size) or [NO_PROMPT]
+        request, *others = make_requests(prompt, params or SamplingParams(), self._manifest)
+        if others or request.params.stop:
+            raise ParameterError(
+                f"{'n' if others else 'stop'} needs LLM: a LogitsSampler has one slot a request and no text"
+            )
+        self.release(slot)
+        self._batch.admit(slot, request)
+        # All but the last token go in now, so that a step has one token for each slot. Nothing is sampled yet.
+        earlier, size = prompt[:-1], self._manifest.max_chunk
+        unread = {"logits": np.zeros((1, 1, self.vocab_size), np.float32)}
+        for start in range(0, max(1, len(earlier)), size):
+            self._batch.run(range(slot, slot + 1), [earlier[start : start + size]], unread)
+        self._unrecorded[slot] = prompt[-1:]
+        return request.seed
+
+    def release(self, slot: int) -> None:
+        """Make `slot` idle."""
+        self._unrecorded[check_int("slot", slot, 0, self.slots - 1)] = []
+        self.errors.pop(slot, None)
+
+    def step(self, logits: Any) -> np.ndarray:
+        """float32 [slots, V] to int [slots]: -1 for a slot that is idle or has failed."""
+        try:
+            logits = np.ascontiguousarray(logits, np.float32)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ParameterError(f"logits must be an array of numbers: {error}") from error
+        if logits.shape != (self.slots, self.vocab_size):
+            raise ParameterError(f"logits must have shape {(self.slots, self.vocab_size)}, got {logits.shape}")
+        self.outputs = self._batch.run(range(self.slots), self._unrecorded, {"logits": logits[:, None]})
+        tokens = self.outputs["tokens"][:, 0].copy()
+        for slot, token in enumerate(tokens.tolist()):
+            if token < 0 and self._unrecorded[slot]:
+                self.errors[slot] = FAILURES[self.outputs["status"][slot, 0]]
+            self._unrecorded[slot] = [token] if token >= 0 else []
+        return tokens

@@ -1,0 +1,37 @@
+"""Run a bundle's graph with a bare ONNX Runtime session, from nothing but its manifest."""
+
+import json
+
+import numpy as np
+import onnxruntime as ort
+
+VARIANTS = ("portable", "onnxruntime")
+
+
+class Graph:
+    def __init__(self, bundle, variant="portable"):
+        manifest = json.loads((bundle / "qsample.json").read_text())
+        self.signature = manifest["signature"]
+        self.session = ort.InferenceSession(bundle / manifest["graphs"][variant][0])
+        self.state = {}
+
+    def __call__(self, batch=1, positions=1, **given):
+        """Inputs left out are neutral, state is carried from call to call, and a number stands for a whole column."""
+        sizes = {"batch_size": batch, "sampled_positions": positions}
+        feeds = {}
+        for port in self.signature["inputs"] + self.signature["state"]:
+            value = given.pop(port["name"], self.state.get(port["name"], port["neutral"]))
+            shape = [axis if isinstance(axis, int) else sizes.get(axis, 1) for axis in port["shape"]]
+            value = np.asarray(value, port["dtype"])
+            if value.ndim == 1 and shape[1:] == [1]:
+                value = value[:, None]
+            feeds[port["name"]] = value if value.ndim == len(shape) else np.broadcast_to(value, shape).copy()
+        assert not given, f"not inputs: {list(given)}"
+        names = [output.name for output in self.session.get_outputs()]
+        outputs = dict(zip(names, self.session.run(None, feeds), strict=True))
+        self.state = {port["name"]: outputs[port["output"]] for port in self.signature["state"]}
+        return outputs
+
+
+def seed_bytes(seeds):
+    return np.asarray(seeds, "<u8").reshape(-1, 1).view(np.uint8).astype(np.int32)

@@ -1,0 +1,29 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qsample import SamplingParams
+from qsample.runtime.request import Request
+from qsample.runtime.scheduler import PREFILL_BUDGET, Scheduler
+
+
+@given(st.lists(st.tuples(st.integers(1, 700), st.integers(1, 9)), max_size=20), st.integers(1, 6))
+def test_slots_stay_full_and_contiguous_and_running_requests_never_stall(sizes, slots):
+    scheduler = Scheduler(slots, 256)
+    requests = [Request([0] * n, n, SamplingParams(), 0, frozenset(), n + new) for n, new in sizes]
+    scheduler.waiting.extend(requests)
+    while unfinished := [request for request in requests if not request.finish_reason]:
+        list(scheduler.refill())
+        assert set(scheduler.live) == set(unfinished[:slots])
+        decoding = {request: request.generated for request in scheduler.live if request.generated}
+        fed = 0
+        for rows, counts in scheduler.runs():
+            assert max(counts) <= 256
+            fed += sum(counts)
+            for slot, count in zip(rows, counts, strict=True):
+                request = scheduler.live[slot]
+                request.fed += count
+                if count and request.fed == len(request.tokens):
+                    request.append(1)
+        assert 0 < fed < PREFILL_BUDGET + 256 + slots
+        assert all(request.generated == before + 1 for request, before in decoding.items())
+    assert [request.generated for request in requests] == [new for _, new in sizes]

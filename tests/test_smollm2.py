@@ -1,0 +1,50 @@
+"""One real checkpoint, end to end."""
+
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+
+from qsample import LLM, SamplingParams
+from qsample.cli import main
+
+HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Il était une fois, à 東京 😀", "1, 2, 3, 5, 8,"]
+
+
+@pytest.fixture(scope="module")
+def real(smollm2):
+    return LLM(smollm2, slots=8)
+
+
+def test_greedy_output_equals_transformers(real):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(HUB_ID)
+    model = transformers.AutoModelForCausalLM.from_pretrained(HUB_ID, dtype=torch.float32)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    theirs = [tokenizer(prompt).input_ids for prompt in PROMPTS]
+    theirs.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+    ours = real.generate(
+        [*PROMPTS, real.chat_prompt(chat)], SamplingParams(temperature=0, max_tokens=64, min_tokens=64)
+    )
+    for ids, done in zip(theirs, ours, strict=True):
+        expected = model.generate(torch.tensor([ids]), do_sample=False, min_new_tokens=64, max_new_tokens=64)[
+            0, len(ids) :
+        ]
+        assert done.token_ids == expected.tolist()
+        assert done.text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_torch(smollm2, real):
+    settings = [{"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}, {"top_p": 0.9}, {}]
+    params = [SamplingParams(seed=i, max_tokens=8 + 2 * i, **settings[i % 3]) for i in range(8)]
+    expected = real.generate(PROMPTS * 2, params)
+    assert LLM(smollm2, slots=1).generate(PROMPTS * 2, params) == expected
+    assert LLM(smollm2, slots=8, backend="torch").generate(PROMPTS * 2, params) == expected
+
+
+def test_the_alias_generates_and_compiles(smollm2):
+    command = ["generate", "--model", "smollm2", "--prompt", PROMPTS[0], "--temperature", "0", "--max-tokens", "1"]
+    assert CliRunner().invoke(main, command).stdout == " Paris\n"
+    assert CliRunner().invoke(main, ["compile", "--model", "smollm2"]).exit_code == 0
+    assert (smollm2 / "model.plan").stat().st_size > 500e6
+    (smollm2 / "model.plan").unlink()
