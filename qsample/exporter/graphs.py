@@ -11,6 +11,7 @@ from qsample.exporter.passes.in_place_state import update_state_in_place
 from qsample.exporter.passes.join import join, order
 from qsample.exporter.passes.linears import lower_linears, mark_linears, pack_linears
 from qsample.exporter.passes.norms import fuse_norms
+from qsample.exporter.passes.sink import sink_into_subgraphs
 from qsample.exporter.passes.tidy import tidy
 from qsample.exporter.recorder import declare, record
 from qsample.nn import Sampler
@@ -43,6 +44,7 @@ def write_graphs(
         model = record(sampler, {}, opset=OPSET, lanes=LANES[variant])
         if variant == TUNED:
             update_state_in_place(model)
+            sink_into_subgraphs(model)
         if decoder is not None:
             tail, model = model, _lower(decoder.clone(), variant)
             join(model, model.graph.outputs[0], tail)

@@ -51,7 +51,7 @@ LOWERINGS["cat"] = lambda g, _, parts, dim: g.op("Concat", *parts, axis=dim)
 LOWERINGS["gather"] = lambda g, _, x, dim, index: g.op("GatherElements", x, index, axis=dim)
 LOWERINGS["scatter"] = lambda g, _, x, dim, index, new: g.op("ScatterElements", x, index, new, axis=dim)
 LOWERINGS["argmax"] = lambda g, _, x, dim, keepdim=False: g.op("ArgMax", x, axis=dim, keepdims=int(keepdim))
-LOWERINGS["topk"] = lambda g, _, x, k: g.ops("TopK", [x, [k]], {}, 2)
+LOWERINGS["topk"] = lambda g, _, x, k, sorted=True: g.ops("TopK", [x, [k]], {"sorted": int(sorted)}, 2)
 
 
 @_lowers("float", "int", "long", "clone")

@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     keys: Tensor  # [B, T, ROUNDS]
     round_table: Tensor
     max_top_k: int
+    biased: Tensor  # whether any row has a bias, a mask or min_tokens
 
 
 class Rows(NamedTuple):

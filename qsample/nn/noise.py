@@ -42,9 +42,11 @@ def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
 
 def random_bits(table: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
     """A 24-bit integer for each of `ids` [..., N], under `keys` [..., ROUNDS]."""
+    # Flat, because ONNX Runtime's GatherElements is several times faster at single entries than its Gather.
     left, right = _divide(ids, LIMB), torch.fmod(ids, LIMB)
     for key in keys.split(1, -1):
-        left, right = right, left + table[right + key]
+        index = right + key
+        left, right = right, left + table.gather(0, index.flatten()).view_as(index)
     return torch.fmod(right, LIMB) * LIMB + torch.fmod(left, LIMB)
 
 

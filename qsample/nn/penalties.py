@@ -30,22 +30,36 @@ def penalise(logits: Tensor, seen: History, by: Penalties) -> Tensor:
     return logits - seen.presence.float() * by.presence - seen.frequency.float() * by.frequency
 
 
-def adjust_some(logits: Tensor, ids: Tensor, seen: History, by: Penalties) -> Tensor:
-    """Bias and penalise the `logits` [B, T, N] of `ids`, whose history is `seen`."""
-    ids = ids.int()[..., None]
-    biased = ids == by.bias_ids[:, :, None, :]
-    logits = logits + torch.where(biased, by.bias_values[:, :, None, :], 0.0).sum(-1)
-    if by.drafts is not None:
-        drafted = (ids == by.drafts[:, :, None, :]).float().sum(-1)
-        seen = History(seen.repetition | (drafted > 0), seen.presence | (drafted > 0), seen.frequency + drafted.int())
-    return penalise(logits, seen, by)
+def bias_of(ids: Tensor, by: Penalties) -> Tensor:
+    """The total bias of each of `ids` [B, T, N]."""
+    biased = ids.int()[..., None] == by.bias_ids[:, :, None, :]
+    return torch.where(biased, by.bias_values[:, :, None, :], 0.0).sum(-1)
+
+
+def with_drafts(seen: History, ids: Tensor, by: Penalties) -> History:
+    """`seen`, the history of `ids`, as it will be if the drafts before each position are kept."""
+    if by.drafts is None:
+        return seen
+    drafted = (ids.int()[..., None] == by.drafts[:, :, None, :]).float().sum(-1)
+    return History(seen.repetition | (drafted > 0), seen.presence | (drafted > 0), seen.frequency + drafted.int())
+
+
+def bias_and_mask(ids: Tensor, masks: Tensor, by: Penalties) -> tuple[Tensor, Tensor]:
+    """What to add to the logits of a shortlist, and the most that is added to any logit."""
+    bias = forbid(bias_of(ids, by), masks[by.mask_index.clamp(min=0).long(), ids], by)
+    return bias, by.bias_values.clamp(min=0).sum(-1, keepdim=True)
+
+
+def no_bias_or_mask(ids: Tensor, _masks: Tensor, by: Penalties) -> tuple[Tensor, Tensor]:
+    return torch.zeros_like(ids, dtype=torch.float32), torch.zeros_like(by.mask_index, dtype=torch.float32)
 
 
 def adjust_all(logits: Tensor, seen: History, by: Penalties) -> Tensor:
-    """`adjust_some` for whole rows [R, 1, V]: the few ids with a bias or a draft are redone and written back."""
+    """Bias and penalise whole rows [R, 1, V]. The few ids with a bias or a draft are redone and written back."""
     ids = by.bias_ids if by.drafts is None else torch.cat([by.bias_ids, by.drafts], -1)
     ids = ids.clamp(0, logits.shape[-1] - 1).long()
-    few = adjust_some(logits.gather(-1, ids), ids, History(*(buffer.gather(-1, ids) for buffer in seen)), by)
+    of_few = with_drafts(History(*(buffer.gather(-1, ids) for buffer in seen)), ids, by)
+    few = penalise(logits.gather(-1, ids) + bias_of(ids, by), of_few, by)
     return penalise(logits, seen, by).scatter(-1, ids, few)
 
 
@@ -56,8 +70,7 @@ def forbid(logits: Tensor, allowed: Tensor, by: Penalties) -> Tensor:
 
 
 def ceiling(logit: Tensor, generated: Tensor, by: Penalties) -> Tensor:
-    """The most that any token with a raw logit up to `logit` [B, T, 1] can reach after `generated` output tokens."""
-    logit = logit + by.bias_values.clamp(min=0).sum(-1, keepdim=True)
+    """The most that any token with a biased logit up to `logit` [B, T, 1] can reach after `generated` output tokens."""
     reward = by.repetition.clamp(max=1)
     logit = torch.maximum(logit / reward, logit * reward)
     return logit - by.presence.clamp(max=0) - generated.float() * by.frequency.clamp(max=0)

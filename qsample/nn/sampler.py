@@ -18,7 +18,7 @@ from qsample.nn.filters import INF, MASKED
 from qsample.nn.history import History, record
 from qsample.nn.primitives import Tensors, anywhere, branch, columns
 from qsample.nn.probs import distribution
-from qsample.nn.shortlist import top
+from qsample.nn.shortlist import has_nan, top
 from qsample.params import check_int
 from qsample.signature import MAX_TOP_K, MAX_VOCAB, TOP_LOGPROBS, Status, sampler_signature
 
@@ -123,14 +123,14 @@ class Sampler(nn.Module):
             noise.round_keys(self.key_table, inputs["seed"], position),
             self.round_table,
             self.max_top_k,
+            anywhere(torch.cat([inputs["logit_bias_ids"], inputs["mask_index"], inputs["min_tokens"] - 1], 1) >= 0),
         )
 
     def _sample(
         self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
     ) -> dict[str, Tensor]:
         best_raw, best_ids = top(problem.logits, min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid))
-        # A maximum may skip NaN, but a sum cannot.
-        broken = problem.logits.sum(-1, keepdim=True).isnan() | (best_raw[..., :1] >= INF)
+        broken = has_nan(problem.logits) | (best_raw[..., :1] >= INF)
         if self.control_flow:
             logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated)
         else:
@@ -151,21 +151,19 @@ class Sampler(nn.Module):
             status = torch.where(drawn & ~cut.certain, Status.TRUNCATED.value, status)
         tokens = torch.where(drawn, tokens, -1)
 
-        wanted = wanted & drawn
-        if self.control_flow:
-            (normaliser,) = branch(anywhere(wanted), _logsumexp, lambda _, peak: (peak * 0,), raw, best_raw[..., :1])
-        else:
-            (normaliser,) = _logsumexp(raw, best_raw[..., :1])
-        spare = max(0, TOP_LOGPROBS - self.num_valid)
         best_ids, best_raw = best_ids[..., :TOP_LOGPROBS].int(), best_raw[..., :TOP_LOGPROBS]
-        if spare:
+        if (spare := TOP_LOGPROBS - self.num_valid) > 0:
             best_ids, best_raw = pad(best_ids, (0, spare), value=-1), pad(best_raw, (0, spare), value=-INF)
+        operands = (raw, tokens, best_raw, wanted)
+        of_token, of_best = (
+            branch(anywhere(wanted), _logprobs, _no_logprobs, *operands) if self.control_flow else _logprobs(*operands)
+        )
         outputs = {
             "tokens": tokens[..., 0],
             "status": status[..., 0],
-            "token_logprobs": torch.where(wanted, raw.gather(-1, tokens.clamp(min=0).long()) - normaliser, 0.0)[..., 0],
+            "token_logprobs": of_token,
             "top_ids": best_ids,
-            "top_logprobs": torch.where(wanted, best_raw - normaliser, 0.0),
+            "top_logprobs": of_best,
         }
         if self.return_probs:
             probs = torch.where(drawn, distribution(problem, cut), 0.0)
@@ -175,10 +173,12 @@ class Sampler(nn.Module):
     def _adjust_shortlist(self, problem: dense.Problem, raw: Tensor, ids: Tensor, generated: Tensor) -> Tensors:
         """The raw shortlist after masks, biases and penalties, and the most that any other token can reach."""
         by = problem.penalties
-        logits = penalties.adjust_some(raw, ids, problem.history.at(ids), by)
-        logits = penalties.forbid(logits, problem.masks[by.mask_index.clamp(min=0).long(), ids], by)
-        last = raw[..., -1:]
-        outside = penalties.ceiling(last, generated, by) if self.num_valid > SHORTLIST else torch.full_like(last, -INF)
+        operands = (ids, problem.masks, by)
+        bias, lift = branch(problem.biased, penalties.bias_and_mask, penalties.no_bias_or_mask, *operands)
+        logits = penalties.penalise(raw + bias, penalties.with_drafts(problem.history.at(ids), ids, by), by)
+        outside = penalties.ceiling(raw[..., -1:] + lift, generated, by)
+        if self.num_valid <= SHORTLIST:
+            outside = torch.full_like(outside, -INF)
         return logits, ids.int(), outside
 
     def _shortlist_adjusted(self, problem: dense.Problem) -> Tensors:
@@ -193,9 +193,15 @@ class Sampler(nn.Module):
         return values[..., :-1], torch.cat([first, ids[..., 1:-1]], -1).int(), values[..., -1:]
 
 
-def _logsumexp(logits: Tensor, peak: Tensor) -> Tensors:
-    # Spelled out: ONNX Runtime's ReduceLogSumExp is five times slower.
-    return ((logits - peak).exp().sum(-1, keepdim=True).log() + peak,)
+def _logprobs(raw: Tensor, tokens: Tensor, best: Tensor, wanted: Tensor) -> Tensors:
+    peak, wanted = best[..., :1], wanted & (tokens >= 0)
+    normaliser = (raw - peak).exp().sum(-1, keepdim=True).log() + peak  # ReduceLogSumExp is five times slower
+    of_token = raw.gather(-1, tokens.clamp(min=0).long()) - normaliser
+    return torch.where(wanted, of_token, 0.0)[..., 0], torch.where(wanted, best - normaliser, 0.0)
+
+
+def _no_logprobs(_raw: Tensor, tokens: Tensor, best: Tensor, _wanted: Tensor) -> Tensors:
+    return torch.zeros_like(tokens[..., 0], dtype=torch.float32), torch.zeros_like(best)
 
 
 def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> Tensor:

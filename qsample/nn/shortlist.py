@@ -16,6 +16,12 @@ def blocks(row: Tensor, width: int, fill: float) -> Tensor:
     return row.unflatten(-1, (row.shape[-1] // width, width))
 
 
+def has_nan(logits: Tensor) -> Tensor:
+    """[B, T, 1]. A maximum may skip NaN, but a sum cannot. By blocks, so that threads can share one row."""
+    sums = logits if logits.shape[-1] % BLOCK else blocks(logits, BLOCK, 0).sum(-1)
+    return sums.sum(-1, keepdim=True).isnan()
+
+
 def top(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k largest of `logits` [B, T, V], best first, and their ids. They lie in the k blocks with the best maxima.
 
@@ -25,7 +31,7 @@ def top(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if vocab <= 2 * k * BLOCK:
         return logits.topk(k)
     table = blocks(logits, BLOCK, float("-inf"))
-    best = table.amax(-1).topk(k).indices
+    best = table.amax(-1).topk(k, sorted=False).indices
     values, places = take_blocks(table, best).flatten(-2).topk(k)
     ids = best.gather(-1, torch.div(places, BLOCK, rounding_mode="trunc")) * BLOCK + torch.fmod(places, BLOCK)
     return values, ids.clamp(max=vocab - 1) if vocab % BLOCK else ids

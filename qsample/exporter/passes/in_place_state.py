@@ -5,12 +5,9 @@ that is a copy at every step. Here one ScatterND does both: an `If` hands it who
 entries otherwise.
 """
 
-import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.editing import Builder, inputs, nodes, prune, replace
-
-FLOAT = int(ir.DataType.FLOAT)
 
 
 def update_state_in_place(model: ir.Model) -> None:
@@ -38,7 +35,7 @@ def update_state_in_place(model: ir.Model) -> None:
         for value, like in zip(branch.outputs, [index, *(s.outputs[0] for s, _ in writes)], strict=True):
             value.type = like.type
 
-    any_reset = add("Greater", add("ReduceMax", add("Cast", reset, to=FLOAT), keepdims=0), np.float32(0))
+    any_reset = add("ReduceMax", reset, keepdims=0)
     where, *updates = add.many("If", 1 + len(writes), any_reset, then_branch=rows, else_branch=entries)
     for (scatter, clearing), update in zip(writes, updates, strict=True):
         replace(scatter.outputs[0], add("ScatterND", inputs(clearing)[0], where, update))
