@@ -26,6 +26,8 @@ class Options:
     """What the export was asked for."""
 
     dtype: str = "float32"
+    quantize: str | None = None
+    calibration: str | None = None  # "self", or the name of the text file
     max_top_k: int = 512
     return_probs: bool = False
 

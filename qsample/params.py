@@ -51,6 +51,11 @@ def check_float(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ParameterError(f"{name} must be one of {', '.join(map(str, filter(None, choices)))}, got {value!r:.60}")
+
+
 def check_list(name: str, value: Any, limit: int) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise ParameterError(f"{name} must be a list, got {value!r:.60}")

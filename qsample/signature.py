@@ -57,6 +57,10 @@ class Signature:
     def graph_outputs(self) -> tuple[Port, ...]:
         return self.outputs + tuple(Port(str(port.output), port.dtype, port.shape) for port in self.state)
 
+    def in_float32(self) -> "Signature":
+        """This signature with float32 caches, as a CPU runs a half-precision bundle."""
+        return replace(self, state=tuple(replace(p, dtype="float32") if "float" in p.dtype else p for p in self.state))
+
     def fixed(self, sizes: dict[str, int]) -> "Signature":
         """This signature with some dynamic axes given a size."""
 

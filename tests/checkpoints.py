@@ -27,9 +27,44 @@ SMALL = {
     **IDS,
 }
 MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+LONG = {"short_factor": [1.0, 1.5] * 4, "long_factor": [4.0] * 8, "original_max_position_embeddings": 64}
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **values}}
+
+
 FAMILIES = {
     "llama": ("llama", {"max_position_embeddings": 640, "tie_word_embeddings": True}),
+    "llama3-rope": ("llama", {"attention_bias": True, "mlp_bias": True, **rope("llama3", **LLAMA3)}),
+    "llama-dynamic-rope": ("llama", {"head_dim": 20, **rope("dynamic", factor=2.0)}),
+    "gemma1": ("gemma", {"head_dim": 16}),
+    "gemma2": ("gemma2", {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, **MIXED}),
     "gemma3": ("gemma3_text", {"head_dim": 32, "num_key_value_heads": 1, "query_pre_attn_scalar": 24, **MIXED}),
+    "gemma3-multimodal": ("gemma3", {"head_dim": 16, **MIXED}),
+    "gemma4": (
+        "gemma4_text",
+        {"head_dim": 16, "global_head_dim": 32, "num_kv_shared_layers": 2, "final_logit_softcapping": 5.0, **MIXED}
+        | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 16},
+    ),
+    "mistral": ("mistral", {"sliding_window": 4, **rope("linear", factor=2.0)}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **MIXED}),
+    "qwen3": ("qwen3", {"head_dim": 32, **rope("yarn", factor=4.0, original_max_position_embeddings=16)}),
+    "phi3": (
+        "phi3",
+        {"sliding_window": 4, "max_position_embeddings": 256, "original_max_position_embeddings": 64}
+        | rope("longrope", **LONG),
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 2}),
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "image_size": 32,
 }
 
 # The scripted model's likeliest next token depends on the last token alone. After the last of a chain comes "z".
@@ -52,9 +87,12 @@ def _wrap(core):
 
 
 def tiny_model(name):
-    kind, overrides = FAMILIES[name]
+    kind, overrides = FAMILIES.get(name, (name, {}))
+    settings = SMALL | overrides
+    if kind == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4, **IDS}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SMALL | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms and biases start out neutral, which would hide a dropped one
@@ -65,7 +103,7 @@ def tiny_model(name):
 def save(name, folder):
     if name == "scripted":
         return _save_scripted(folder)
-    tiny_model(name).save_pretrained(folder)
+    tiny_model(name).save_pretrained(folder, max_shard_size="300KB" if name.startswith("qwen") else "1GB")
     byte_tokenizer().save_pretrained(folder)
     return folder
 
@@ -81,7 +119,7 @@ def _save_scripted(folder):
     for chain in CHAINS:
         for token, following in itertools.pairwise(chain):
             model.lm_head.weight[following, token] = 2
-    model.model.embed_tokens.weight[PIECES.index("C")] = float("nan")
+    model.model.embed_tokens.weight[PIECES.index("C")] = float("nan")  # beyond the ids that the export checks
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 8, 9], "do_sample": False}))
     core = Tokenizer(models.WordLevel({piece: i for i, piece in enumerate(PIECES)}, unk_token="<pad>"))

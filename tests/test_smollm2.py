@@ -48,3 +48,8 @@ def test_the_alias_generates_and_compiles(smollm2):
     assert CliRunner().invoke(main, ["compile", "--model", "smollm2"]).exit_code == 0
     assert (smollm2 / "model.plan").stat().st_size > 500e6
     (smollm2 / "model.plan").unlink()
+
+
+def test_it_passes_verify(smollm2):
+    result = CliRunner().invoke(main, ["verify", "--model", str(smollm2), "--tokens", "128"])
+    assert result.exit_code == 0, result.output

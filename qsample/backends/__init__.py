@@ -2,10 +2,9 @@
 
 import importlib
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from qsample.errors import ParameterError
-from qsample.params import check_int
+from qsample.params import check_choice, check_int
 
 if TYPE_CHECKING:
     import numpy as np
@@ -34,14 +33,23 @@ class Backend(Protocol):
         """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
 
 
-def open_backend(name: str, bundle: "Bundle", slots: int, threads: int | None) -> Backend:
-    module, _, cls = _CLASSES["onnxruntime" if name == "auto" else name].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)(bundle, slots, threads)
+class Setup(NamedTuple):
+    slots: int
+    threads: int | None = None
+    logits: bool = False  # also return the model's logits, if the back end can: for verification
+
+
+def resolve(name: str, bundle: "Bundle") -> str:
+    return "onnxruntime" if name == "auto" else name
+
+
+def open_backend(name: str, bundle: "Bundle", setup: Setup) -> Backend:
+    module, _, cls = _CLASSES[resolve(name, bundle)].partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)(bundle, setup)
 
 
 def check_settings(name: str, slots: int, threads: int | None) -> None:
-    if name not in NAMES:
-        raise ParameterError(f"backend must be one of {', '.join(NAMES)}, got {name!r}")
+    check_choice("backend", name, NAMES)
     check_int("slots", slots, 1, MAX_SLOTS)
     if threads is not None:
         check_int("threads", threads, 1, 1024)

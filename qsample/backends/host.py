@@ -10,6 +10,8 @@ import ml_dtypes  # noqa: F401 (teaches numpy "bfloat16")
 import numpy as np
 import psutil
 
+from qsample.backends import Setup
+from qsample.bundle import Manifest
 from qsample.errors import QsampleError
 from qsample.signature import POSITIONS, Port
 
@@ -36,6 +38,12 @@ def free_memory() -> int:
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, max(0, limit - psutil.Process().memory_info().rss))
     return free
+
+
+def output_ports(manifest: Manifest, setup: Setup) -> tuple[Port, ...]:
+    """What a step returns to the host."""
+    outputs = manifest.signature.outputs
+    return (*outputs, Port("logits", "float32", (*outputs[0].shape, manifest.vocab_size))) if setup.logits else outputs
 
 
 def empty_outputs(ports: Sequence[Port], rows: int, positions: int) -> dict[str, np.ndarray]:

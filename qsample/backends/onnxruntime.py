@@ -1,13 +1,14 @@
 """ONNX Runtime on the CPU. State is bound by address, with input and output on one buffer, so nothing is copied."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from qsample.backends import Arrays, Step
-from qsample.backends.host import HostState, empty_outputs
+from qsample.backends import Arrays, Setup, Step
+from qsample.backends.host import HostState, empty_outputs, output_ports
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError, first_line
 
@@ -21,19 +22,30 @@ def session_options(threads: int | None) -> Any:
     return options
 
 
+def open_session(graph: Path, setup: Setup, providers: list[Any]) -> Any:
+    options, source = session_options(setup.threads), graph.read_bytes() if setup.logits else graph
+    if isinstance(source, bytes):
+        import onnx
+
+        # Protobuf merges concatenated messages, so this adds one output.
+        extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name="logits")])
+        source += onnx.ModelProto(graph=extra).SerializeToString()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.parent))
+    try:
+        return ort.InferenceSession(source, options, providers, enable_fallback=False)
+    except Exception as error:
+        raise QsampleError(f"ONNX Runtime {ort.__version__} cannot load {graph}: {first_line(error)}") from error
+
+
 class OnnxRuntimeBackend(HostState):
-    def __init__(self, bundle: Bundle, slots: int, threads: int | None) -> None:
-        self.signature = bundle.manifest.signature
-        super().__init__(self.signature.state, slots)
-        graph = bundle.graph("onnxruntime")
-        try:
-            self.session = ort.InferenceSession(graph, session_options(threads), ["CPUExecutionProvider"])
-        except Exception as error:
-            raise QsampleError(f"ONNX Runtime {ort.__version__} cannot load {graph}: {first_line(error)}") from error
+    def __init__(self, bundle: Bundle, setup: Setup) -> None:
+        super().__init__(bundle.manifest.signature.in_float32().state, setup.slots)
+        self.outputs = output_ports(bundle.manifest, setup)
+        self.session = open_session(bundle.graph("onnxruntime"), setup, ["CPUExecutionProvider"])
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
         binding = self.session.io_binding()
-        outputs = empty_outputs(self.signature.outputs, len(rows), inputs["mask_index"].shape[1])
+        outputs = empty_outputs(self.outputs, len(rows), inputs["mask_index"].shape[1])
         state = {port: self.rows(port, rows) for port in self.ports}
         _attach(binding.bind_input, {**inputs, **{port.name: array for port, array in state.items()}})
         _attach(binding.bind_output, {**outputs, **{str(port.output): array for port, array in state.items()}})

@@ -53,7 +53,7 @@ def make_logger(trt: Any) -> Any:
 
 
 def compile_bundle(bundle: Bundle, *, max_slots: int = 16, progress: bool = False) -> Path:
-    """Build in a child process: tensorrt-rtx 1.7 crashes on a process's second build, and no build heeds Ctrl-C."""
+    """Build in a child process: TensorRT can crash on a graph that it dislikes, and a build does not heed Ctrl-C."""
     check_int("max_slots", max_slots, 1, 4096)
     trt = import_tensorrt()
     with staged_file(bundle.path / PLAN_RECORD) as record, staged_file(bundle.path / PLAN) as partial:

@@ -58,11 +58,6 @@ def _parse(trt: Any, builder: Any, logger: Any, graph: Path) -> tuple[Any, Any]:
         found = [parser.get_error(i) for i in range(min(3, parser.num_errors))]
         causes = "; ".join(f"{e.node_operator()} {e.node_name()}: {e.desc()}".strip() for e in found)
         raise QsampleError(f"TensorRT cannot parse {graph}: {causes or logger.errors()}")
-    for layer in network:
-        if layer.type == trt.LayerType.ATTENTION_INPUT:
-            # No fused kernel exists for float32 or for every head size, and without this the build then fails.
-            layer.__class__ = trt.IAttentionInputLayer
-            layer.attention.decomposable = True
     return network, parser
 
 

@@ -2,16 +2,16 @@
 
 import torch
 
-from qsample.backends import Arrays, Step
-from qsample.backends.host import check_fits, free_memory
+from qsample.backends import Arrays, Setup, Step
+from qsample.backends.host import check_fits, free_memory, output_ports
 from qsample.bundle import Bundle
 from qsample.exporter.modules import make_sampler
 
 
 class TorchBackend:
-    def __init__(self, bundle: Bundle, slots: int, threads: int | None) -> None:
-        manifest = bundle.manifest
-        self.signature, self.threads = manifest.signature, threads
+    def __init__(self, bundle: Bundle, setup: Setup) -> None:
+        manifest, slots = bundle.manifest, setup.slots
+        self.signature, self.threads, self.outputs = manifest.signature, setup.threads, output_ports(manifest, setup)
         check_fits(self.signature.state, slots, free_memory(), "host")
         sampler = make_sampler(manifest.vocab_size, manifest.num_valid, manifest.options)
         self.module: torch.nn.Module = sampler
@@ -35,7 +35,7 @@ class TorchBackend:
             for port in self.signature.state:
                 if results[port.output] is not state[port.name]:
                     state[port.name].copy_(results[port.output])
-            return {port.name: results[port.name].numpy() for port in self.signature.outputs}
+            return {port.name: results[port.name].numpy() for port in self.outputs}
 
         return step
 

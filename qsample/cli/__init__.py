@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from qsample import __version__
-from qsample.cli import bench, export, generate
+from qsample.cli import bench, export, generate, verify
 from qsample.errors import QsampleError
 
 
@@ -26,5 +26,5 @@ def main() -> None:
     """Export a language model and its sampler as one ONNX graph, compile it with TensorRT, and generate from it."""
 
 
-for command in (export.export, export.export_sampler, export.compile_, generate.generate, bench.bench):
+for command in (export.export, export.export_sampler, export.compile_, verify.verify, generate.generate, bench.bench):
     main.add_command(command)

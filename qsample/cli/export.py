@@ -17,6 +17,14 @@ sampler_options = options.together(
 @click.option("--model", required=True, help="An alias (smollm2, gemma), a hub id or a checkpoint folder.")
 @click.option("-o", "--output", metavar="DIR", help="The bundle to write.  [default: ./NAME-qsample]")
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
+@click.option("--recipe", metavar="FILE", help="A recipe of your own, over the built-in one.")
+@click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="[default: float32]")
+@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the weights in fewer bits.")
+@click.option(
+    "--calibration",
+    metavar="FILE|self|none",
+    help="Text to fit the quantization to; self has the model write it.  [default: self for int4, else none]",
+)
 @click.option(
     "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"
 )

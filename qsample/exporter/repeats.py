@@ -23,7 +23,7 @@ from qsample.nn.lm import Decoder
 
 def _layers(decoder: Decoder) -> nn.ModuleList:
     count = len(decoder.cache_shapes)
-    lists = (m for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+    lists = (m for m in decoder.model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == count)
     return next(lists, nn.ModuleList())
 
 

@@ -8,31 +8,36 @@ import torch
 import transformers
 
 from qsample.bundle import Manifest
-from qsample.errors import ParameterError, QsampleError, first_line
+from qsample.errors import QsampleError, first_line
 from qsample.exporter.checkpoint import Checkpoint, find
 from qsample.nn import Sampler, SamplingLM
 
-DEFAULT_CONTEXT = 2048
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Keep transformers quiet, and turn whatever it raises into one line."""
+def quiet() -> Iterator[None]:
+    """transformers' advice is for people who call it themselves."""
     log = transformers.utils.logging
     verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
     log.disable_progress_bar()
     try:
         yield
-    except QsampleError:
-        raise
-    except Exception as error:
-        raise QsampleError(f"cannot load {what}: {first_line(error)}") from error
     finally:
         log.set_verbosity(verbosity)
         if bars:
             log.enable_progress_bar()
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn whatever transformers raises into one line."""
+    try:
+        with quiet():
+            yield
+    except Exception as error:
+        raise QsampleError(f"cannot load {what}: {first_line(error)}") from error
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
@@ -52,22 +57,6 @@ def load_config(checkpoint: Checkpoint) -> Any:
         reason = f"{', '.join(others)} layers" if others else "recurrent state"
         raise QsampleError(f"{kind} cannot be exported: it has {reason}, and the graph keeps only a key-value cache")
     return config
-
-
-def context_length(config: Any, asked: int | None) -> int:
-    limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
-    for rope in _rope_settings(config):
-        if rope.get("rope_type") == "longrope":
-            limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-            why = "where its RoPE switches frequencies, which would invalidate the cached keys"
-    if asked is not None and limit is not None and asked > limit:
-        raise ParameterError(f"max_context must be at most {limit} ({why}), got {asked}")
-    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
-
-
-def _rope_settings(config: Any) -> list[dict[str, Any]]:
-    settings = getattr(config, "rope_parameters", None) or {}
-    return [settings] if "rope_type" in settings else [each for each in settings.values() if isinstance(each, dict)]
 
 
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from qsample.errors import QsampleError
+from qsample.errors import QsampleError, first_line
 from qsample.exporter.repeats import expand_repeats, marking_repeats
 from qsample.nn import SamplingLM
 from qsample.signature import BATCH, POSITIONS, SEQUENCE, Port
@@ -24,8 +24,12 @@ def trace_decoder(lm: SamplingLM) -> ir.Model:
     needed = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index"}
     inputs = [port for port in lm.signature.inputs if port.name in needed] + list(lm.cache_ports)
     caches = [Port(str(port.output), port.dtype, port.shape) for port in lm.cache_ports]
-    with marking_repeats(lm.decoder):
-        model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *caches])
+    try:
+        with marking_repeats(lm.decoder):
+            model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *caches])
+    except torch.onnx.OnnxExporterError as error:
+        name = type(lm.decoder.model).__name__
+        raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error
     expand_repeats(model)
     return model
 

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qsample.errors import QsampleError
+from qsample.errors import ParameterError, QsampleError
 from qsample.nn import attention
+from qsample.nn.experts import use_every_expert
 from qsample.nn.sampler import Sampler
 from qsample.signature import MAX_CHUNK, model_signature
+
+DEFAULT_CONTEXT = 2048
 
 
 class Decoder(nn.Module):
@@ -21,6 +24,8 @@ class Decoder(nn.Module):
         super().__init__()
         AttentionInterface.register(attention.NAME, attention.cached_attention)
         model.set_attn_implementation(attention.NAME)
+        use_every_expert(model)
+        _pin_rope(model)
         self.model = model.eval()
         self.max_context = max_context
         # Room for a whole padded chunk after the last real token, so that no write can run past the end.
@@ -65,6 +70,32 @@ class Decoder(nn.Module):
         return layers
 
 
+def _pin_rope(model: nn.Module) -> None:
+    """Dynamic and long RoPE look at the length to choose their frequencies. Within `context_limit` it never changes."""
+
+    def pinned(kind: str) -> str:
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    for module in model.modules():
+        if isinstance(kind := getattr(module, "rope_type", None), dict | str):
+            vars(module)["rope_type"] = (
+                pinned(kind) if isinstance(kind, str) else {k: pinned(v) for k, v in kind.items()}
+            )
+
+
+def context_limit(config: Any, asked: int | None) -> int:
+    """`asked` if the model can serve it, by default 2048 or the model's limit."""
+    limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type") == "longrope":
+            limit = each.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            why = "where its RoPE switches frequencies, which would invalidate the cached keys"
+    if asked is not None and limit is not None and asked > limit:
+        raise ParameterError(f"max_context must be at most {limit} ({why}), got {asked}")
+    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+
+
 def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
     """[B, T]: the columns of `input_ids` that need logits: the last settled token, then each draft."""
     last = inputs["num_tokens"] - 1
@@ -76,13 +107,14 @@ def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
 
 class SamplingLM(nn.Module):
     """Token ids in, next token ids out. Takes and returns dicts of tensors, named as in `self.signature`.
+    It also returns the `logits`, which the exported graph keeps to itself.
 
     It switches `model` to qsample's attention function; `model.set_attn_implementation("sdpa")` switches it back.
     """
 
-    def __init__(self, model: Any, sampler: Sampler | None = None, *, max_context: int = 2048) -> None:
+    def __init__(self, model: Any, sampler: Sampler | None = None, *, max_context: int | None = None) -> None:
         super().__init__()
-        self.decoder = Decoder(model, max_context)
+        self.decoder = Decoder(model, context_limit(model.config.get_text_config(), max_context))
         self.sampler = sampler or Sampler(model.config.get_text_config().vocab_size)
         dtype = str(model.dtype).removeprefix("torch.")
         self.signature = model_signature(self.sampler.signature, self.decoder.cache_shapes, dtype)
@@ -96,4 +128,4 @@ class SamplingLM(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         outputs = self.logits(inputs)
-        return self.sampler({**inputs, "logits": outputs.pop("logits")}) | outputs
+        return self.sampler({**inputs, "logits": outputs["logits"]}) | outputs

@@ -54,7 +54,7 @@ def while_any(flags: Tensor, carried: Tensors, body: Callable[..., Tensors], *op
             state = body(*state, *operands)
         return state[1:]
     flat, rebuild = _flatten(operands)
-    n = len(state)
+    state, n = tuple(x.clone(memory_format=torch.contiguous_format) for x in state), len(state)
     loop = torch.ops.higher_order.while_loop
     return loop(lambda *a: anywhere(a[0]), lambda *a: body(*a[:n], *rebuild(a[n:])), state, flat)[1:]
 

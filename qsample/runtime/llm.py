@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from qsample.backends import check_settings, open_backend
+from qsample.backends import Setup, check_settings, open_backend
 from qsample.bundle import TOKENIZER
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, check_list
@@ -37,7 +37,7 @@ class LLM:
             raise QsampleError(f"{bundle.path} holds the sampler alone: open it with LogitsSampler")
         self._manifest = bundle.manifest
         self._tokenizer = Tokenizer(bundle) if TOKENIZER in bundle.manifest.files else None
-        self._worker = Worker(Engine(open_backend(backend, bundle, slots, threads), bundle.manifest, slots))
+        self._worker = Worker(Engine(open_backend(backend, bundle, Setup(slots, threads)), bundle.manifest, slots))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Completions in the order of `prompts`, `n` in a row for each. `params` is one for all, or one each."""

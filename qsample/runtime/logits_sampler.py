@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, check_settings, open_backend
+from qsample.backends import Arrays, Setup, check_settings, open_backend
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, check_int
@@ -35,7 +35,7 @@ class LogitsSampler:
         self.outputs: Arrays = {}
         self.errors: dict[int, str] = {}
         self._manifest = opened.manifest
-        self._batch = Batch(open_backend(backend, opened, slots, threads), opened.manifest, slots)
+        self._batch = Batch(open_backend(backend, opened, Setup(slots, threads)), opened.manifest, slots)
         self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:

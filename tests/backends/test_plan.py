@@ -13,7 +13,8 @@ from tests.checkpoints import FAMILIES
 
 
 def compile_(folder):
-    return CliRunner().invoke(main, ["compile", "--model", str(folder)], catch_exceptions=False)
+    scribble = {"MALLOC_PERTURB_": "165"}  # glibc then makes a use of freed memory in TensorRT crash every time
+    return CliRunner().invoke(main, ["compile", "--model", str(folder)], catch_exceptions=False, env=scribble)
 
 
 def assert_builds(source, tmp_path):

@@ -45,6 +45,12 @@ def constant(value: ir.Value) -> Any:
     return None if tensor is None or tensor.size > 16 else tensor.numpy().tolist()
 
 
+def size(value: ir.Value, axis: int) -> int:
+    """The length of a static axis."""
+    assert value.shape is not None
+    return int(str(value.shape[axis]))
+
+
 def weight(value: ir.Value) -> ir.TensorProtocol:
     assert value.const_value is not None, f"{value.name} is not a weight"
     return value.const_value

@@ -19,6 +19,7 @@ from qsample.exporter.passes.editing import (
     only_consumer,
     prune,
     replace,
+    size,
 )
 from qsample.exporter.passes.norms import RMS_NORM
 
@@ -37,14 +38,14 @@ def fuse_attention(model: ir.Model) -> None:
     for node in nodes(graph, "Attention"):
         query, keys, values, _ = inputs(node)
         (key_cache, key, _), (value_cache, value, _) = made_by(keys, "TensorScatter"), made_by(values, "TensorScatter")
-        kv_heads, length, size = (_size(key_cache, axis) for axis in (1, 2, 3))
-        heads = _size(query, 1)
-        if size % 8:  # the kernel refuses these
+        kv_heads, length, width = (size(key_cache, axis) for axis in (1, 2, 3))
+        heads = size(query, 1)
+        if width % 8:  # the kernel refuses these
             continue
 
         tables: list[ir.Value | None] = [None, None]
-        of_query, of_key = rotary.match(query, size), rotary.match(key, size)
-        if of_query and of_key and of_query[1:] == of_key[1:] and size % 16 == 0:
+        of_query, of_key = rotary.match(query, width), rotary.match(key, width)
+        if of_query and of_key and of_query[1:] == of_key[1:] and width % 16 == 0:
             found = [tabulate(factor, length) for factor in of_query[1:]]
             if None not in found:
                 query, key, tables = of_query.x, of_key.x, found
@@ -66,16 +67,11 @@ def fuse_attention(model: ir.Model) -> None:
         replace(keys, new_keys)
         replace(values, new_values)
         flat = only_consumer(only_consumer(result, "Transpose"), "Reshape")
-        if flat is not None and flat.shape is not None and len(flat.shape) == 3 and flat.shape[2] == heads * size:
+        if flat is not None and flat.shape is not None and len(flat.shape) == 3 and flat.shape[2] == heads * width:
             replace(flat, attended)
         else:
-            replace(result, add("Transpose", add("Reshape", attended, [0, 0, heads, size]), perm=SWAP_HEADS))
+            replace(result, add("Transpose", add("Reshape", attended, [0, 0, heads, width]), perm=SWAP_HEADS))
     prune(model)
-
-
-def _size(value: ir.Value, axis: int) -> int:
-    assert value.shape is not None
-    return int(str(value.shape[axis]))
 
 
 def _lengths(graph: ir.Graph) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -89,7 +85,7 @@ def _lengths(graph: ir.Graph) -> tuple[ir.Value, ir.Value, ir.Value]:
 
 
 def _merged(add: Builder, x: ir.Value) -> ir.Value:
-    """[B, heads, S, size] as [B, S, heads * size], undoing the model's own reshaping where it can be seen."""
+    """[B, heads, S, width] as [B, S, heads * width], undoing the model's own reshaping where it can be seen."""
     if norm := made_by(x, RMS_NORM):  # a norm over each head commutes with the transpose
         if (swapped := made_by(norm[0], "Transpose")) and attribute(norm[0], "perm") == SWAP_HEADS:
             normed = add(RMS_NORM, swapped[0], norm[1], epsilon=attribute(x, "epsilon"), axis=-1)

@@ -4,6 +4,9 @@ from collections.abc import MutableSequence, Sequence
 
 import onnx_ir as ir
 
+from qsample.exporter.recorder import declare
+from qsample.signature import Signature
+
 
 def join(model: ir.Model, logits: ir.Value, sampler: ir.Model) -> None:
     """Feed `logits` to `sampler`, which is used up. Inputs of one name are one input."""
@@ -32,11 +35,12 @@ def join(model: ir.Model, logits: ir.Value, sampler: ir.Model) -> None:
     _set(graph.outputs, [*outputs, *(value for value in graph.outputs if value is not logits)])
 
 
-def order(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Put the graph's inputs and outputs in the signature's order."""
-    for values, names in ((model.graph.inputs, inputs), (model.graph.outputs, outputs)):
+def declare_signature(model: ir.Model, signature: Signature) -> None:
+    """Give the graph's inputs and outputs the signature's order, types and axis names."""
+    graph = model.graph
+    for values, ports in ((graph.inputs, signature.graph_inputs), (graph.outputs, signature.graph_outputs)):
         by_name = {value.name: value for value in values}
-        _set(values, [by_name[name] for name in names])
+        _set(values, [declare(by_name[port.name], port) for port in ports])
 
 
 def _set(values: MutableSequence[ir.Value], new: Sequence[ir.Value]) -> None:

@@ -21,6 +21,7 @@ from qsample.exporter.passes.editing import (
     replace,
     weight,
 )
+from qsample.exporter.passes.quantized import Parts
 
 LINEAR = "Linear"
 DOMAIN = "qsample"
@@ -56,19 +57,22 @@ def _stored(value: ir.Value) -> np.ndarray | None:
     return None
 
 
-def pack_linears(model: ir.Model) -> None:
+def pack_linears(model: ir.Model, quantized: dict[str, Parts]) -> None:
     """Make one projection of those that read the same input: query, key and value; gate and up."""
     siblings = defaultdict(list)
     for node in nodes(model.graph, LINEAR):
         x, matrix = inputs(node)
         if len(matrix.uses()) == 1:
-            siblings[x].append(node)
-    for x, group in siblings.items():
+            siblings[x, *(part.format for part in quantized.get(str(matrix.name), ()))].append(node)
+    for (x, *is_quantized), group in siblings.items():
         if not 2 <= len(group) <= 3:  # more are experts, too large to copy at once
             continue
         parts = [weight(inputs(node)[1]) for node in group]
         add = Builder(model.graph, group[0])
-        packed = add(LINEAR, x, add.constant(_stacked(parts), f"{parts[0].name}.packed"), domain=DOMAIN)
+        names = [str(inputs(node)[1].name) for node in group]
+        packed = add(LINEAR, x, add.constant(_stacked(parts), f"{names[0]}.packed"), domain=DOMAIN)
+        if is_quantized:
+            quantized[f"{names[0]}.packed"] = [part for name in names for part in quantized.pop(name)]
         packed.type = x.type
         pieces = add.many("Split", len(group), packed, [part.shape[0] for part in parts], axis=-1)
         for node, piece in zip(group, pieces, strict=True):

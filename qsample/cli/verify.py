@@ -1,0 +1,29 @@
+"""`qsample verify`."""
+
+from typing import Any
+
+import click
+
+from qsample.cli import options
+
+
+@click.command()
+@options.model
+@options.backend
+@options.threads
+@click.option("--source", "checkpoint", help="The checkpoint to compare with.  [default: the one the bundle names]")
+@click.option("--text", metavar="FILE", help="Text to score.  [default: built-in English prose]")
+@click.option("--tokens", type=click.IntRange(16, 8192), default=1024, show_default=True, help="Most tokens to score.")
+@click.option("--max-kl", type=click.FloatRange(0), help="Largest mean KL that passes.  [default: by precision]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
+def verify(model: str, as_json: bool, **arguments: Any) -> None:
+    """Compare a bundle with its source checkpoint. The exit status is 1 if any check fails."""
+    from qsample.runtime.locate import locate
+
+    bundle = locate(model)
+
+    from qsample.verify import checks
+
+    report = checks.verify(bundle, **arguments, progress=True)
+    click.echo(report.as_json() if as_json else report.as_table())
+    raise SystemExit(0 if report.passed else 1)

@@ -1,0 +1,100 @@
+"""The comparison that ends every export: each graph, on ONNX Runtime, against the source model run eagerly."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import torch
+
+from qsample.bundle import PORTABLE, Manifest
+from qsample.errors import QsampleError, first_line
+from qsample.exporter.passes.widen import widen
+from qsample.signature import BATCH, Port
+
+TOKENS, DECODED = 20, 2
+# Root-mean-square error of the top log-probabilities, over the spread of the logits. A wrong graph scores 1 or more.
+EXACT, ROUNDED = 2e-4, 0.1
+
+
+class Expected(NamedTuple):
+    ids: np.ndarray  # [2, length]
+    logprobs: np.ndarray  # [2, DECODED + 1, V], at the last positions
+
+
+@torch.no_grad()
+def expectation(model: Any, num_valid: int, context: int, past_window: bool) -> Expected:
+    """`past_window` is for an architecture that is not known to tell the attention function about its window."""
+    window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
+    length = min(context, TOKENS + (window if past_window and window < context else 0))
+    ids = torch.randint(num_valid // 2, (2, length), generator=torch.Generator().manual_seed(0))
+    if isinstance(bos := getattr(model.config.get_text_config(), "bos_token_id", None), int) and 0 <= bos < num_valid:
+        ids[:, 0] = bos
+    model.set_experts_implementation("eager")
+    last = min(DECODED + 1, length)
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, -last:]):
+        logits = model(input_ids=ids, use_cache=False).logits.float()
+    if not logits.isfinite().all():
+        overflow = "it overflows in float16: use --dtype bfloat16 or float32"
+        cause = overflow if model.dtype == torch.float16 else "its weights may be damaged"
+        raise QsampleError(f"the model's logits are not finite; {cause}")
+    return Expected(ids.numpy(), logits.log_softmax(-1).numpy())
+
+
+def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
+    options = manifest.options
+    for variant, (name, *_) in manifest.graphs.items():
+        try:
+            error = _error(
+                _session(folder / name, variant == PORTABLE and options.dtype != "float32"), manifest, expected
+            )
+        except Exception as failure:
+            raise QsampleError(f"the exported {name} does not run on ONNX Runtime: {first_line(failure)}") from failure
+        limit = EXACT if options.dtype == "float32" and options.quantize is None else ROUNDED
+        if not error <= limit:
+            raise QsampleError(
+                f"the exported {name} disagrees with the source model (relative logit error {error:.2g}, "
+                f"limit {limit:g}), so no bundle was written. The model does something that the graph does not carry."
+            )
+
+
+def _session(path: Path, in_float32: bool) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    # Weights are then read from the mapped file as they are needed, and never copied all at once.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    if not in_float32:
+        return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    model = ir.load(path)
+    widen(model)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
+    """Prefill in chunks, then decode."""
+    signature, (rows, length) = manifest.signature, expected.ids.shape
+
+    def neutral(port: Port) -> np.ndarray:
+        shape = [axis if isinstance(axis, int) else rows if axis == BATCH else 1 for axis in port.shape]
+        array = np.zeros(shape, "float32" if "float" in port.dtype else port.dtype)  # untouched pages cost nothing
+        return array + np.asarray(port.neutral, array.dtype) if port.neutral else array
+
+    feeds = {port.name: neutral(port) for port in signature.graph_inputs}
+    feeds["logprobs"][:] = True
+    compared = list(range(length - expected.logprobs.shape[1] + 1, length + 1))
+    errors, start = [], 0
+    for end in [*range(manifest.max_chunk, compared[0], manifest.max_chunk), *compared]:
+        feeds["input_ids"] = expected.ids[:, start:end].astype(np.int32)
+        feeds["start_position"][:], feeds["num_tokens"][:], start = start, end - start, end
+        outputs = dict(zip([port.name for port in signature.graph_outputs], session.run(None, feeds), strict=True))
+        feeds |= {port.name: outputs[str(port.output)] for port in signature.state}
+        if end in compared:
+            wanted = expected.logprobs[:, compared.index(end)]
+            ids, found = (outputs[name][:, 0, : manifest.num_valid] for name in ("top_ids", "top_logprobs"))
+            best = -np.sort(-wanted[:, : manifest.num_valid])[:, : found.shape[1]]
+            errors += [found - np.take_along_axis(wanted, ids, 1), found - best]
+    return float(np.sqrt(np.mean(np.square(errors))) / (expected.logprobs.std(-1).mean() + 1e-6))

@@ -1,0 +1,1 @@
+"""Weight-only quantization of a torch model, before it is traced."""

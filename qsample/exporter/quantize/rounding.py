@@ -1,0 +1,109 @@
+"""Round one matrix [out, in]: signed, symmetric, with a positive scale for each block of a row, as TensorRT needs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8_MAX = 448
+ROWS_BUDGET = 1 << 22  # elements worked on at once
+# Fractions of the scale that just fits a block. Clipping its outliers rounds the rest more finely.
+SHRINKS = {4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7), 8: (1.0,)}
+DAMPING = 0.02
+
+
+class Quantized(NamedTuple):
+    values: Tensor  # [out, in] int8 or float8
+    scales: Tensor  # [out, blocks] float32
+    bits: int
+
+    @property
+    def block(self) -> int:
+        return self.values.shape[1] // self.scales.shape[1]
+
+    @property
+    def format(self) -> tuple[torch.dtype, int, int]:
+        return self.values.dtype, self.bits, self.block
+
+    def write_to(self, weight: Tensor) -> None:
+        for values, scales, rows in zip(*_by_rows(self.values, self.scales, weight), strict=True):
+            rows.copy_((values.float().unflatten(1, (-1, self.block)) * scales[..., None]).flatten(1))
+
+
+def _by_rows(*matrices: Tensor) -> list[tuple[Tensor, ...]]:
+    return [matrix.split(max(1, ROWS_BUDGET // matrices[0].shape[1])) for matrix in matrices]
+
+
+def _round(weights: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (weights / scales).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def _search_scales(blocks: Tensor, bits: int, importance: Tensor | float = 1.0) -> Tensor:
+    """[..., 1]: for each of `blocks`, the candidate scale with the least weighted squared error."""
+    top = 2 ** (bits - 1)
+    fitting = torch.maximum(blocks.amax(-1, True) / (top - 1), blocks.amin(-1, True) / -top).clamp(min=1e-7)
+    candidates = torch.stack([fitting * shrink for shrink in SHRINKS[bits]])
+    if len(candidates) == 1:
+        return candidates[0]
+    errors = [((_round(blocks, s, bits) * s - blocks).square_() * importance).sum(-1, True) for s in candidates]
+    return candidates.gather(0, torch.stack(errors).argmin(0, True))[0]
+
+
+def to_fp8(weight: Tensor) -> Quantized:
+    values, scales = torch.empty(weight.shape, dtype=torch.float8_e4m3fn), torch.empty(len(weight), 1)
+    for rows, out, scale in zip(*_by_rows(weight, values, scales), strict=True):
+        scale.copy_((rows.float().abs().amax(1, True) / FP8_MAX).clamp(min=1e-7))
+        out.copy_((rows.float() / scale).clamp(-FP8_MAX, FP8_MAX))
+    return Quantized(values, scales, 8)
+
+
+def to_nearest(weight: Tensor, bits: int, block: int) -> Quantized:
+    values, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), weight.shape[1] // block)
+    for rows, out, scale in zip(*_by_rows(weight, values, scales), strict=True):
+        blocks = rows.float().unflatten(1, (-1, block))
+        found = _search_scales(blocks, bits)
+        out.copy_(_round(blocks, found, bits).flatten(1))
+        scale.copy_(found[..., 0])
+    return Quantized(values, scales, bits)
+
+
+class Inputs(NamedTuple):
+    """What error compensation needs to know of a projection's inputs."""
+
+    energy: Tensor  # [in]: the mean square of each
+    order: Tensor  # [in]: most energetic first
+    factor: Tensor  # [in, in]: the upper Cholesky factor of the inverse of their second moments, in that order
+
+    @classmethod
+    def of(cls, activations: Tensor) -> "Inputs":
+        x = activations.flatten(0, -2).float()
+        # A few tokens have activations a thousand times the rest, and would be all that the fit cared about.
+        norms = x.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        x = x * (4 * norms.median() / norms).clamp(max=1)
+        energy = x.square().mean(0)
+        order = energy.argsort(descending=True)
+        x = x[:, order]
+        moments = x.T @ x / len(x)
+        moments.diagonal().add_(DAMPING * energy.mean() + 1e-12)
+        moments = torch.cholesky_inverse(torch.linalg.cholesky(moments))
+        return cls(energy, order, torch.linalg.cholesky(moments, upper=True))
+
+
+def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs) -> Quantized:
+    """Round column by column, moving each one's error into those still to come (GPTQ, Frantar et al., 2022)."""
+    importance = (inputs.energy + DAMPING * inputs.energy.mean()).view(-1, block)
+    scales = torch.cat(
+        [_search_scales(rows.float().unflatten(1, (-1, block)), bits, importance) for rows in _by_rows(weight)[0]]
+    )[..., 0]
+    columns, by_block = weight.T[inputs.order].float(), scales.T.contiguous()  # [in, out], [blocks, out]
+    values = torch.empty(columns.shape, dtype=torch.int8)
+    order, factor = inputs.order.tolist(), inputs.factor
+    for start in range(0, len(columns), 128):  # errors reach the columns beyond a group in one product
+        end = min(start + 128, len(columns))
+        for i in range(start, end):
+            scale = by_block[order[i] // block]
+            values[order[i]] = rounded = _round(columns[i], scale, bits)
+            columns[i].sub_(rounded * scale).div_(factor[i, i])
+            columns[i + 1 : end].addr_(factor[i, i + 1 : end], columns[i], alpha=-1)
+        columns[end:].addmm_(factor[start:end, end:].T, columns[start:end], alpha=-1)
+    return Quantized(values.T.contiguous(), scales, bits)

@@ -1,0 +1,1 @@
+"""`qsample verify`: a bundle on a real back end, against its source checkpoint."""

@@ -1,0 +1,189 @@
+"""The measurements."""
+
+import itertools
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from qsample.backends import Setup, check_settings, open_backend, resolve
+from qsample.bundle import TOKENIZER, Bundle, Manifest
+from qsample.errors import QsampleError
+from qsample.exporter import source
+from qsample.exporter.checkpoint import find
+from qsample.exporter.modules import sampler_manifest
+from qsample.progress import stages
+from qsample.runtime.batch import Batch
+from qsample.runtime.tokenizer import Tokenizer
+from qsample.textfile import read_text
+from qsample.verify.forcing import SLOTS, admit, forced, windows
+from qsample.verify.report import Check, Report
+
+LONG, LONG_SCORED = 4608, 32  # past the 4096-token windows that are common
+
+
+class Limits(NamedTuple):
+    logit_error: float | None
+    kl: float
+    agreement: float  # of the top token, and of sampled tokens
+
+
+LIMITS = {
+    "float32": Limits(5e-3, 1e-6, 0.97),
+    "float16": Limits(None, 0.02, 0.75),
+    "bfloat16": Limits(None, 0.02, 0.75),
+    "int8": Limits(None, 0.03, 0.75),
+    "fp8": Limits(None, 0.1, 0.5),
+    "int4": Limits(None, 0.4, 0.35),
+}
+
+
+def verify(
+    bundle: Bundle,
+    *,
+    backend: str = "auto",
+    threads: int | None = None,
+    checkpoint: str | None = None,
+    text: str | None = None,
+    tokens: int = 1024,
+    max_kl: float | None = None,
+    progress: bool = False,
+) -> Report:
+    check_settings(backend, SLOTS, threads)
+    manifest, options = bundle.manifest, bundle.manifest.options
+    if manifest.kind != "model":
+        raise QsampleError(f"{bundle.path} holds the sampler alone, so there is no source checkpoint to compare with")
+    limits = LIMITS[options.quantize or options.dtype]
+    limits = limits if max_kl is None else limits._replace(kl=max_kl)
+    with stages("verify", 5, progress) as stage:
+        stage("checksums")
+        for name in manifest.files:
+            bundle.file(name)
+        operators = sorted({node.op_type for node in ir.load(bundle.graph()).graph.all_nodes()})
+        report = Report(str(bundle.path), resolve(backend, bundle), operators)
+
+        stage("running the source model")
+        ids = _token_ids(bundle, text)
+        prose, long = (
+            ids[: min(tokens, manifest.max_context - 1)],
+            np.resize(ids, min(LONG, manifest.max_context)).tolist(),
+        )
+        cases = {
+            f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1)),
+            f"at length {len(long)}": (long, [range(max(0, len(long) - LONG_SCORED), len(long))]),
+        }
+        model = source.load_model(
+            source.find_source(manifest) if checkpoint is None else find(checkpoint), options.dtype
+        )
+        if model.config.get_text_config().vocab_size != manifest.vocab_size:
+            raise QsampleError("the checkpoint has another vocabulary than the bundle, so it is not its source")
+        expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
+        del model
+
+        batch = Batch(open_backend(backend, bundle, Setup(SLOTS, threads, logits=True)), manifest, SLOTS)
+        for title, (ids, spans) in cases.items():
+            stage(title)
+            report.checks += _compare(title, batch, bundle, ids, spans, expected.pop(title), limits, report.notes)
+        stage("isolation")
+        report.checks.append(
+            Check("isolation: outputs changed by other slots", _interference(batch, manifest, prose), 0)
+        )
+    return report
+
+
+def _token_ids(bundle: Bundle, path: str | None) -> list[int]:
+    if TOKENIZER not in bundle.manifest.files:
+        if path is not None:
+            raise QsampleError("--text needs a tokenizer, and this bundle has none")
+        return np.random.default_rng(0).integers(bundle.manifest.num_valid, size=LONG).tolist()
+    ids = Tokenizer(bundle).encode(read_text(path or Path(__file__).with_name("prose.txt"))[:1_000_000])
+    if len(ids) < 2 * SLOTS:
+        if path is None:  # a tokenizer that is not made for English
+            return np.resize(ids or [0], LONG).tolist()
+        raise QsampleError(f"{path} has {len(ids)} tokens; verification needs at least {2 * SLOTS}")
+    return ids
+
+
+@torch.no_grad()
+def _source_logits(model: Any, ids: Sequence[int], first: int) -> torch.Tensor:
+    """From position `first` on, by transformers' own attention and cache."""
+    cache, parts = None, []
+    cuts = sorted({*range(0, len(ids), 256), first, len(ids)})
+    for start, end in itertools.pairwise(cuts):
+        with source.quiet():
+            output = model(input_ids=torch.tensor([ids[start:end]]), use_cache=True, cache=cache)
+        cache = output.cache
+        if start >= first:
+            parts.append(output.logits[0].float())
+    return torch.cat(parts)
+
+
+def _compare(
+    title: str,
+    batch: Batch,
+    bundle: Bundle,
+    ids: Sequence[int],
+    spans: list[range],
+    expected: torch.Tensor,
+    limits: Limits,
+    notes: list[str],
+) -> list[Check]:
+    """The source's tokens are drawn from its logits by the eager sampler, with the same seeds, settings and history."""
+    manifest, alone = bundle.manifest, copy(bundle)
+    alone.manifest = replace(sampler_manifest(manifest.vocab_size, manifest.options), num_valid=manifest.num_valid)
+    eager = Batch(open_backend("torch", alone, Setup(SLOTS)), alone.manifest, SLOTS)
+    logits = np.zeros((len(spans), 1, manifest.vocab_size), np.float32)
+    eager_steps = forced(eager, manifest, ids, spans, {"logits": logits})
+
+    errors, divergences, top, sampled = [], [], [], []
+    for positions, outputs in forced(batch, manifest, ids, spans, {}):
+        live = [row for row, at in enumerate(positions) if at >= 0]
+        theirs = expected[[positions[row] - spans[0].start for row in live]]
+        logits[live, 0] = theirs.numpy()
+        sampled += (next(eager_steps)[1]["tokens"][live, 0] == outputs["tokens"][live, 0]).tolist()
+        top += (theirs[:, : manifest.num_valid].argmax(-1).numpy() == outputs["top_ids"][live, 0, 0]).tolist()
+        wanted = theirs.double().log_softmax(-1)
+        if "logits" in outputs:
+            found = torch.tensor(outputs["logits"][live, 0]).double().log_softmax(-1)
+        else:
+            wanted = _with_rest(wanted.gather(1, torch.tensor(outputs["top_ids"][live, 0]).long().clamp(min=0)))
+            found = _with_rest(torch.tensor(outputs["top_logprobs"][live, 0]).double())
+        errors += (found - wanted)[:, : None if "logits" in outputs else -1].abs().amax(-1).tolist()
+        divergences += (wanted.exp() * (wanted - found)).sum(-1).tolist()
+    if "logits" not in outputs and not notes:
+        notes.append("This back end cannot return logits: error and KL cover the top 20 tokens, with the rest as one.")
+    # Over the few positions of the long input, one token is three points of agreement.
+    agreement = limits.agreement - (0.1 if len(top) < 100 else 0)
+    return [
+        Check(f"{title}: largest logit error", float(np.max(errors)), limits.logit_error),
+        Check(f"{title}: mean KL from the source", float(np.mean(divergences)), limits.kl),
+        Check(f"{title}: top-token agreement", float(np.mean(top)), at_least=round(agreement, 2)),
+        Check(f"{title}: sampled-token agreement", float(np.mean(sampled)), at_least=round(agreement, 2)),
+    ]
+
+
+def _with_rest(logprobs: torch.Tensor) -> torch.Tensor:
+    return torch.cat([logprobs, (1 - logprobs.exp().sum(-1, True)).clamp(min=1e-6).log()], -1)
+
+
+def _interference(batch: Batch, manifest: Manifest, ids: Sequence[int]) -> int:
+    """Run slot 1 twice, with other prompts, settings and admissions around it. Count the steps whose outputs differ."""
+    length, runs = max(1, min(8, len(ids) // 2)), []
+    for variation in (0, 1):
+        pending, results = [], []
+        for slot in range(3):
+            admit(batch, slot, length, variation * (slot != 1))
+            pending.append(list(ids[:length] if slot == 1 or not variation else ids[-length:]))
+        for step in range(min(16, manifest.max_context - length)):
+            if variation and step == 4:
+                admit(batch, 0, 1)
+            outputs = batch.run(range(3), pending)
+            pending = [[token] if token >= 0 else [] for token in outputs["tokens"][:, 0].tolist()]
+            results.append((pending[1], outputs["token_logprobs"][1, 0].item()))
+        runs.append(results)
+    return sum(first != second for first, second in zip(*runs, strict=True))

@@ -1,0 +1,117 @@
+"""Half-precision and quantized bundles."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from qsample import QsampleError, export
+from qsample.bundle import Bundle
+from qsample.exporter.quantize import rounding
+from qsample.verify.checks import verify
+from tests.backends.test_plan import assert_builds
+from tests.checkpoints import NUM_VALID, VOCAB
+from tests.exporter.test_families import eager_logprobs, largest_error
+from tests.graph import Graph
+
+VARIANTS = {
+    "float16": ("llama", {"dtype": "float16"}),
+    "bfloat16": ("gemma3", {"dtype": "bfloat16"}),
+    "int8": ("gpt2", {"quantize": "int8"}),
+    "int4": ("mixtral", {"quantize": "int4"}),
+    "int4 in float16": ("llama", {"quantize": "int4", "calibration": "none", "dtype": "float16"}),
+    "fp8": ("llama", {"quantize": "fp8"}),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, bundle):
+    family, options = VARIANTS[request.param]
+    return bundle(family, **options)
+
+
+def test_each_precision_passes_verify(variant):
+    report = verify(Bundle(variant), tokens=256)
+    assert report.passed, report.as_table()
+
+
+def test_each_precision_is_standard_and_builds_a_plan(variant, tmp_path):
+    onnx.checker.check_model(variant / "model.onnx", full_check=True)
+    assert [opset.domain for opset in onnx.load(variant / "model.onnx").opset_import] == [""]
+    assert_builds(variant, tmp_path)
+
+
+def test_the_standard_int8_graph_is_close_to_the_source(checkpoint, bundle):
+    ids = np.random.default_rng(0).integers(4, NUM_VALID, (2, 24))
+    error = largest_error(
+        Graph(bundle("gpt2", quantize="int8")), ids, eager_logprobs(checkpoint("gpt2"), ids), [20, 1, 1]
+    )
+    assert 1e-4 < error < 0.2
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnxruntime.onnx"])
+def test_onnx_runtime_runs_quantized_kernels_and_dequantizes_no_table(bundle, tmp_path, name):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 3
+    ort.InferenceSession(bundle("gpt2", quantize="int8") / name, options)
+    graph = onnx.load(tmp_path / "optimized.onnx").graph
+    kinds = [node.op_type for node in graph.node]
+    assert kinds.count("MatMulNBits") == 2 * 4 + 1
+    assert "DequantizeLinear" not in kinds
+    assert not [
+        t.name for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT and np.prod(t.dims) >= 64 * 64 * 2
+    ]
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnxruntime.onnx"])
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), VARIANTS["int8"]], ids=["float32", "int8"])
+def test_a_tied_table_is_stored_once(bundle, name, family, options):
+    tensors = onnx.load(bundle(family, **options) / name).graph.initializer
+    assert len([t for t in tensors if VOCAB in t.dims and np.prod(t.dims) == VOCAB * 64]) == 1
+
+
+def test_searching_and_calibrating_each_reduce_the_error():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(96, 192), torch.randn(2000, 24) @ torch.randn(24, 192) + 0.3 * torch.randn(2000, 192)
+
+    def error(quantized):
+        restored = torch.empty_like(weight)
+        quantized.write_to(restored)
+        assert quantized.scales.min() > 0
+        assert -8 <= quantized.values.min() <= quantized.values.max() <= 7
+        return (inputs[1000:] @ (restored - weight).T).square().mean()
+
+    scales = weight.view(96, 3, 64).abs().amax(-1) / 7
+    plain = rounding.Quantized((weight / scales.repeat_interleave(64, 1)).round().to(torch.int8), scales, 4)
+    searched = rounding.to_nearest(weight, 4, 64)
+    calibrated = rounding.with_compensation(weight, 4, 64, rounding.Inputs.of(inputs[:1000]))
+    assert error(calibrated) < 0.5 * error(searched)
+    assert error(searched) < 0.9 * error(plain)
+
+
+def test_calibration_takes_the_users_text(checkpoint, tmp_path):
+    (tmp_path / "text.txt").write_text("Too short.", "utf-16")
+    with pytest.raises(QsampleError, match=r"text\.txt has 10 tokens"):
+        export(checkpoint("gpt2"), tmp_path / "out", quantize="int4", calibration=tmp_path / "text.txt")
+    (tmp_path / "text.txt").write_text("Long enough, when it is said many times over. " * 20, "utf-16")
+    out = export(checkpoint("gpt2"), tmp_path / "out", quantize="int4", calibration=tmp_path / "text.txt")
+    assert json.loads((out / "qsample.json").read_text())["options"]["calibration"] == "text.txt"
+
+
+def test_gemma_in_float16_is_refused_with_the_type_to_use(checkpoint, tmp_path):
+    with pytest.raises(QsampleError, match="overflows in float16: use --dtype float32 or bfloat16"):
+        export(checkpoint("gemma3"), tmp_path / "out", dtype="float16")
+
+
+def test_any_model_that_overflows_in_float16_is_refused(checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint("llama"), tmp_path / "loud") / "model.safetensors"
+    tensors = load_file(path)
+    tensors["model.layers.0.mlp.down_proj.weight"] *= 60000
+    save_file(tensors, path)
+    with pytest.raises(QsampleError, match="overflows in float16: use --dtype bfloat16"):
+        export(path.parent, tmp_path / "out", dtype="float16")
