@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 MAX_SLOTS = 1 << 16
 Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]
-_CLASSES = {"onnxruntime": "onnxruntime.OnnxRuntimeBackend", "torch": "torch.TorchBackend"}
+_CLASSES = {
+    "onnxruntime": "onnxruntime.OnnxRuntimeBackend",
+    "openvino": "openvino.OpenVinoBackend",
+    "torch": "torch.TorchBackend",
+}
 NAMES = ("auto", *_CLASSES)
 
 
