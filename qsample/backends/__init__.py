@@ -1,9 +1,11 @@
 """Back ends: what runs a graph and holds its retained state. Vendor libraries are imported only when chosen."""
 
 import importlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from qsample.errors import QsampleError
 from qsample.params import check_choice, check_int
 
 if TYPE_CHECKING:
@@ -16,8 +18,12 @@ Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]
 _CLASSES = {
     "onnxruntime": "onnxruntime.OnnxRuntimeBackend",
+    "onnxruntime-cuda": "onnxruntime_gpu.CudaProviderBackend",
+    "onnxruntime-tensorrt": "onnxruntime_gpu.TensorRTProviderBackend",
     "openvino": "openvino.OpenVinoBackend",
+    "tensorrt": "tensorrt.TensorRTBackend",
     "torch": "torch.TorchBackend",
+    "torch-cuda": "torch.TorchCudaBackend",
 }
 NAMES = ("auto", *_CLASSES)
 
@@ -43,13 +49,29 @@ class Setup(NamedTuple):
     logits: bool = False  # also return the model's logits, if the back end can: for verification
 
 
-def resolve(name: str, bundle: "Bundle") -> str:
-    return "onnxruntime" if name == "auto" else name
+def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
+    """What `auto` stands for: TensorRT if the bundle has a plan that this machine's GPU can run, else the CPU."""
+    if name != "auto":
+        return name
+    from qsample.backends import plan
+
+    if not (bundle.path / plan.PLAN).exists() or not plan.has_gpu():
+        return "onnxruntime"
+    try:
+        plan.check_plan(plan.import_tensorrt(), bundle, slots)
+    except QsampleError as reason:
+        warnings.warn(f"running on the CPU: {reason}", stacklevel=2)
+        return "onnxruntime"
+    return "tensorrt"
 
 
 def open_backend(name: str, bundle: "Bundle", setup: Setup) -> Backend:
-    module, _, cls = _CLASSES[resolve(name, bundle)].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)(bundle, setup)
+    name = resolve(name, bundle, setup.slots)
+    module, _, cls = _CLASSES[name].partition(".")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), cls)(bundle, setup)
+    except ModuleNotFoundError as error:
+        raise QsampleError(f"the {name} back end needs {error.name}, which is not installed") from error
 
 
 def check_settings(name: str, slots: int, threads: int | None) -> None:

@@ -5,21 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qsample.backends.plan import REFUSED, import_tensorrt, make_logger
+from qsample.backends.plan import REFUSED, import_tensorrt, make_logger, profiles
 from qsample.bundle import Bundle, Manifest
 from qsample.errors import QsampleError
 from qsample.progress import make_bar
-from qsample.signature import BATCH, BIASES, MASKS, MAX_LIST, POSITIONS, SEQUENCE, STOPS
-
-
-def profiles(manifest: Manifest, max_slots: int) -> list[dict[str, tuple[int, int, int]]]:
-    """For PREFILL and DECODE, each dynamic axis's least, typical and greatest size."""
-    lists = {BIASES: (1, 1, MAX_LIST), STOPS: (1, 1, MAX_LIST), MASKS: (1, 1, max_slots), POSITIONS: (1, 1, 1)}
-    chunk = manifest.max_chunk
-    return [
-        {BATCH: (1, 1, max_slots), SEQUENCE: (1, min(128, chunk), chunk), **lists},
-        {BATCH: (1, max_slots, max_slots), SEQUENCE: (1, 1, 1), **lists},
-    ]
 
 
 def build(bundle: Bundle, target: Path, max_slots: int, progress: bool) -> None:
@@ -65,13 +54,11 @@ def _configure(trt: Any, builder: Any, network: Any, manifest: Manifest, max_slo
     config = builder.create_builder_config()
     if hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round float32 products to 10 bits
-    shapes = {port.name: port.shape for port in manifest.signature.graph_inputs}
-    for sizes in profiles(manifest, max_slots):
+    for shapes in filter(None, profiles(manifest, max_slots)):  # a graph with no dynamic axis needs none
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
-            axes = [sizes[axis] if isinstance(axis, str) else (axis,) * 3 for axis in shapes.get(tensor.name, ())]
-            if axes:
-                profile.set_shape(tensor.name, *zip(*axes, strict=True))
+            if tensor.name in shapes:
+                profile.set_shape(tensor.name, *shapes[tensor.name])
         config.add_optimization_profile(profile)
     return config
 

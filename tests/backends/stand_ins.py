@@ -1,0 +1,60 @@
+"""Put the stand-ins for a GPU in place of the real libraries."""
+
+import shutil
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnxruntime as ort
+import pytest
+
+from qsample.backends import installs, plan
+from qsample.bundle import Bundle
+from tests.backends import fake_cuda, fake_runtimes
+
+STAND_IN_BACKENDS = ["tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt"]
+
+
+class Machine(fake_cuda.Gpu):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.broken_providers = folder, []
+        self.providers = ["TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"]
+
+    def compiled(self, source, max_slots=16):
+        """A copy of the bundle at `source`, with a plan for the stand-in TensorRT."""
+        bundle = Bundle(shutil.copytree(source, Path(tempfile.mkdtemp(dir=self.folder)) / "bundle"))
+
+        def builder(command, **_):
+            *_, target, slots, _ = command
+            fake_runtimes.write_plan(Path(target), bundle.graph(), plan.profiles(bundle.manifest, int(slots)))
+            return SimpleNamespace(returncode=0)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(plan, "subprocess", SimpleNamespace(run=builder, PIPE=None))
+            plan.compile_bundle(bundle, max_slots=max_slots)
+        return bundle.path
+
+
+@contextmanager
+def stand_in_gpu(library="tensorrt"):
+    """Inside, `STAND_IN_BACKENDS` work with no GPU, on bundles from `.compiled(path)`. The others work as before."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        machine = Machine(folder)
+
+        def session(source, options=None, providers=None, **settings):
+            if not any(isinstance(provider, tuple) for provider in providers or ()):
+                return fake_runtimes.CpuSession(source, options, providers, **settings)
+            assert settings == {"enable_fallback": False}
+            return fake_runtimes.InferenceSession(machine, source, options, providers)
+
+        patch.setitem(sys.modules, "cuda.bindings.driver", fake_cuda.Driver(machine))
+        patch.setitem(sys.modules, "tensorrt", None)
+        patch.setitem(sys.modules, library, fake_runtimes.tensorrt(machine, library))
+        patch.setattr(ort, "InferenceSession", session)
+        patch.setattr(ort, "get_available_providers", lambda: machine.providers)
+        patch.setattr(ort, "preload_dlls", lambda: None)
+        patch.setattr(installs, "version", {"onnxruntime-gpu": ort.__version__}.get)
+        yield machine
