@@ -29,7 +29,8 @@ def run_on_web(files, feeds, output):
         "batch": 500,
     }
     given = b"".join([json.dumps(job).encode(), b"\n", *(array.tobytes() for array in feeds.values())])
-    command = [program("node"), Path(__file__).with_name("wasm.mjs")]
+    # V8 would spend longer optimising the WebAssembly than these runs take.
+    command = [program("node"), "--liftoff-only", Path(__file__).with_name("wasm.mjs")]
     return np.frombuffer(subprocess.check_output(command, input=given, timeout=300), np.int32)
 
 
