@@ -45,8 +45,7 @@ def test_tokens_agree_with_onnxruntime_and_torch(sampler_bundle, kind):
     assert web.shape == (10_000,)
     assert web.min() >= 0
     agreement = {"onnxruntime": (web == native).mean(), "torch": (web == portability.eager_tokens(kind)).mean()}
-    print(kind, agreement)
-    assert min(agreement.values()) >= 0.999
+    assert min(agreement.values()) >= 0.999, agreement
 
 
 def test_the_integer_noise_is_identical(tmp_path):

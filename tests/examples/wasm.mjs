@@ -3,10 +3,9 @@
 // batched}]}, and then each input's bytes.
 import { readFileSync } from "node:fs";
 import { basename } from "node:path";
-import { buffer } from "node:stream/consumers";
 
 const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
-const given = await buffer(process.stdin);
+const given = readFileSync(0);
 let offset = given.indexOf("\n") + 1;
 const job = JSON.parse(given.subarray(0, offset));
 for (const input of job.inputs) {
