@@ -29,12 +29,15 @@ class _Context:
 
     def __init__(self, backend: "TensorRTBackend", profile: int) -> None:
         trt, self.logger, self.stream = backend.trt, backend.logger, backend.device.stream
-        self.config = backend.engine.create_runtime_config()  # must live as long as the context
-        self.config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        allocation = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if is_rtx(trt) and backend.capturable and profile == backend.decode_profile:
             # RTX replaces its kernels as it specializes them for a shape, so only it knows when to capture.
+            self.config = backend.engine.create_runtime_config()  # must live as long as the context
+            self.config.set_execution_context_allocation_strategy(allocation)
             self.config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self.context = backend.engine.create_execution_context(self.config)
+            self.context = backend.engine.create_execution_context(self.config)
+        else:
+            self.context = backend.engine.create_execution_context(allocation)
         self._check(self.context is not None, "create an execution context")
         self._check(self.context.set_optimization_profile_async(profile, self.stream), f"select profile {profile}")
         self.context.set_device_memory(*backend.workspace)

@@ -6,6 +6,7 @@ import enum
 import itertools
 import json
 import weakref
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import numpy as np
@@ -137,6 +138,9 @@ class ICudaEngine:
 
     def create_execution_context(self, config):
         self._graph.gpu.check_context()
+        if not isinstance(config, IRuntimeConfig):
+            strategy, config = config, IRuntimeConfig()
+            config.set_execution_context_allocation_strategy(strategy)
         return IExecutionContext(self, config)
 
 
@@ -164,6 +168,7 @@ class Runtime:
 def tensorrt(gpu, name):
     gpu.rtx, gpu.runs, gpu.refuses_capture, gpu.refuses_plan = name == "tensorrt_rtx", [], False, False
     module = SimpleNamespace(__name__=name, __version__="1.0", ILogger=ILogger, Runtime=lambda log: Runtime(gpu, log))
+    module.__spec__ = ModuleSpec(name, None)  # torch looks for it
     module.ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
     if gpu.rtx:
         module.CudaGraphStrategy = enum.Enum("CudaGraphStrategy", ["WHOLE_GRAPH_CAPTURE"])
