@@ -19,6 +19,11 @@ MODEL = "model.onnx"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PORTABLE = "portable"
+_KINDS = {
+    "model": "a model and its sampler: open it with LLM",
+    "sampler": "the sampler alone: open it with LogitsSampler",
+    "attached": "a model that was exported elsewhere: its cache is its own, so run it from your own loop",
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Options:
     calibration: str | None = None  # "self", or the name of the text file
     max_top_k: int = 512
     return_probs: bool = False
+    control_flow: bool = True
+    opset: int = 24
+    batch_size: int | None = None  # None leaves the axis dynamic
+    prefill_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class File:
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: str  # "model" or "sampler"
+    kind: str  # "model", "sampler" or "attached"
     vocab_size: int
     num_valid: int  # ids from here on are never sampled
     max_context: int
@@ -121,6 +130,11 @@ class Bundle:
         graphs = self.manifest.graphs
         paths = [self.file(name) for name in graphs.get(variant, graphs[PORTABLE])]
         return paths[0]
+
+    def of_kind(self, kind: str) -> "Bundle":
+        if self.manifest.kind != kind:
+            raise QsampleError(f"{self.path} holds {_KINDS.get(self.manifest.kind, 'an unknown kind of graph')}")
+        return self
 
     def damaged(self, reason: str) -> QsampleError:
         return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.")

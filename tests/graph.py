@@ -8,17 +8,24 @@ import onnxruntime as ort
 VARIANTS = ("portable", "onnxruntime")
 
 
+def one_thread():
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    return options
+
+
 class Graph:
     def __init__(self, bundle, variant="portable"):
         manifest = json.loads((bundle / "qsample.json").read_text())
-        self.signature = manifest["signature"]
-        self.session = ort.InferenceSession(bundle / manifest["graphs"][variant][0])
+        self.signature, self.num_valid = manifest["signature"], manifest["num_valid"]
+        self.session = ort.InferenceSession(bundle / manifest["graphs"][variant][0], one_thread())
         self.state = {}
+        self.own = {}  # inputs of a model that the sampler was attached to
 
     def __call__(self, batch=1, positions=1, **given):
         """Inputs left out are neutral, state is carried from call to call, and a number stands for a whole column."""
         sizes = {"batch_size": batch, "sampled_positions": positions}
-        feeds = {}
+        feeds = dict(self.own)
         for port in self.signature["inputs"] + self.signature["state"]:
             value = given.pop(port["name"], self.state.get(port["name"], port["neutral"]))
             shape = [axis if isinstance(axis, int) else sizes.get(axis, 1) for axis in port["shape"]]

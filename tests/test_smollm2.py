@@ -34,12 +34,13 @@ def test_greedy_output_equals_transformers(real):
         assert done.text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_torch(smollm2, real):
+def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_every_cpu_back_end(smollm2, real):
     settings = [{"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}, {"top_p": 0.9}, {}]
     params = [SamplingParams(seed=i, max_tokens=8 + 2 * i, **settings[i % 3]) for i in range(8)]
     expected = real.generate(PROMPTS * 2, params)
     assert LLM(smollm2, slots=1).generate(PROMPTS * 2, params) == expected
     assert LLM(smollm2, slots=8, backend="torch").generate(PROMPTS * 2, params) == expected
+    assert LLM(smollm2, slots=3, backend="openvino").generate(PROMPTS[:3], params[:3]) == expected[:3]
 
 
 def test_the_alias_generates_and_compiles(smollm2):
@@ -47,7 +48,6 @@ def test_the_alias_generates_and_compiles(smollm2):
     assert CliRunner().invoke(main, command).stdout == " Paris\n"
     assert CliRunner().invoke(main, ["compile", "--model", "smollm2"]).exit_code == 0
     assert (smollm2 / "model.plan").stat().st_size > 500e6
-    (smollm2 / "model.plan").unlink()
 
 
 def test_it_passes_verify(smollm2):

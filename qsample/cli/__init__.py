@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from qsample import __version__
-from qsample.cli import bench, export, generate, verify
-from qsample.errors import QsampleError
+from qsample.cli import bench, env, export, generate, verify
+from qsample.errors import QsampleError, needing_the_full_install
 
 
 class _Commands(click.Group):
@@ -15,7 +15,8 @@ class _Commands(click.Group):
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
             try:
-                return super().invoke(context)
+                with needing_the_full_install("this command"):
+                    return super().invoke(context)
             except QsampleError as error:
                 raise click.ClickException(str(error)) from error
 
@@ -26,5 +27,14 @@ def main() -> None:
     """Export a language model and its sampler as one ONNX graph, compile it with TensorRT, and generate from it."""
 
 
-for command in (export.export, export.export_sampler, export.compile_, verify.verify, generate.generate, bench.bench):
+for command in (
+    export.export,
+    export.export_sampler,
+    export.attach,
+    export.compile_,
+    verify.verify,
+    generate.generate,
+    bench.bench,
+    env.env,
+):
     main.add_command(command)

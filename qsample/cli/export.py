@@ -1,5 +1,6 @@
 """The commands that make bundles and plans."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +10,12 @@ from qsample.cli import options
 sampler_options = options.together(
     click.option("--max-top-k", type=int, default=512, show_default=True, help="A larger top_k is clipped to this."),
     click.option("--return-probs", is_flag=True, help="Also output each token's whole distribution. Slow."),
+    click.option("--no-control-flow", is_flag=True, help="No If or Loop: samples among the top --max-top-k only."),
+)
+compiler_options = options.together(
+    click.option("--opset", type=click.Choice([18, 24]), default=24, show_default=True, help="The ONNX opset."),
+    click.option("--batch-size", type=int, help="Make the batch axis static."),
+    click.option("--prefill-length", type=int, help="Make the sequence axis static, and add a graph for length 1."),
     click.option("--compile", "then_compile", is_flag=True, help="Then build a TensorRT plan."),
 )
 
@@ -29,6 +36,7 @@ sampler_options = options.together(
     "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"
 )
 @sampler_options
+@compiler_options
 def export(then_compile: bool, **arguments: Any) -> None:
     """Export a model and the sampler as one graph."""
     from qsample.exporter import pipeline
@@ -40,11 +48,32 @@ def export(then_compile: bool, **arguments: Any) -> None:
 @click.option("--vocab-size", type=int, required=True, help="How many logits a row has.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="The bundle to write.")
 @sampler_options
+@compiler_options
 def export_sampler(then_compile: bool, **arguments: Any) -> None:
     """Export the sampler alone: logits in, tokens out."""
     from qsample.exporter import pipeline
 
     _make(lambda: pipeline.export_sampler(**arguments), then_compile)
+
+
+@click.command()
+@click.argument("model", metavar="MODEL.onnx", type=click.Path(path_type=Path))
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", required=True, help="Where to write.")
+@click.option("--logits", help="The output that holds the logits, if that is not clear.")
+@click.option("--vocab-size", type=int, help="Its width, if the model does not state it.")
+@sampler_options
+def attach(model: Path, output: Path, logits: str | None, vocab_size: int | None, **arguments: Any) -> None:
+    """Append the sampler to an ONNX decoder that was exported elsewhere."""
+    from qsample.exporter.destination import check_destination
+    from qsample.exporter.pipeline import graph_options
+
+    chosen = graph_options(**arguments)
+    check_destination(output)
+
+    from qsample.exporter.attach import attach
+
+    attach(model, output, logits, vocab_size, chosen)
+    click.echo(output)
 
 
 @click.command("compile")

@@ -1,6 +1,7 @@
 """`qsample generate`."""
 
 import json
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -18,7 +19,7 @@ from qsample.params import SamplingParams
 @click.option("--input", "path", metavar="FILE", help="A prompt a line, or JSON Lines with parameters; - is stdin.")
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
-@click.option("--slots", type=int, help="Requests to run at once.  [default: up to 8]")
+@click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.backend
 @options.threads
 @options.sampling
@@ -42,7 +43,7 @@ def generate(
 
     from qsample.runtime.llm import LLM, Stream
 
-    llm = LLM(model, backend=backend, slots=min(count, 8) if slots is None else slots, threads=threads)
+    llm = LLM(model, backend=backend, slots=1 if slots is None and count == 1 else slots, threads=threads)
     jobs, places = [], []
     for where, text, messages, own in entries:
         with at(where):
@@ -63,6 +64,8 @@ def generate(
             for job in jobs:
                 done = job.result.result()
                 click.echo(json.dumps(asdict(done)) if as_json else done.text, color=True)
+    if any(job.request.truncated for job in jobs):
+        warnings.warn("this bundle has no control flow, so it sampled from its top --max-top-k only", stacklevel=1)
     if failed := [(where, job.request.error) for where, job in zip(places, jobs, strict=True) if job.request.error]:
         with at(failed[0][0]):
             raise QsampleError(f"{failed[0][1]} ({len(failed)} of {count} requests failed)")

@@ -16,6 +16,7 @@ from qsample.exporter.quantize.model import quantize
 from qsample.exporter.trace import trace_decoder
 from qsample.nn import SamplingLM
 from qsample.nn.lm import context_limit
+from qsample.params import check_int
 from qsample.progress import stages
 from qsample.signature import MAX_CHUNK
 
@@ -26,6 +27,8 @@ def build_model(
     """`text` is what to calibrate on, if the user brought it."""
     config = source.load_config(checkpoint)
     context = context_limit(config, context or checkpoint.recipe.max_context)
+    if options.prefill_length is not None:
+        check_int("prefill_length", options.prefill_length, 1, min(context, MAX_CHUNK))
     tokenizer = assets.load_tokenizer(checkpoint)
     generation = assets.generation(checkpoint, config, tokenizer)
     vocab = config.vocab_size
@@ -46,14 +49,15 @@ def build_model(
         stage("tracing the model")
         expected = expectation(model, num_valid, context, past_window=not checkpoint.recipe.model_types)
         lm = SamplingLM(model, sampler, max_context=context)
-        decoder = graphs.prepare(trace_decoder(lm), quantized)
+        decoder = graphs.prepare(trace_decoder(lm, options.opset), quantized)
         stage("writing the bundle")
-        files = graphs.write_graphs(folder, decoder, sampler, lm.signature)
+        files = graphs.write_graphs(folder, decoder, sampler, lm.signature, options)
         if tokenizer is not None:
             assets.write_tokenizer(tokenizer, folder)
         origin = assets.write_license(checkpoint, folder)
-        limits = (vocab, num_valid, context, min(context, MAX_CHUNK))
-        return Manifest("model", *limits, options, lm.signature, files, origin, generation), expected
+        limits = (vocab, num_valid, context, options.prefill_length or min(context, MAX_CHUNK))
+        signature = graphs.bundle_signature(lm.signature, options)
+        return Manifest("model", *limits, options, signature, files, origin, generation), expected
 
     count = 4 + bool(options.quantize) + bool(options.calibration and given is None)
     with source.quiet(), new_bundle(output) as folder, stages("export", count, progress) as stage:

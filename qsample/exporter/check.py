@@ -8,8 +8,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from qsample.bundle import PORTABLE, Manifest
+from qsample.bundle import Manifest
 from qsample.errors import QsampleError, first_line
+from qsample.exporter.graphs import TUNED
 from qsample.exporter.passes.widen import widen
 from qsample.signature import BATCH, Port
 
@@ -46,9 +47,9 @@ def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
     options = manifest.options
     for variant, (name, *_) in manifest.graphs.items():
         try:
-            error = _error(
-                _session(folder / name, variant == PORTABLE and options.dtype != "float32"), manifest, expected
-            )
+            session = _session(folder / name, variant != TUNED and options.dtype != "float32")
+            error = _error(session, manifest, expected)
+            del session
         except Exception as failure:
             raise QsampleError(f"the exported {name} does not run on ONNX Runtime: {first_line(failure)}") from failure
         limit = EXACT if options.dtype == "float32" and options.quantize is None else ROUNDED
@@ -61,9 +62,10 @@ def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
 
 def _session(path: Path, in_float32: bool) -> Any:
     options = ort.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     # Weights are then read from the mapped file as they are needed, and never copied all at once.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the file's order
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     if not in_float32:
@@ -76,7 +78,11 @@ def _session(path: Path, in_float32: bool) -> Any:
 
 def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
     """Prefill in chunks, then decode."""
-    signature, (rows, length) = manifest.signature, expected.ids.shape
+    signature, length = manifest.signature, expected.ids.shape[1]
+    rows = manifest.options.batch_size or len(expected.ids)
+    expected = Expected(*(np.resize(array, (rows, *array.shape[1:])) for array in expected))
+    width = session.get_inputs()[0].shape[1]  # a number if it is static
+    chunk = width if isinstance(width, int) else manifest.max_chunk
 
     def neutral(port: Port) -> np.ndarray:
         shape = [axis if isinstance(axis, int) else rows if axis == BATCH else 1 for axis in port.shape]
@@ -87,8 +93,9 @@ def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
     feeds["logprobs"][:] = True
     compared = list(range(length - expected.logprobs.shape[1] + 1, length + 1))
     errors, start = [], 0
-    for end in [*range(manifest.max_chunk, compared[0], manifest.max_chunk), *compared]:
-        feeds["input_ids"] = expected.ids[:, start:end].astype(np.int32)
+    for end in [*range(chunk, compared[0], chunk), *compared]:
+        padding = width - (end - start) if isinstance(width, int) else 0
+        feeds["input_ids"] = np.pad(expected.ids[:, start:end].astype(np.int32), [(0, 0), (0, padding)])
         feeds["start_position"][:], feeds["num_tokens"][:], start = start, end - start, end
         outputs = dict(zip([port.name for port in signature.graph_outputs], session.run(None, feeds), strict=True))
         feeds |= {port.name: outputs[str(port.output)] for port in signature.state}

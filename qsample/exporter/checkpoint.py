@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qsample.errors import QsampleError, first_line
+from qsample.errors import QsampleError, first_line, needing_the_full_install
 from qsample.exporter import recipe as recipes
 from qsample.exporter.recipe import Recipe
 
@@ -65,7 +65,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _download(hub_id: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    with needing_the_full_install(f"{hub_id} is not a bundle, and exporting it"):
+        from huggingface_hub import errors, snapshot_download
 
     unknown = (
         f"unknown model {hub_id!r}: it is not a folder, a model on the Hugging Face Hub that you can read, "

@@ -5,22 +5,29 @@ from pathlib import Path
 
 from qsample.bundle import Manifest, Options, write_manifest
 from qsample.exporter.destination import new_bundle
-from qsample.exporter.graphs import write_graphs
+from qsample.exporter.graphs import bundle_signature, write_graphs
 from qsample.nn import Sampler
 from qsample.signature import MAX_CHUNK, MAX_POSITION
 
 
 def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
-    return Sampler(vocab_size, num_valid=num_valid, max_top_k=options.max_top_k, return_probs=options.return_probs)
+    return Sampler(
+        vocab_size,
+        num_valid=num_valid,
+        max_top_k=options.max_top_k,
+        return_probs=options.return_probs,
+        control_flow=options.control_flow,
+    )
 
 
 def sampler_manifest(vocab_size: int, options: Options) -> Manifest:
-    signature = make_sampler(vocab_size, vocab_size, options).signature
-    return Manifest("sampler", vocab_size, vocab_size, MAX_POSITION, MAX_CHUNK, options, signature, {})
+    signature = bundle_signature(make_sampler(vocab_size, vocab_size, options).signature, options)
+    chunk = options.prefill_length or MAX_CHUNK
+    return Manifest("sampler", vocab_size, vocab_size, MAX_POSITION, chunk, options, signature, {})
 
 
 def build_sampler(vocab_size: int, output: Path, options: Options) -> None:
-    manifest = sampler_manifest(vocab_size, options)
+    sampler = make_sampler(vocab_size, vocab_size, options)
     with new_bundle(output) as folder:
-        graphs = write_graphs(folder, None, make_sampler(vocab_size, vocab_size, options), manifest.signature)
-        write_manifest(folder, replace(manifest, graphs=graphs))
+        graphs = write_graphs(folder, None, sampler, sampler.signature, options)
+        write_manifest(folder, replace(sampler_manifest(vocab_size, options), graphs=graphs))

@@ -1,7 +1,7 @@
 """Write the sampler's ONNX graph by running its `forward` on stand-ins for tensors.
 
-`torch.onnx.export` also exports the sampler, and a test holds the two together. It retraces nested control flow many
-times over, though, and takes about a hundred times as long as this does.
+`torch.onnx.export` (2.13) spends half a minute retracing the sampler's control flow, then fails on a `Loop` inside a
+`Loop`. It does export the sampler without control flow, and a test holds that export and this one equal.
 
 A stand-in carries two real example tensors whose dynamic axes differ. torch itself therefore supplies every result's
 type and shape, and an axis is static exactly when the two examples agree on it.
@@ -103,21 +103,21 @@ class Recorder:
             self._emitted[key] = outputs
         return self._emitted[key]
 
-    def branch(self, condition: Symbol, yes: Any, no: Any, *operands: Any) -> tuple[Symbol, ...]:
+    def branch(self, condition: Symbol, yes: Any, no: Any) -> tuple[Symbol, ...]:
         with self._subgraph([]) as then_branch:
-            results = self._returned(yes(*operands))
+            results = self._returned(yes())
         with self._subgraph([]) as else_branch:
-            self._returned(no(*operands))
+            self._returned(no())
         values = self.ops("If", [condition], {"then_branch": then_branch, "else_branch": else_branch}, len(results))
         return tuple(Symbol(self, value, result.examples) for value, result in zip(values, results, strict=True))
 
-    def while_any(self, flags: Any, carried: Sequence[Any], body: Any, *operands: Any) -> tuple[Symbol, ...]:
+    def while_any(self, flags: Any, carried: Sequence[Any], body: Any) -> tuple[Symbol, ...]:
         start = [flags, *carried]
         examples = [x.examples if isinstance(x, Symbol) else (x, x) for x in start]
         counters = [(torch.tensor(0),) * 2, (torch.tensor(True),) * 2]
         inputs = [Symbol(self, ir.Value(name=self._name("carried")), pair) for pair in counters + examples]
         with self._subgraph([symbol.value for symbol in inputs]) as graph:
-            state = body(*inputs[2:], *operands)
+            state = body(*inputs[2:])
             self._returned([primitives.anywhere(state[0]), *state])
         values = self.ops("Loop", [None, primitives.anywhere(flags), *start], {"body": graph}, len(start))
         return tuple(Symbol(self, value, pair) for value, pair in zip(values, examples, strict=True))[1:]

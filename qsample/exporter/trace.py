@@ -14,19 +14,18 @@ from qsample.exporter.repeats import expand_repeats, marking_repeats
 from qsample.nn import SamplingLM
 from qsample.signature import BATCH, POSITIONS, SEQUENCE, Port
 
-OPSET = 24
 # All different and above 1, or tracing would tie the axes together or freeze them.
 _EXAMPLE_SIZES = {BATCH: 2, SEQUENCE: 7, POSITIONS: 3}
 
 
-def trace_decoder(lm: SamplingLM) -> ir.Model:
+def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
     """The graph up to `logits`."""
     needed = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index"}
     inputs = [port for port in lm.signature.inputs if port.name in needed] + list(lm.cache_ports)
     caches = [Port(str(port.output), port.dtype, port.shape) for port in lm.cache_ports]
     try:
         with marking_repeats(lm.decoder):
-            model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *caches])
+            model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *caches], opset)
     except torch.onnx.OnnxExporterError as error:
         name = type(lm.decoder.model).__name__
         raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error
@@ -39,6 +38,7 @@ def trace(
     function: Callable[[dict[str, Tensor]], dict[str, Tensor]],
     inputs: Sequence[Port],
     outputs: Sequence[Port],
+    opset: int,
 ) -> ir.Model:
     """Export `function`, whose parameters and buffers belong to `owner`."""
 
@@ -67,7 +67,7 @@ def trace(
             dynamic_shapes=(shapes,),
             input_names=[port.name for port in inputs],
             output_names=[port.name for port in outputs],
-            opset_version=OPSET,
+            opset_version=opset,
             optimize=False,
             verbose=False,
         )

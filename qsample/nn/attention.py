@@ -74,7 +74,6 @@ def cached_attention(
             {"scale": float(scale), "softcap": float(softcap or 0)},
             dtype=query.dtype,
             shape=query.shape,
-            version=24,
             metadata_props={"qsample.window": str(sliding_window or 0)},
         )
     else:
@@ -86,7 +85,7 @@ def cached_attention(
 def _write(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
     if torch.onnx.is_in_onnx_export():
         return torch.onnx.ops.symbolic(
-            "TensorScatter", (cache, new, start), {"axis": -2}, dtype=cache.dtype, shape=cache.shape, version=24
+            "TensorScatter", (cache, new, start), {"axis": -2}, dtype=cache.dtype, shape=cache.shape
         )
     places = start[:, None] + torch.arange(new.shape[2], device=new.device)
     return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)

@@ -52,8 +52,10 @@ class Rows(NamedTuple):
 def rows_at(problem: Problem, index: Tensor | None = None) -> Rows:
     """The rows `index`, or all of them."""
     like = problem.penalties.mask_index[..., 0]  # [B, T]
-    index = columns(like.flatten()) if index is None else index
-    return Rows(index, index if like.shape[1] == 1 else columns(like[:, 0])[:, None].expand_as(like).flatten()[index])
+    index = columns(like.flatten()).long() if index is None else index
+    return Rows(
+        index, index if like.shape[1] == 1 else columns(like[:, 0]).long()[:, None].expand_as(like).flatten()[index]
+    )
 
 
 def adjusted(problem: Problem, rows: Rows) -> Tensor:
@@ -61,7 +63,8 @@ def adjusted(problem: Problem, rows: Rows) -> Tensor:
     logits, by = rows.of((problem.logits, problem.penalties))
     vocab = logits.shape[-1]
     seen = History(*(buffer[rows.slots][:, None, :vocab] for buffer in problem.history))
-    return forbid(adjust_all(logits, seen, by), problem.masks[by.mask_index[..., 0].clamp(min=0)][..., :vocab], by)
+    allowed = problem.masks[by.mask_index[..., 0].clamp(min=0).long()][..., :vocab] | (by.mask_index < 0)
+    return forbid(adjust_all(logits, seen, by), allowed)
 
 
 def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
@@ -69,7 +72,7 @@ def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
     vocab = logits.shape[-1]
     kth = kth_largest(top(logits, min(max_top_k, vocab))[0], by)
     kept = (logits >= kth) & (~by.greedy | (columns(logits) == logits.argmax(-1, keepdim=True).int()))
-    return torch.minimum(logits, (kept.float() - 0.5) * INF)
+    return forbid(logits, kept)
 
 
 def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lanes: int) -> Tensors:
@@ -78,7 +81,7 @@ def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lane
     The outer loop doubles as the `If` around the whole path: TensorRT cannot build a `Loop` inside an `If`.
     """
 
-    def some_rows(pending: Tensor, tokens: Tensor, peak: Tensor, problem: Problem) -> Tensors:
+    def some_rows(pending: Tensor, tokens: Tensor, peak: Tensor) -> Tensors:
         rank = pending.float().cumsum(0) - 1
         in_lane = ((rank == columns(pending)[:lanes, None].float()) & pending).float()  # [R, B*T]
         # A spare lane repeats row 0, and its result is dropped.
@@ -87,27 +90,21 @@ def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lane
         lane = in_lane.argmax(0)
         return pending & ~done, torch.where(done, drawn[lane], tokens), torch.where(done, drawn_peak[lane], peak)
 
-    new_tokens, new_peak = while_any(pending.flatten(), (tokens.flatten(), peak.flatten()), some_rows, problem)
+    new_tokens, new_peak = while_any(pending.flatten(), (tokens.flatten(), peak.flatten()), some_rows)
     return new_tokens.view_as(tokens), new_peak.view_as(tokens)
 
 
 def _draw_rows(problem: Problem, rows: Rows) -> Tensors:
     filters, keys = rows.of((problem.filters, problem.keys))
-    (logits,) = branch(
-        anywhere(rows.of(is_active(problem.penalties))),
-        lambda problem, rows: (adjusted(problem, rows),),
-        lambda problem, rows: (rows.of(problem.logits),),
-        problem,
-        rows,
-    )
-    (logits,) = branch(
-        anywhere(filters.top_k < OFF),
-        lambda logits, by, max_top_k: (keep_top_k(logits, by, max_top_k),),
-        lambda logits, *_: (logits.clone(),),
-        logits,
-        filters,
-        problem.max_top_k,
-    )
+
+    def whole() -> Tensors:
+        adjusts = anywhere(rows.of(is_active(problem.penalties)))
+        return branch(adjusts, lambda: (adjusted(problem, rows),), lambda: (rows.of(problem.logits),))
+
+    def limited() -> Tensors:
+        return (keep_top_k(adjusted(problem, rows), filters, problem.max_top_k),)
+
+    (logits,) = branch(anywhere(filters.top_k < OFF), limited, whole)
     peak = logits.amax(-1, keepdim=True)
     weights = blocks(weigh(logits, peak, filters), WIDTH, 0.0)  # [R, 1, blocks, WIDTH]
     alive = (peak > MASKED) & (peak < INF)
@@ -123,25 +120,23 @@ def _rejection_draw(logits: Tensor, weights: Tensor, alive: Tensor, by: Filters,
     count, vocab = weights.shape[2], logits.shape[-1]
     mass = weights.sum(-1)
     limit = by.top_p * mass.sum(-1, keepdim=True)
+    values = blocks(logits, WIDTH, -INF)
+    filtered = anywhere((by.top_p < 1) | (by.min_p > 0))
 
-    def mass_above(values: Tensor, weights: Tensor, floor: Tensor, _: Tensor) -> Tensors:
-        return ((weights * (values > floor[..., None]).float()).sum(-1),)
-
-    def attempt(open_: Tensor, token: Tensor, floor: Tensor, mass: Tensor, ids: Tensor, *operands: Tensor) -> Tensors:
-        values, weights, limit, min_p, filtered, keys, table = operands
+    def attempt(open_: Tensor, token: Tensor, floor: Tensor, mass: Tensor, ids: Tensor) -> Tensors:
         of_block, of_place = noise.exponential(noise.random_bits(table, keys, ids)).split([count, WIDTH], -1)
         block = (mass / of_block).argmax(-1, keepdim=True)
         block_values, block_weights = take_blocks(values, block)[:, :, 0], take_blocks(weights, block)[:, :, 0]
         place = (block_weights * (block_values > floor).float() / of_place).argmax(-1, keepdim=True)
-        floor = block_values.gather(-1, place)
-        (mass,) = branch(filtered, mass_above, lambda _, __, ___, mass: (mass * 0,), values, weights, floor, mass)
-        above = mass.sum(-1, keepdim=True)
-        rejected = (above > 0) & ((above >= limit) | (block_weights.gather(-1, place) < min_p))
+        drawn = block_values.gather(-1, place)
+        (larger,) = branch(
+            filtered, lambda: ((weights * (values > drawn[..., None]).float()).sum(-1),), lambda: (mass * 0,)
+        )
+        above = larger.sum(-1, keepdim=True)
+        rejected = (above > 0) & ((above >= limit) | (block_weights.gather(-1, place) < by.min_p))
         token = torch.where(open_, (block * WIDTH + place).int().clamp(max=vocab - 1), token)
-        return open_ & rejected, token, floor, mass, ids + (count + WIDTH)
+        return open_ & rejected, token, drawn, larger, ids + (count + WIDTH)
 
     ids = FIRST_NOISE_ID + torch.arange(count + WIDTH, dtype=torch.int32, device=logits.device)
-    carried = (torch.zeros_like(alive, dtype=torch.int32), torch.full_like(limit, -INF), mass, ids)
-    filtered = anywhere((by.top_p < 1) | (by.min_p > 0))
-    operands = (blocks(logits, WIDTH, -INF), weights, limit, by.min_p, filtered, keys, table)
-    return while_any(alive, carried, attempt, *operands)[0]
+    start = (torch.zeros_like(alive, dtype=torch.int32), torch.full_like(limit, -INF), mass, ids)
+    return while_any(alive, start, attempt)[0]

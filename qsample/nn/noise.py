@@ -32,7 +32,7 @@ def round_table() -> Tensor:
 
 def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
     """[B, T, ROUNDS] keys from seed bytes [B, 8] and positions [B, T]."""
-    offsets = torch.arange(KEY_BYTES, dtype=torch.int32, device=seed.device) * 256
+    offsets = torch.arange(KEY_BYTES, device=seed.device) * 256
     place_values = (256 ** torch.arange(3, device=seed.device)).int()
     position_bytes = torch.fmod(_divide(position[..., None], place_values), 256)
     of_seed = table[seed + offsets[:8]].sum(1, keepdim=True, dtype=torch.int32)

@@ -8,6 +8,7 @@ from torch import Tensor
 from qsample.nn.history import History
 
 INF = float("inf")
+FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 class Penalties(NamedTuple):
@@ -46,12 +47,9 @@ def with_drafts(seen: History, ids: Tensor, by: Penalties) -> History:
 
 def bias_and_mask(ids: Tensor, masks: Tensor, by: Penalties) -> tuple[Tensor, Tensor]:
     """What to add to the logits of a shortlist, and the most that is added to any logit."""
-    bias = forbid(bias_of(ids, by), masks[by.mask_index.clamp(min=0).long(), ids], by)
+    allowed = masks[by.mask_index.clamp(min=0).long(), ids] | (by.mask_index < 0)
+    bias = torch.where(allowed, bias_of(ids, by), -INF)
     return bias, by.bias_values.clamp(min=0).sum(-1, keepdim=True)
-
-
-def no_bias_or_mask(ids: Tensor, _masks: Tensor, by: Penalties) -> tuple[Tensor, Tensor]:
-    return torch.zeros_like(ids, dtype=torch.float32), torch.zeros_like(by.mask_index, dtype=torch.float32)
 
 
 def adjust_all(logits: Tensor, seen: History, by: Penalties) -> Tensor:
@@ -63,10 +61,12 @@ def adjust_all(logits: Tensor, seen: History, by: Penalties) -> Tensor:
     return penalise(logits, seen, by).scatter(-1, ids, few)
 
 
-def forbid(logits: Tensor, allowed: Tensor, by: Penalties) -> Tensor:
-    """-inf where a position has a mask and `allowed` is false."""
-    sign = allowed.float() + ((by.mask_index < 0).float() - 0.5)
-    return torch.minimum(logits, sign * INF)
+def forbid(logits: Tensor, allowed: Tensor) -> Tensor:
+    """Push whole rows' logits past `filters.MASKED` where not `allowed`: cheaper than `Where`, and exact elsewhere.
+
+    The step is finite because OpenVINO multiplies the bracket out, which would give inf - inf.
+    """
+    return logits + (allowed.float() - 1) * FLOAT_MAX
 
 
 def ceiling(logit: Tensor, generated: Tensor, by: Penalties) -> Tensor:

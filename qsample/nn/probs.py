@@ -28,12 +28,11 @@ def distribution(problem: Problem, cut: Cut) -> Tensor:
 def _nucleus_floor(scaled: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
     """By bisection, the largest log-weight with at least `top_p` of the mass strictly above it."""
 
-    def halve(_: Tensor, step: Tensor, low: Tensor, high: Tensor, *operands: Tensor) -> Tensors:
-        scaled, weights, limit = operands
+    def halve(_: Tensor, step: Tensor, low: Tensor, high: Tensor) -> Tensors:
         middle = (low + high) / 2
         outside = (weights * (scaled > middle)).sum(-1, keepdim=True) >= limit
         return step + 1 < HALVINGS, step + 1, torch.where(outside, middle, low), torch.where(outside, high, middle)
 
     limit = top_p * weights.sum(-1, keepdim=True)
     start = (torch.zeros_like(limit), torch.full_like(limit, -104), torch.zeros_like(limit))
-    return while_any(top_p < 1, start, halve, scaled, weights, limit)[1]
+    return while_any(top_p < 1, start, halve)[1]

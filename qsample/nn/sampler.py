@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,7 @@ class Sampler(nn.Module):
         self.register_buffer("round_table", noise.round_table(), persistent=False)
 
     def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
-        """`lanes` rows take the dense path at once. It changes speed, never results."""
+        """`lanes` rows take the dense path at once. 1 tunes for a CPU. It changes speed, never results."""
         raw, ids = inputs["logits"].float(), inputs["input_ids"]
         num_drafts = inputs["num_drafts"] if self.speculative else None
         settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
@@ -132,7 +133,7 @@ class Sampler(nn.Module):
         best_raw, best_ids = top(problem.logits, min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid))
         broken = has_nan(problem.logits) | (best_raw[..., :1] >= INF)
         if self.control_flow:
-            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated)
+            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lanes == 1)
         else:
             logits, ids, outside = self._shortlist_adjusted(problem)
 
@@ -148,16 +149,17 @@ class Sampler(nn.Module):
         status = torch.where(active, torch.where(broken, Status.INVALID_LOGITS.value, status), Status.IDLE.value)
         drawn = status == Status.OK.value
         if not self.control_flow:
-            status = torch.where(drawn & ~cut.certain, Status.TRUNCATED.value, status)
+            status = torch.where(drawn & ~(cut.certain | problem.filters.greedy), Status.TRUNCATED.value, status)
         tokens = torch.where(drawn, tokens, -1)
 
         best_ids, best_raw = best_ids[..., :TOP_LOGPROBS].int(), best_raw[..., :TOP_LOGPROBS]
         if (spare := TOP_LOGPROBS - self.num_valid) > 0:
             best_ids, best_raw = pad(best_ids, (0, spare), value=-1), pad(best_raw, (0, spare), value=-INF)
-        operands = (raw, tokens, best_raw, wanted)
-        of_token, of_best = (
-            branch(anywhere(wanted), _logprobs, _no_logprobs, *operands) if self.control_flow else _logprobs(*operands)
-        )
+        logprobs = partial(_logprobs, raw, tokens, best_raw, wanted)
+        if self.control_flow:
+            of_token, of_best = branch(anywhere(wanted), logprobs, lambda: _zeros(tokens[..., 0], best_ids))
+        else:
+            of_token, of_best = logprobs()
         outputs = {
             "tokens": tokens[..., 0],
             "status": status[..., 0],
@@ -170,11 +172,14 @@ class Sampler(nn.Module):
             outputs["probs"] = pad(probs, (0, self.vocab_size - self.num_valid))
         return outputs
 
-    def _adjust_shortlist(self, problem: dense.Problem, raw: Tensor, ids: Tensor, generated: Tensor) -> Tensors:
+    def _adjust_shortlist(
+        self, problem: dense.Problem, raw: Tensor, ids: Tensor, generated: Tensor, lazy: bool
+    ) -> Tensors:
         """The raw shortlist after masks, biases and penalties, and the most that any other token can reach."""
         by = problem.penalties
-        operands = (ids, problem.masks, by)
-        bias, lift = branch(problem.biased, penalties.bias_and_mask, penalties.no_bias_or_mask, *operands)
+        biases = partial(penalties.bias_and_mask, ids, problem.masks, by)
+        # Never lazy in the portable graph: OpenVINO 2026.5 loses this branch's results whenever the batch grows.
+        bias, lift = branch(problem.biased, biases, lambda: _zeros(ids, generated)) if lazy else biases()
         logits = penalties.penalise(raw + bias, penalties.with_drafts(problem.history.at(ids), ids, by), by)
         outside = penalties.ceiling(raw[..., -1:] + lift, generated, by)
         if self.num_valid <= SHORTLIST:
@@ -200,8 +205,8 @@ def _logprobs(raw: Tensor, tokens: Tensor, best: Tensor, wanted: Tensor) -> Tens
     return torch.where(wanted, of_token, 0.0)[..., 0], torch.where(wanted, best - normaliser, 0.0)
 
 
-def _no_logprobs(_raw: Tensor, tokens: Tensor, best: Tensor, _wanted: Tensor) -> Tensors:
-    return torch.zeros_like(tokens[..., 0], dtype=torch.float32), torch.zeros_like(best)
+def _zeros(*shaped: Tensor) -> Tensors:
+    return tuple(torch.zeros_like(like, dtype=torch.float32) for like in shaped)
 
 
 def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> Tensor:

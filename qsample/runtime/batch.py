@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qsample.backends import Arrays, Backend, Step
-from qsample.bundle import Manifest
+from qsample.backends import Arrays, Setup, Step, open_backend
+from qsample.bundle import Bundle
+from qsample.errors import ParameterError
 from qsample.runtime.request import Request
 from qsample.signature import Port
 
@@ -17,11 +18,19 @@ _NOTHING: Arrays = {}
 
 
 class Batch:
-    def __init__(self, backend: Backend, manifest: Manifest, slots: int) -> None:
-        self.backend, self.slots, self.vocab_size = backend, slots, manifest.vocab_size
+    def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
+        manifest = bundle.manifest
+        if setup.slots > (manifest.options.batch_size or setup.slots):
+            raise ParameterError(
+                f"slots must be at most this bundle's static batch size, {manifest.options.batch_size}"
+            )
+        self.slots, self.vocab_size = manifest.options.batch_size or setup.slots, manifest.vocab_size
+        self.backend = open_backend(backend, bundle, setup._replace(slots=self.slots))
         self.ports = {port.name: port for port in manifest.signature.inputs if port.name not in _PER_RUN}
         self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
-        self.masks = np.ones((1, manifest.vocab_size), bool)
+        masks = next(port.shape[0] for port in manifest.signature.inputs if port.name == "token_masks")
+        self.masks = np.ones((masks if isinstance(masks, int) else 1, manifest.vocab_size), bool)
+        self._static_batch, self._static_width = manifest.options.batch_size, manifest.options.prefill_length
         self._bindings: OrderedDict[tuple[range, int], tuple[Step, np.ndarray]] = OrderedDict()
 
     def admit(self, slot: int, request: Request) -> None:
@@ -48,8 +57,10 @@ class Batch:
 
     def run(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays = _NOTHING) -> Arrays:
         """Feed each row its next tokens, or none to leave it idle."""
+        if self._static_batch and len(rows) < self.slots:
+            return self._run_all(rows, chunks, moving)
         counts = [len(chunk) for chunk in chunks]
-        step, ids = self._binding(rows, max(1, *counts))
+        step, ids = self._binding(rows, self._static_width or max(1, *counts))
         for row, chunk in enumerate(chunks):
             ids[row, : len(chunk)] = chunk
         span = slice(rows.start, rows.stop)
@@ -58,6 +69,15 @@ class Batch:
         self.arrays["start_position"][span] += self.arrays["num_tokens"][span]
         self.arrays["reset"][span] = False
         return outputs
+
+    def _run_all(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays) -> Arrays:
+        """A static batch always runs whole, with the other rows idle."""
+        before, after = rows.start, self.slots - rows.stop
+        padded = {
+            name: np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1)) for name, array in moving.items()
+        }
+        outputs = self.run(range(self.slots), [*[()] * before, *chunks, *[()] * after], padded)
+        return {name: array[rows.start : rows.stop] for name, array in outputs.items()}
 
     def _binding(self, rows: range, width: int) -> tuple[Step, np.ndarray]:
         key = (rows, width)
@@ -76,7 +96,7 @@ class Batch:
         needed = max(len(first), 1 if ids.shape[1] == 1 else int((ids >= 0).sum(1).max()), 1)
         width = 1 << (needed - 1).bit_length()
         for name, values in lists.items():
-            if width != ids.shape[1]:
+            if width != ids.shape[1] and isinstance(self.ports[name].shape[1], str):
                 old, self.arrays[name] = self.arrays[name], self._neutral(self.ports[name], width)
                 self.arrays[name][:, : old.shape[1]] = old[:, :width]
                 self._bindings.clear()

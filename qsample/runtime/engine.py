@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from qsample.backends import Arrays, Backend
-from qsample.bundle import Manifest
+from qsample.backends import Arrays, Setup
+from qsample.bundle import Bundle
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
 from qsample.runtime.scheduler import Scheduler
@@ -16,9 +16,9 @@ FAILURES = {
 
 
 class Engine:
-    def __init__(self, backend: Backend, manifest: Manifest, slots: int) -> None:
-        self.batch = Batch(backend, manifest, slots)
-        self.scheduler = Scheduler(slots, manifest.max_chunk)
+    def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
+        self.batch = Batch(backend, bundle, setup)
+        self.scheduler = Scheduler(setup.slots, bundle.manifest.max_chunk)
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -38,6 +38,7 @@ class Engine:
                 request.fed += counts[row]
                 if tokens[row] >= 0:
                     request.append(tokens[row])
+                    request.truncated |= statuses[row] == Status.TRUNCATED
                     if request.params.logprobs is not None:
                         record_logprobs(request, outputs, row)
                 elif statuses[row] == Status.IDLE:

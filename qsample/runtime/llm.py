@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from qsample.backends import Setup, check_settings, open_backend
+from qsample.backends import Setup, check_settings
 from qsample.bundle import TOKENIZER
-from qsample.errors import ParameterError, QsampleError
+from qsample.errors import ParameterError
 from qsample.params import SamplingParams, check_list
 from qsample.runtime.chat import Messages
 from qsample.runtime.engine import Engine
@@ -21,6 +21,7 @@ from qsample.runtime.text import Text
 from qsample.runtime.tokenizer import Tokenizer
 from qsample.runtime.worker import Job, Worker
 
+DEFAULT_SLOTS = 8
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -29,15 +30,19 @@ class LLM:
     """`model` is a bundle, or anything `export` takes. Calls from several threads or tasks share one batch."""
 
     def __init__(
-        self, model: str | os.PathLike[str], *, backend: str = "auto", slots: int = 8, threads: int | None = None
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        slots: int | None = None,
+        threads: int | None = None,
     ) -> None:
-        check_settings(backend, slots, threads)
-        bundle = locate(model)
-        if bundle.manifest.kind != "model":
-            raise QsampleError(f"{bundle.path} holds the sampler alone: open it with LogitsSampler")
+        check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads)
+        bundle = locate(model).of_kind("model")
         self._manifest = bundle.manifest
         self._tokenizer = Tokenizer(bundle) if TOKENIZER in bundle.manifest.files else None
-        self._worker = Worker(Engine(open_backend(backend, bundle, Setup(slots, threads)), bundle.manifest, slots))
+        slots = slots or bundle.manifest.options.batch_size or DEFAULT_SLOTS
+        self._worker = Worker(Engine(backend, bundle, Setup(slots, threads)))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Completions in the order of `prompts`, `n` in a row for each. `params` is one for all, or one each."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Setup, check_settings, open_backend
+from qsample.backends import Arrays, Setup, check_settings
 from qsample.bundle import Bundle
-from qsample.errors import ParameterError, QsampleError
+from qsample.errors import ParameterError
 from qsample.params import SamplingParams, check_int
 from qsample.runtime.batch import Batch
 from qsample.runtime.engine import FAILURES
@@ -28,14 +28,12 @@ class LogitsSampler:
         self, bundle: str | os.PathLike[str], *, slots: int = 1, backend: str = "auto", threads: int | None = None
     ) -> None:
         check_settings(backend, slots, threads)
-        opened = Bundle(bundle)
-        if opened.manifest.kind != "sampler":
-            raise QsampleError(f"{opened.path} holds a model: open it with LLM, or use `qsample export-sampler`")
+        opened = Bundle(bundle).of_kind("sampler")
         self.slots, self.vocab_size = slots, opened.manifest.vocab_size
         self.outputs: Arrays = {}
         self.errors: dict[int, str] = {}
         self._manifest = opened.manifest
-        self._batch = Batch(open_backend(backend, opened, Setup(slots, threads)), opened.manifest, slots)
+        self._batch = Batch(backend, opened, Setup(slots, threads))
         self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:

@@ -21,6 +21,7 @@ class Completion:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, best first
     error: str | None = None
+    truncated: bool = False  # without control flow: a token was drawn from the top max_top_k, not from all allowed
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Request:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
+    truncated: bool = False
 
     @property
     def pending(self) -> int:
@@ -63,6 +65,7 @@ class Request:
             None if wanted is None else self.logprobs,
             self.top_logprobs if wanted else None,
             self.error,
+            self.truncated,
         )
 
 
@@ -95,6 +98,10 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
 
     if not params.ignore_eos:
         stop_ids += manifest.generation.eos_token_ids
+    lists = {"logit_bias_ids": params.logit_bias or (), "stop_token_ids": set(stop_ids) if params.min_tokens else ()}
+    for port in manifest.signature.inputs:
+        if isinstance(size := port.shape[1], int) and len(lists.get(port.name, ())) > size:
+            raise ParameterError(f"this static bundle takes at most {size} {port.name}, got {len(lists[port.name])}")
     max_length = min(manifest.max_context, len(prompt) + (params.max_tokens or manifest.max_context))
     # A fresh seed stays below 2^53, so that it survives a JSON parser that has only doubles.
     seed = secrets.randbits(52) if params.seed is None else params.seed

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.backends import Setup, check_settings, open_backend, resolve
+from qsample.backends import Setup, check_settings, resolve
 from qsample.bundle import TOKENIZER, Bundle, Manifest
 from qsample.errors import QsampleError
 from qsample.exporter import source
@@ -55,9 +55,8 @@ def verify(
     progress: bool = False,
 ) -> Report:
     check_settings(backend, SLOTS, threads)
-    manifest, options = bundle.manifest, bundle.manifest.options
-    if manifest.kind != "model":
-        raise QsampleError(f"{bundle.path} holds the sampler alone, so there is no source checkpoint to compare with")
+    manifest, options = bundle.of_kind("model").manifest, bundle.manifest.options
+    slots = options.batch_size or SLOTS
     limits = LIMITS[options.quantize or options.dtype]
     limits = limits if max_kl is None else limits._replace(kl=max_kl)
     with stages("verify", 5, progress) as stage:
@@ -65,7 +64,7 @@ def verify(
         for name in manifest.files:
             bundle.file(name)
         operators = sorted({node.op_type for node in ir.load(bundle.graph()).graph.all_nodes()})
-        report = Report(str(bundle.path), resolve(backend, bundle), operators)
+        report = Report(str(bundle.path), resolve(backend, bundle, slots), operators)
 
         stage("running the source model")
         ids = _token_ids(bundle, text)
@@ -74,7 +73,7 @@ def verify(
             np.resize(ids, min(LONG, manifest.max_context)).tolist(),
         )
         cases = {
-            f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1)),
+            f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1, slots)),
             f"at length {len(long)}": (long, [range(max(0, len(long) - LONG_SCORED), len(long))]),
         }
         model = source.load_model(
@@ -85,7 +84,7 @@ def verify(
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
         del model
 
-        batch = Batch(open_backend(backend, bundle, Setup(SLOTS, threads, logits=True)), manifest, SLOTS)
+        batch = Batch(backend, bundle, Setup(slots, threads, logits=True))
         for title, (ids, spans) in cases.items():
             stage(title)
             report.checks += _compare(title, batch, bundle, ids, spans, expected.pop(title), limits, report.notes)
@@ -136,7 +135,7 @@ def _compare(
     """The source's tokens are drawn from its logits by the eager sampler, with the same seeds, settings and history."""
     manifest, alone = bundle.manifest, copy(bundle)
     alone.manifest = replace(sampler_manifest(manifest.vocab_size, manifest.options), num_valid=manifest.num_valid)
-    eager = Batch(open_backend("torch", alone, Setup(SLOTS)), alone.manifest, SLOTS)
+    eager = Batch("torch", alone, Setup(batch.slots))
     logits = np.zeros((len(spans), 1, manifest.vocab_size), np.float32)
     eager_steps = forced(eager, manifest, ids, spans, {"logits": logits})
 
@@ -172,18 +171,18 @@ def _with_rest(logprobs: torch.Tensor) -> torch.Tensor:
 
 
 def _interference(batch: Batch, manifest: Manifest, ids: Sequence[int]) -> int:
-    """Run slot 1 twice, with other prompts, settings and admissions around it. Count the steps whose outputs differ."""
-    length, runs = max(1, min(8, len(ids) // 2)), []
+    """Run slot 0 twice, with other prompts, settings and admissions around it. Count the steps whose outputs differ."""
+    length, rows, runs = max(1, min(8, len(ids) // 2, manifest.max_chunk)), range(min(3, batch.slots)), []
     for variation in (0, 1):
         pending, results = [], []
-        for slot in range(3):
-            admit(batch, slot, length, variation * (slot != 1))
-            pending.append(list(ids[:length] if slot == 1 or not variation else ids[-length:]))
+        for slot in rows:
+            admit(batch, slot, length, variation * (slot != 0))
+            pending.append(list(ids[:length] if slot == 0 or not variation else ids[-length:]))
         for step in range(min(16, manifest.max_context - length)):
-            if variation and step == 4:
-                admit(batch, 0, 1)
-            outputs = batch.run(range(3), pending)
+            if variation and step == 4 and len(rows) > 1:
+                admit(batch, 1, 1)
+            outputs = batch.run(rows, pending)
             pending = [[token] if token >= 0 else [] for token in outputs["tokens"][:, 0].tolist()]
-            results.append((pending[1], outputs["token_logprobs"][1, 0].item()))
+            results.append((pending[0], outputs["token_logprobs"][0, 0].item()))
         runs.append(results)
     return sum(first != second for first, second in zip(*runs, strict=True))

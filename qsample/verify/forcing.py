@@ -21,9 +21,9 @@ def admit(batch: Batch, slot: int, prompt_length: int, variation: int = 0) -> No
     batch.admit(slot, Request([], prompt_length, params, 1000 * variation + slot, frozenset(), 0))
 
 
-def windows(first: int, last: int) -> list[range]:
+def windows(first: int, last: int, slots: int) -> list[range]:
     """The positions `first` to `last`, shared out among the slots."""
-    each = -(-(last + 1 - first) // SLOTS)
+    each = -(-(last + 1 - first) // slots)
     return [range(start, min(start + each, last + 1)) for start in range(first, last + 1, each)]
 
 

@@ -27,7 +27,7 @@ def largest_error(graph, ids, expected, schedule):
         for row in np.flatnonzero(counts):
             wanted = expected[row, fed[row] - 1]
             errors.append(out["top_logprobs"][row, 0] - wanted[out["top_ids"][row, 0]])
-            errors.append(out["top_logprobs"][row, 0] - np.sort(wanted[:NUM_VALID])[:-21:-1])
+            errors.append(out["top_logprobs"][row, 0] - np.sort(wanted[: graph.num_valid])[:-21:-1])
     return np.abs(errors).max()
 
 
@@ -70,4 +70,5 @@ def test_mixtral_gathers_no_weights(bundle):
 def test_the_tuned_graph_attends_by_live_length(bundle, family):
     kinds = {node.op_type for node in onnx.load(bundle(family) / "model.onnxruntime.onnx").graph.node}
     assert "GroupQueryAttention" in kinds
-    assert not kinds & {"Attention", "TensorScatter", "Cos"}
+    assert not kinds & {"Attention", "TensorScatter"}
+    assert "Cos" not in kinds or family == "gemma4"  # it rotates before it swaps the axes, which is left unfused

@@ -35,8 +35,9 @@ def variant(request, bundle):
     return bundle(family, **options)
 
 
-def test_each_precision_passes_verify(variant):
-    report = verify(Bundle(variant), tokens=256)
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_each_precision_passes_verify(variant, backend):
+    report = verify(Bundle(variant), backend=backend, tokens=256)
     assert report.passed, report.as_table()
 
 

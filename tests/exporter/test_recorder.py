@@ -28,7 +28,7 @@ def mixed_inputs(sampler, batch):
 
 
 def test_the_recorder_torchs_own_exporter_and_eager_torch_agree():
-    sampler = Sampler(VOCAB).eval()
+    sampler = Sampler(VOCAB, control_flow=False).eval()
     names = [port.name for port in sampler.signature.graph_inputs]
     example = {name: torch.from_numpy(array) for name, array in mixed_inputs(sampler, 80).items()}
     theirs = torch.onnx.export(

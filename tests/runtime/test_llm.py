@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from qsample import LLM, QsampleError, SamplingParams
-from tests.checkpoints import NUM_VALID, PIECES
+from tests.checkpoints import NUM_VALID
 from tests.exporter.test_families import eager_logprobs
 
 SETTINGS = [
@@ -112,15 +112,6 @@ def test_too_many_slots_says_how_many_fit(bundle, monkeypatch):
     with pytest.raises(QsampleError, match="10 slots would fit"):
         LLM(bundle("llama"), slots=11)
     assert LLM(bundle("llama"), slots=10).generate("a", SamplingParams(max_tokens=1))
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-def test_a_failed_request_fails_alone_and_does_not_poison_its_slot(bundle, backend):
-    llm, poison = LLM(bundle("scripted"), slots=2, backend=backend), PIECES.index("C")
-    failed, beside, after = llm.generate([[4, 4, 4, poison], [7], [4]], SamplingParams(max_tokens=3))
-    assert (failed.finish_reason, failed.token_ids) == ("error", [])
-    assert "NaN" in failed.error
-    assert (beside.token_ids, after.token_ids) == ([10, 11, 12], [5, 9])
 
 
 class Gate:

@@ -68,7 +68,7 @@ class Builder:
     def many(self, op_type: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> Sequence[ir.Value]:
         """Inputs that are not graph values become constants; Python integers are int64."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
-        name = f"{op_type}.{next(_serial)}"
+        name = f"qsample/{op_type}.{next(_serial)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         node = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
         if self.anchor is None:
@@ -82,7 +82,10 @@ class Builder:
     def constant(self, data: Any, name: str | None = None) -> ir.Value:
         tensor = data if isinstance(data, ir.TensorProtocol) else ir.tensor(np.asarray(data))
         value = ir.val(
-            name or f"constant.{next(_serial)}", tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor
+            name or f"qsample/constant.{next(_serial)}",
+            tensor.dtype,
+            ir.Shape(tensor.shape.numpy()),
+            const_value=tensor,
         )
         tensor.name = value.name
         self.graph.register_initializer(value)

@@ -35,7 +35,9 @@ def update_state_in_place(model: ir.Model) -> None:
         for value, like in zip(branch.outputs, [index, *(s.outputs[0] for s, _ in writes)], strict=True):
             value.type = like.type
 
-    any_reset = add("ReduceMax", reset, keepdims=0)
+    any_reset = add(
+        "Cast", add("ReduceMax", add("Cast", reset, to=int(ir.DataType.INT32)), keepdims=0), to=int(ir.DataType.BOOL)
+    )
     where, *updates = add.many("If", 1 + len(writes), any_reset, then_branch=rows, else_branch=entries)
     for (scatter, clearing), update in zip(writes, updates, strict=True):
         replace(scatter.outputs[0], add("ScatterND", inputs(clearing)[0], where, update))

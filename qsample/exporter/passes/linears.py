@@ -40,11 +40,15 @@ def mark_linears(model: ir.Model) -> None:
             continue
         add = Builder(model.graph, node)
         if not (is_out_in and matrix.is_initializer()):
-            matrix = add.constant(ir.Tensor(array if is_out_in else array.T), f"{matrix.name}.{node.name}")
+            matrix = add.constant(ir.Tensor(array if is_out_in else array.T), f"{_origin(matrix)}.{node.name}")
         product = add(LINEAR, x, matrix, domain=DOMAIN)
         product.type, product.shape = result.type, result.shape
         replace(result, add("Add", product, *bias) if bias else product)
     prune(model)
+
+
+def _origin(value: ir.Value) -> str | None:
+    return value.name if value.is_initializer() else _origin(made_by(value, "Gather")[0])
 
 
 def _stored(value: ir.Value) -> np.ndarray | None:

@@ -80,6 +80,9 @@ def lower_standard(model: ir.Model, table: Table) -> None:
         add, block, (values, scales) = Builder(model.graph, node), table[name][0].block, stored(name)
         if node.op_type == "Gather":  # a token's embedding is one column, so the table is never dequantized whole
             picked = add("Cast", _centred(add, add("Gather", values, x, axis=1)), to=int(weight(scales).dtype))
+            scales = add.constant(
+                ir.Tensor(weight(scales).numpy())
+            )  # ONNX Runtime fuses no head whose scales are shared
             picked, by = (add("Transpose", t, perm=[1, 2, 0]) for t in (picked, add("Gather", scales, x, axis=1)))
             picked = add("Reshape", picked, [0, 0, -1, block])
             result = add("Reshape", add("Mul", picked, add("Unsqueeze", by, [3])), [0, 0, -1])

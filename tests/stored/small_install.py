@@ -1,0 +1,31 @@
+"""Run by tox's `small` environment: a wheel with only requirements-run.txt runs a bundle."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def qsample(*arguments):
+    with tempfile.TemporaryDirectory() as elsewhere:
+        command = [Path(sys.executable).with_name("qsample"), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, cwd=elsewhere)
+
+
+assert not any(map(find_spec, ["torch", "transformers", "onnx"]))
+assert (Path(find_spec("qsample").origin).parent / "recipes" / "gemma.toml").is_file()
+
+generated = qsample("generate", "--model", HERE / "format-1", "--input", HERE / "requests.jsonl", "--json")
+assert generated.returncode == 0, generated.stderr
+tokens = [json.loads(line)["token_ids"] for line in generated.stdout.splitlines()]
+assert tokens == json.loads((HERE / "format-1.json").read_text())
+
+assert "onnxruntime" in qsample("env").stdout
+refused = qsample("export-sampler", "--vocab-size", "8", "-o", "out")
+assert refused.returncode == 1
+assert "which is not installed" in refused.stderr, refused.stderr
+print("The small install runs a bundle.")
