@@ -1,5 +1,7 @@
 """The comparison that ends every export: each graph, on ONNX Runtime, against the source model run eagerly."""
 
+import math
+import mmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,16 +66,16 @@ def _session(path: Path, in_float32: bool) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     # Weights are then read from the mapped file as they are needed, and never copied all at once.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the file's order
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    if not in_float32:
-        return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
-    model = ir.load(path)
-    widen(model)
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    source: Path | bytes = path
+    if in_float32:
+        model = ir.load(path)
+        widen(model)
+        source = ir.to_proto(model).SerializeToString()
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"])
 
 
 def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
@@ -86,8 +88,12 @@ def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
 
     def neutral(port: Port) -> np.ndarray:
         shape = [axis if isinstance(axis, int) else rows if axis == BATCH else 1 for axis in port.shape]
-        array = np.zeros(shape, "float32" if "float" in port.dtype else port.dtype)  # untouched pages cost nothing
-        return array + np.asarray(port.neutral, array.dtype) if port.neutral else array
+        dtype = np.dtype("float32" if "float" in port.dtype else port.dtype)
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)  # zeros that cost nothing
+        array = np.frombuffer(memory, dtype).reshape(shape)
+        if port.neutral:
+            array.fill(port.neutral)
+        return array
 
     feeds = {port.name: neutral(port) for port in signature.graph_inputs}
     feeds["logprobs"][:] = True
@@ -97,11 +103,17 @@ def _error(session: Any, manifest: Manifest, expected: Expected) -> float:
         padding = width - (end - start) if isinstance(width, int) else 0
         feeds["input_ids"] = np.pad(expected.ids[:, start:end].astype(np.int32), [(0, 0), (0, padding)])
         feeds["start_position"][:], feeds["num_tokens"][:], start = start, end - start, end
-        outputs = dict(zip([port.name for port in signature.graph_outputs], session.run(None, feeds), strict=True))
-        feeds |= {port.name: outputs[str(port.output)] for port in signature.state}
+        binding = session.io_binding()
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for name in ("top_ids", "top_logprobs"):
+            binding.bind_output(name)
+        for port in signature.state:
+            binding.bind_ortvalue_output(port.output, ort.OrtValue.ortvalue_from_numpy(feeds[port.name]))
+        session.run_with_iobinding(binding)
         if end in compared:
             wanted = expected.logprobs[:, compared.index(end)]
-            ids, found = (outputs[name][:, 0, : manifest.num_valid] for name in ("top_ids", "top_logprobs"))
+            ids, found = (output.numpy()[:, 0, : manifest.num_valid].copy() for output in binding.get_outputs()[:2])
             best = -np.sort(-wanted[:, : manifest.num_valid])[:, : found.shape[1]]
             errors += [found - np.take_along_axis(wanted, ids, 1), found - best]
     return float(np.sqrt(np.mean(np.square(errors))) / (expected.logprobs.std(-1).mean() + 1e-6))

@@ -71,7 +71,19 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise QsampleError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return model.eval().requires_grad_(False)
+    return _text_model(model).eval().requires_grad_(False)
+
+
+def _text_model(model: Any) -> Any:
+    """Of a multimodal model, the decoder and head as a plain causal LM, with no image handling left to trace."""
+    config = model.config.get_text_config()
+    if config is model.config or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return model
+    with torch.device("meta"):
+        text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
+    setattr(text, text.base_model_prefix, model.get_decoder())
+    text.set_output_embeddings(model.get_output_embeddings())
+    return text
 
 
 def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:

@@ -32,7 +32,7 @@ def sampler(runtime, sampler_bundle):
 def test_equal_logits_and_seeds_give_torchs_tokens(sampler, kind, record_property):
     tokens = np.concatenate([sampler(batch, "tokens") for batch in portability.in_batches(portability.feeds(kind))])
     agreeing = np.count_nonzero(tokens.ravel() == portability.eager_tokens(kind))
-    record_property("agreeing", agreeing)
+    record_property("agreeing", int(agreeing))
     assert tokens.min() >= 0
     assert agreeing >= 0.999 * portability.DRAWS
 

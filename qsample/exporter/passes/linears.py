@@ -5,6 +5,7 @@ Weights keep torch's layout. A tied head is then the embedding table itself, and
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -63,7 +64,7 @@ def _stored(value: ir.Value) -> np.ndarray | None:
 
 def pack_linears(model: ir.Model, quantized: dict[str, Parts]) -> None:
     """Make one projection of those that read the same input: query, key and value; gate and up."""
-    siblings = defaultdict(list)
+    siblings: dict[Any, list[ir.Node]] = defaultdict(list)
     for node in nodes(model.graph, LINEAR):
         x, matrix = inputs(node)
         if len(matrix.uses()) == 1:
