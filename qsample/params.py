@@ -122,7 +122,11 @@ def updated(params: SamplingParams, values: Mapping[str, Any]) -> SamplingParams
     for name in values:
         if name not in NAMES:
             raise ParameterError(unknown_name(name, NAMES, "parameter"))
-    return replace(params, **{name: value for name, value in values.items() if value is not None})
+    given = {name: value for name, value in values.items() if value is not None}
+    for name in _INT_RANGES.keys() & given.keys():  # pandas writes 12.0 for a column of integers that has gaps
+        if isinstance(given[name], float) and given[name].is_integer() and abs(given[name]) < 2**53:
+            given[name] = int(given[name])
+    return replace(params, **given)
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:

@@ -13,6 +13,7 @@ import torch
 from qsample.bundle import Manifest
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.graphs import TUNED
+from qsample.exporter.passes.linears import lower_linears, mark_linears
 from qsample.exporter.passes.widen import widen
 from qsample.signature import BATCH, Port
 
@@ -49,7 +50,7 @@ def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
     options = manifest.options
     for variant, (name, *_) in manifest.graphs.items():
         try:
-            session = _session(folder / name, variant != TUNED and options.dtype != "float32")
+            session = _session(folder / name, options.dtype != "float32", variant == TUNED)
             error = _error(session, manifest, expected)
             del session
         except Exception as failure:
@@ -62,7 +63,7 @@ def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
             )
 
 
-def _session(path: Path, in_float32: bool) -> Any:
+def _session(path: Path, is_half: bool, is_tuned: bool) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     # Weights are then read from the mapped file as they are needed, and never copied all at once.
@@ -70,9 +71,13 @@ def _session(path: Path, in_float32: bool) -> Any:
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
     source: Path | bytes = path
-    if in_float32:
+    if is_half:  # a fused node runs last, so every weight would be widened before the first was freed
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if is_half and not is_tuned:  # the CPU has no bfloat16 kernels
         model = ir.load(path)
+        mark_linears(model)
         widen(model)
+        lower_linears(model, for_onnxruntime=True)
         source = ir.to_proto(model).SerializeToString()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"])

@@ -53,7 +53,7 @@ def test_how_a_file_was_saved_changes_nothing(generate, llm, tmp_path, encoding,
 def test_json_lines_carry_their_own_parameters_and_keep_their_order(generate, llm):
     messages = [{"role": "user", "content": "Hi"}]
     lines = [
-        {"prompt": "a", "max_tokens": 30, "seed": 9},
+        {"prompt": "a", "max_tokens": 30.0, "seed": 9},
         {"prompt": [5, 6], "n": 2},
         {"messages": messages, "seed": None},
     ]

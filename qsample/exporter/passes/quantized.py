@@ -39,6 +39,10 @@ def _centred(add: Builder, unsigned_bytes: ir.Value) -> ir.Value:
     return add("Sub", add("Cast", unsigned_bytes, to=int(ir.DataType.FLOAT)), np.float32(128))
 
 
+def _as(add: Builder, constant: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return constant if constant.dtype == dtype else add("Cast", constant, to=int(dtype))
+
+
 def _scales(parts: Parts) -> np.ndarray:
     return np.concatenate([part.scales.numpy() for part in parts])
 
@@ -64,9 +68,8 @@ def lower_standard(model: ir.Model, table: Table) -> None:
     @cache
     def stored(name: str) -> tuple[ir.Value, ir.Value]:
         parts, add = table[name], Builder(model.graph)
-        original = weight(model.graph.initializers[name])
-        rows, columns = original.shape.numpy()
-        scales = np.ascontiguousarray(_scales(parts).T.astype(original.dtype.numpy()))
+        rows, columns = weight(model.graph.initializers[name]).shape.numpy()
+        scales = np.ascontiguousarray(_scales(parts).T)
         if name in unsigned:
             values = _lazy(lambda: _unsigned(parts).T, ir.DataType.UINT8, columns, rows)
         elif parts[0].values.dtype == torch.int8:
@@ -78,19 +81,22 @@ def lower_standard(model: ir.Model, table: Table) -> None:
 
     for node, x, name in users:
         add, block, (values, scales) = Builder(model.graph, node), table[name][0].block, stored(name)
+        dtype = weight(model.graph.initializers[name]).dtype
         if node.op_type == "Gather":  # a token's embedding is one column, so the table is never dequantized whole
-            picked = add("Cast", _centred(add, add("Gather", values, x, axis=1)), to=int(weight(scales).dtype))
+            picked = add("Cast", _centred(add, add("Gather", values, x, axis=1)), to=int(dtype))
             scales = add.constant(
                 ir.Tensor(weight(scales).numpy())
             )  # ONNX Runtime fuses no head whose scales are shared
             picked, by = (add("Transpose", t, perm=[1, 2, 0]) for t in (picked, add("Gather", scales, x, axis=1)))
             picked = add("Reshape", picked, [0, 0, -1, block])
-            result = add("Reshape", add("Mul", picked, add("Unsqueeze", by, [3])), [0, 0, -1])
+            result = add(
+                "Reshape", add("Mul", picked, add("Unsqueeze", add("Cast", by, to=int(dtype)), [3])), [0, 0, -1]
+            )
         else:
             if name in unsigned:  # a tied head: runtimes fold this when they load the graph
                 values = add("Cast", _centred(add, values), to=int(ir.DataType.INT8))
             layout: dict[str, Any] = {"axis": 1} if len(weight(scales).shape) == 1 else {"axis": 0, "block_size": block}
-            result = add("MatMul", x, add("DequantizeLinear", values, scales, **layout))
+            result = add("MatMul", x, add("DequantizeLinear", values, _as(add, scales, dtype), **layout))
         replace(node.outputs[0], result)
     prune(model)
 
@@ -119,12 +125,14 @@ def lower_for_onnxruntime(model: ir.Model, table: Table) -> None:
         if node.op_type == "Gather":
             # Gathering the bytes first works on the very tensor that a tied head multiplies by.
             picked = _centred(add, add("Gather", values, x))
-            result = add("Reshape", add("Mul", picked, add("Unsqueeze", add("Gather", scales, x), [3])), [0, 0, -1])
+            by = add("Cast", add("Gather", scales, x), to=int(ir.DataType.FLOAT))
+            result = add("Reshape", add("Mul", picked, add("Unsqueeze", by, [3])), [0, 0, -1])
         elif first.values.dtype != torch.int8:  # no CPU kernel for fp8: this becomes float32 when it is loaded
             matrix = add("Mul", add("Cast", values, to=int(ir.DataType.FLOAT)), scales)
             result = add("FusedMatMul", x, matrix, transB=1, domain=MICROSOFT)
         else:
             shape = {"N": weight(scales).shape[0], "K": first.values.shape[1]}
+            scales = _as(add, scales, ir.DataType.FLOAT)
             result = add("MatMulNBits", x, values, scales, accuracy_level=INT8_ACTIVATIONS, **shape, **sizes)
         replace(node.outputs[0], result)
     prune(model)

@@ -16,7 +16,8 @@ from qsample.exporter.quantize import rounding
 from qsample.exporter.quantize.rounding import Inputs, Quantized
 from qsample.nn.experts import use_every_expert
 
-BLOCKS = (64, 32)  # the first that divides a row
+# The first that divides a row. ONNX Runtime rounds activations by the same blocks, which is most of int8's error.
+BLOCKS = {"int8": (32,), "int4": (64, 32), "fp8": (64, 32)}
 _ROUTER = re.compile(r"\.(gate|router)\.")  # a rounding error there picks another expert
 
 
@@ -46,7 +47,7 @@ class _Quantizing(TorchFunctionMode):
     def _visit(self, weight: Tensor, activations: Tensor | None) -> None:
         address = weight.data_ptr()
         name = next((name for start, end, name in self.spans if start <= address < end), None)
-        block = next((size for size in BLOCKS if weight.shape[1] % size == 0), None)
+        block = next((size for size in BLOCKS[self.mode] if weight.shape[1] % size == 0), None)
         if address in self.done or name is None or block is None or _ROUTER.search(name):
             return
         found = re.search(r"\.(\d+)\.", name)

@@ -14,7 +14,7 @@ DAMPING = 0.02
 
 class Quantized(NamedTuple):
     values: Tensor  # [out, in] int8 or float8
-    scales: Tensor  # [out, blocks] float32
+    scales: Tensor  # [out, blocks], of `_scale_type`
     bits: int
 
     @property
@@ -38,11 +38,15 @@ def _round(weights: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (weights / scales).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+def _scale_type(block: int) -> torch.dtype:
+    return torch.float16 if block < 64 else torch.float32  # either way, half a bit for each weight
+
+
 def _search_scales(blocks: Tensor, bits: int, importance: Tensor | float = 1.0) -> Tensor:
     """[..., 1]: for each of `blocks`, the candidate scale with the least weighted squared error."""
     top = 2 ** (bits - 1)
     fitting = torch.maximum(blocks.amax(-1, True) / (top - 1), blocks.amin(-1, True) / -top).clamp(min=1e-7)
-    candidates = torch.stack([fitting * shrink for shrink in SHRINKS[bits]])
+    candidates = torch.stack([fitting * shrink for shrink in SHRINKS[bits]]).to(_scale_type(blocks.shape[-1])).float()
     if len(candidates) == 1:
         return candidates[0]
     errors = [((_round(blocks, s, bits) * s - blocks).square_() * importance).sum(-1, True) for s in candidates]
@@ -64,7 +68,7 @@ def to_nearest(weight: Tensor, bits: int, block: int) -> Quantized:
         found = _search_scales(blocks, bits)
         out.copy_(_round(blocks, found, bits).flatten(1))
         scale.copy_(found[..., 0])
-    return Quantized(values, scales, bits)
+    return Quantized(values, scales.to(_scale_type(block)), bits)
 
 
 class Inputs(NamedTuple):
@@ -106,4 +110,4 @@ def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs) -> 
             columns[i].sub_(rounded * scale).div_(factor[i, i])
             columns[i + 1 : end].addr_(factor[i, i + 1 : end], columns[i], alpha=-1)
         columns[end:].addmm_(factor[start:end, end:].T, columns[start:end], alpha=-1)
-    return Quantized(values.T.contiguous(), scales, bits)
+    return Quantized(values.T.contiguous(), scales.to(_scale_type(block)), bits)
