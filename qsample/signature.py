@@ -14,6 +14,8 @@ BIASES = "num_biases"
 STOPS = "num_stop_tokens"
 MASKS = "num_masks"
 
+HISTORY = ("repetition_state", "presence_state", "frequency_state")  # the first of the retained state
+
 TOP_LOGPROBS = 20
 MAX_CHUNK = 256  # most tokens a row may bring to one step
 MAX_LIST = 1024  # most entries in logit_bias, and in stop_token_ids

@@ -39,6 +39,9 @@ class Backend(Protocol):
     def copy(self, source: int, target: int, length: int) -> None:
         """Give one slot another's penalty state and the first `length` entries of its cache."""
 
+    def set_history(self, slot: int, seen: "np.ndarray") -> None:
+        """Give a slot the penalty state of a prompt that holds the ids where `seen` is true, and of no output."""
+
     def clear(self, slot: int) -> None:
         """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
 

@@ -15,7 +15,7 @@ import numpy as np
 from qsample.backends import Arrays, Step
 from qsample.backends.cuda import Device
 from qsample.backends.host import check_fits, empty_outputs, row_bytes
-from qsample.signature import BATCH, Port, Signature
+from qsample.signature import BATCH, HISTORY, Port, Signature
 
 ALIGNMENT = 256  # TensorRT requires it of every tensor's address
 
@@ -66,6 +66,7 @@ class DeviceBackend(ABC):
             self._home = {port: device.allocate(slots * row_bytes(port)) for port in self.ports}
             self._spare = {port: device.allocate(slots * row_bytes(port)) for port in others}
             self._stage = {port: device.allocate(rows * row_bytes(port)) for port, rows in staged.items() if rows}
+            self._seen = device.allocate_pinned(row_bytes(self.ports[0]))
         self._pinned, self._mirror = np.empty(0, np.uint8), 0
 
     @abstractmethod
@@ -98,6 +99,15 @@ class DeviceBackend(ABC):
                     size -= (capacity - length) * size // (heads * capacity)
                 if size and source != target:
                     self.device.copy(self._row(port, target), self._row(port, source), size)
+
+    def set_history(self, slot: int, seen: np.ndarray) -> None:
+        prompt, *output = self.ports[: len(HISTORY)]
+        with self.device.current():
+            for port in output:
+                self.device.zero(self._row(port, slot), row_bytes(port))
+            self._seen[:] = seen
+            self.device.upload(self._row(prompt, slot), self._seen)
+            self.device.synchronize()  # the next call writes the same pinned memory
 
     def clear(self, slot: int) -> None:
         with self.device.current():

@@ -13,7 +13,7 @@ import psutil
 from qsample.backends import Setup
 from qsample.bundle import Manifest
 from qsample.errors import QsampleError
-from qsample.signature import POSITIONS, Port
+from qsample.signature import HISTORY, POSITIONS, Port
 
 SCRATCH_ROWS = 3  # float32 copies of a row of logits that a step holds at once
 
@@ -68,6 +68,10 @@ class HostState:
         for array in self.state.values():
             live = (slice(None), slice(length)) if array.ndim == 4 else ()
             array[(target, *live)] = array[(source, *live)]
+
+    def set_history(self, slot: int, seen: np.ndarray) -> None:
+        for name in HISTORY:
+            self.state[name][slot] = seen if name == HISTORY[0] else 0
 
     def clear(self, slot: int) -> None:
         for array in self.state.values():

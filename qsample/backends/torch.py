@@ -1,5 +1,6 @@
 """The exported torch modules, run eagerly on the source checkpoint: the reference that graphs are compared with."""
 
+import numpy as np
 import torch
 
 from qsample.backends import Arrays, Setup, Step
@@ -7,6 +8,7 @@ from qsample.backends.host import check_fits, free_memory, output_ports
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.modules import make_sampler
+from qsample.signature import HISTORY
 
 
 class TorchBackend:
@@ -53,6 +55,10 @@ class TorchBackend:
     def copy(self, source: int, target: int, length: int) -> None:
         for tensor in self.state.values():
             tensor[target] = tensor[source]
+
+    def set_history(self, slot: int, seen: np.ndarray) -> None:
+        for name in HISTORY:
+            self.state[name][slot] = torch.from_numpy(seen) if name == HISTORY[0] else 0
 
     def clear(self, slot: int) -> None:
         for tensor in self.state.values():

@@ -55,6 +55,15 @@ class Batch:
             array[target] = array[source]
         self.backend.copy(source, target, int(self.arrays["start_position"][source, 0]))
 
+    def resume(self, slot: int, source: int, prefix: list[int]) -> None:
+        """Start the request in `slot` after `prefix`, the part of its prompt that the cache of `source` holds."""
+        if source != slot:
+            self.backend.copy(source, slot, len(prefix))
+        seen = np.zeros(self.vocab_size, bool)
+        seen[prefix] = True
+        self.backend.set_history(slot, seen)
+        self.arrays["start_position"][slot], self.arrays["reset"][slot] = len(prefix), False
+
     def run(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays = _NOTHING) -> Arrays:
         """Feed each row its next tokens, or none to leave it idle."""
         if self._static_batch and len(rows) < self.slots:

@@ -36,13 +36,14 @@ class LLM:
         backend: str = "auto",
         slots: int | None = None,
         threads: int | None = None,
+        prefix_cache: bool = True,
     ) -> None:
         check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads)
         bundle = locate(model).of_kind("model")
         self._manifest = bundle.manifest
         self._tokenizer = Tokenizer(bundle) if TOKENIZER in bundle.manifest.files else None
         slots = slots or bundle.manifest.options.batch_size or DEFAULT_SLOTS
-        self._worker = Worker(Engine(backend, bundle, Setup(slots, threads)))
+        self._worker = Worker(Engine(backend, bundle, Setup(slots, threads), prefix_cache))
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Completions in the order of `prompts`, `n` in a row for each. `params` is one for all, or one each."""

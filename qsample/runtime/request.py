@@ -34,6 +34,7 @@ class Request:
     max_length: int
     arrival: int = field(default_factory=itertools.count().__next__)
     fed: int = 0  # how many of `tokens` the graph has seen
+    leader: "Request | None" = None  # a request with much of the same prompt, whose cache this one waits for
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
@@ -42,7 +43,11 @@ class Request:
 
     @property
     def pending(self) -> int:
-        return 0 if self.finish_reason else len(self.tokens) - self.fed
+        return 0 if self.finish_reason or self.leader else len(self.tokens) - self.fed
+
+    @property
+    def in_prompt(self) -> bool:
+        return not self.finish_reason and self.fed < self.prompt_length
 
     @property
     def generated(self) -> int:

@@ -45,6 +45,10 @@ class Scheduler:
                 self.live[slot] = request
                 yield Change(slot, request, len(self.live))
 
+    def unwanted(self) -> range:
+        """The free slots that no waiting request is about to take."""
+        return range(len(self.live) + len(self.waiting), self.capacity)
+
     def runs(self) -> Iterator[Run]:
         """One step: some prefill, then a token for every slot that is ready. Record each run before taking the next."""
         budget = PREFILL_BUDGET

@@ -79,13 +79,14 @@ class Worker:
             self._jobs.pop(request).result.set_result(completion)
 
     def _fail_running(self, cause: Exception) -> None:
-        """The back end itself failed, so nothing is known about the state of any slot."""
+        """The back end itself failed."""
         error = cause if isinstance(cause, QsampleError) else QsampleError(f"the back end failed: {first_line(cause)}")
         error.__cause__ = error.__cause__ if error is cause else cause
         for request, job in self._jobs.items():
             request.finish_reason = "error"
             job.result.set_exception(error)
         self._jobs.clear()
+        self.engine.forget()
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
