@@ -1,18 +1,36 @@
 """Whole models. Each contender runs the same requests to their full length, whatever tokens come out."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-
+from qsample.bench.machine import peak_mebibytes
+from qsample.bench.rounds import FIRST_TOKEN, PEAK, RATE, SECONDS, STEP_RATE, Sample
 from qsample.bench.settings import Settings
+
+WARM_UP_TOKENS = 3
 
 
 class Work(NamedTuple):
     prompts: list[list[int]]
     new_tokens: list[int]
     settings: Settings
+
+    def short(self, slots: int) -> "Work":
+        return Work(self.prompts[:slots], [min(n, WARM_UP_TOKENS) for n in self.new_tokens[:slots]], self.settings)
+
+    def static_batches(self, slots: int) -> Iterator["Work"]:
+        """Sorted by prompt length, which saves padding. A real caller could not know the outputs' lengths."""
+        order = sorted(range(len(self.prompts)), key=lambda index: len(self.prompts[index]))
+        for start in range(0, len(order), slots):
+            chosen = order[start : start + slots]
+            yield Work([self.prompts[i] for i in chosen], [self.new_tokens[i] for i in chosen], self.settings)
+
+    def left_padded(self, pad: int) -> list[list[int]]:
+        width = max(map(len, self.prompts))
+        return [[pad] * (width - len(prompt)) + prompt for prompt in self.prompts]
 
 
 class Generator:
@@ -23,56 +41,29 @@ class Generator:
     def load(self) -> None:
         raise NotImplementedError
 
-    def run(self, work: Work) -> None:
+    def run(self, work: Work) -> list[float]:
+        """Returns `time.perf_counter()` at each request's first token."""
         raise NotImplementedError
 
-    def seconds(self, work: Work) -> float:
+    def warm_up(self, work: Work) -> str | None:
+        """Prepare for work like this. Returns any setting that was chosen for it."""
+        self.run(work.short(self.slots))
+        return None
+
+    def host_bytes(self) -> int:
+        """What a step with every slot live hands from the model's graph to the host."""
+        raise NotImplementedError
+
+    def measure(self, work: Work) -> Sample:
         start = time.perf_counter()
-        self.run(work)
-        return time.perf_counter() - start
-
-    def decode_seconds(self, work: Work) -> float:
-        """The time after the first token."""
-        return self.seconds(work) - self.seconds(work._replace(new_tokens=[1] * len(work.prompts)))
-
-
-class QsampleGenerator(Generator):
-    def load(self) -> None:
-        from qsample.runtime.llm import LLM
-
-        self.llm = LLM(self.model, slots=self.slots, threads=self.threads)
-
-    def run(self, work: Work) -> None:
-        from qsample.params import SamplingParams
-
-        values = work.settings._asdict()
-        params = [
-            SamplingParams(seed=i, max_tokens=n, ignore_eos=True, **values) for i, n in enumerate(work.new_tokens)
-        ]
-        done = self.llm.generate(work.prompts, params)
-        assert [len(each.token_ids) for each in done] == work.new_tokens, "a request ended early"
-
-
-class GenaiGenerator(Generator):
-    def load(self) -> None:
-        import onnxruntime_genai as og
-
-        og.disable_telemetry_events()
-        config = og.Config(str(self.model))
-        config.overlay(f'{{"model": {{"decoder": {{"session_options": {{"intra_op_num_threads": {self.threads}}}}}}}}}')
-        self.og, self.loaded = og, og.Model(config)
-
-    def run(self, work: Work) -> None:
-        params = self.og.GeneratorParams(self.loaded)
-        length = len(work.prompts[0]) + max(work.new_tokens)
-        params.set_search_options(
-            batch_size=len(work.prompts),
-            max_length=length,
-            min_length=length,
-            do_sample=True,
-            **work.settings._asdict(),
-        )
-        generator = self.og.Generator(self.loaded, params)
-        generator.append_tokens(np.array(work.prompts, np.int32))
-        for _ in range(max(work.new_tokens)):
-            generator.generate_next_token()
+        firsts = self.run(work)
+        end = time.perf_counter()
+        sample = {
+            SECONDS: end - start,
+            RATE: sum(work.new_tokens) / (end - start),
+            FIRST_TOKEN: 1000 * (median(firsts) - start),
+            PEAK: peak_mebibytes(),
+        }
+        if len(work.prompts) <= self.slots and min(work.new_tokens) == max(work.new_tokens) > 1:
+            sample[STEP_RATE] = (work.new_tokens[0] - 1) / (end - max(firsts))
+        return sample

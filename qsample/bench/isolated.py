@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,7 +16,6 @@ class Isolated:
 
     def __init__(self, factory: Callable[..., Any], *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")
-        self._name = factory.__name__
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, factory, arguments), daemon=True)
         self._process.start()
@@ -23,7 +23,8 @@ class Isolated:
         self._answer()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        self._pipe.send((method, arguments))
+        with suppress(OSError):  # if it has died, the answer says so
+            self._pipe.send((method, arguments))
         return self._answer()
 
     def close(self) -> None:
@@ -34,10 +35,10 @@ class Isolated:
     def _answer(self) -> Any:
         try:
             error, result = self._pipe.recv()
-        except EOFError:
+        except (EOFError, OSError):
             error, result = "its process died", None
         if error:
-            raise QsampleError(f"the benchmark's {self._name} failed: {error}")
+            raise QsampleError(error)
         return result
 
 

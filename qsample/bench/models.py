@@ -1,35 +1,164 @@
-"""Each contender's build of the model, made once and kept in the user's cache."""
+"""The models that are timed, and each contender's build of them, made once and kept in the user's cache."""
 
+import json
+import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from qsample.bench.settings import MAX_CONTEXT
+from qsample.bundle import TOKENIZER, Bundle, is_bundle
 from qsample.errors import QsampleError
-from qsample.exporter.checkpoint import find
+from qsample.exporter.checkpoint import Checkpoint, find
+from qsample.exporter.recipe import Recipe
 from qsample.runtime.locate import cache_entry, cached_export
+from qsample.staging import staged_folder
 
-GENAI = "onnxruntime-genai"
-
-
-def installed(peer: str) -> bool:
-    return find_spec(peer.replace("-", "_")) is not None
+SMOLLM2, GEMMA_SHAPE = "smollm2", "gemma-shape"
+_find = cache(find)  # each call asks the hub
 
 
-def qsample_model(model: str, max_context: int) -> Path:
-    return cached_export(model, max_context=max_context)
+@dataclass(frozen=True)
+class Model:
+    name: str
+    precision: str
+    checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone
+    revision: str | None = None
+    bundle: Path | None = None  # the user's own
+
+    @property
+    def random(self) -> bool:
+        return self.name == GEMMA_SHAPE
+
+    @property
+    def title(self) -> str:
+        return f"{Path(self.name).name}{' (random weights)' if self.random else ''} {self.precision}"
+
+    def find(self) -> Checkpoint:
+        if self.checkpoint is None:
+            raise QsampleError("the checkpoint that the bundle was exported from cannot be found")
+        return _find(gemma_shape() if self.random else self.checkpoint, revision=self.revision)
 
 
-def genai_model(model: str) -> Path:
-    from qsample.staging import staged_folder
+def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
+    """What `--model` names, at each precision. A bundle has only its own."""
+    if not is_bundle(name):
+        if name != GEMMA_SHAPE:
+            find(name)
+        return [Model(name, precision, name) for precision in precisions]
+    bundle = Bundle(name).of_kind("model")
+    options, source = bundle.manifest.options, bundle.manifest.source
+    precision = options.quantize or "float32"  # a CPU runs half precision as float32
+    try:
+        found = source and find(source.model, revision=source.revision)
+    except QsampleError:
+        found = None
+    checkpoint, revision = (found.name, found.revision) if found else (None, None)
+    return [Model(str(bundle.path), precision, checkpoint, revision, bundle.path)]
 
-    checkpoint = find(model)
-    folder = cache_entry(checkpoint, GENAI)
+
+def export_options(model: Model) -> dict[str, object]:
+    options: dict[str, object] = {}
+    if model.precision != "float32":
+        options["quantize"] = model.precision
+    if model.precision == "int4" and model.random:
+        options["calibration"] = "none"
+    return options
+
+
+def qsample_model(model: Model, max_context: int = MAX_CONTEXT) -> Path:
+    source = gemma_shape() if model.random else model.name
+    return model.bundle or cached_export(source, max_context=max_context, **export_options(model))
+
+
+def gemma_shape() -> Path:
+    """A checkpoint of seeded random weights in the shape of Gemma 3 270M, whose own weights are gated."""
+    folder = cache_entry(Checkpoint(GEMMA_SHAPE, "seed 0", Path(), "gemma3_text", Recipe()), None)
     if not folder.exists():
+        import torch
+        import transformers
+
+        config = transformers.Gemma3TextConfig(
+            vocab_size=262144,
+            hidden_size=640,
+            intermediate_size=2048,
+            num_hidden_layers=18,
+            num_attention_heads=4,
+            num_key_value_heads=1,
+            head_dim=256,
+            sliding_window=512,
+            max_position_embeddings=32768,
+        )
+        torch.manual_seed(0)
         with staged_folder(folder) as partial:
-            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", str(checkpoint.folder)]
-            command += ["-o", str(partial), "-c", str(partial / "cache"), "-p", "fp32", "-e", "cpu"]
-            built = subprocess.run([*command, "--extra_options", "hf_token=false"], capture_output=True, text=True)
-            if built.returncode:
-                raise QsampleError(f"{GENAI} cannot build {model}: {built.stderr.strip().splitlines()[-1]}")
+            transformers.Gemma3ForCausalLM(config).save_pretrained(partial)
     return folder
+
+
+def fastest_genai_model(model: Model) -> Path:
+    checkpoint = model.find()
+    config, options = checkpoint.read_json("config.json"), ["prune_lm_head=true"]
+    if config.get("tie_word_embeddings"):
+        options.append("shared_embeddings=true")
+    if config.get("sliding_window"):
+        options.append("windowed_kv_cache=false")  # in 0.18, that cache refuses a sequence shorter than the window
+    if model.precision != "float32":
+        # int8 activations, and blocks as large as qsample's own.
+        options += ["accuracy_level=4", f"block_size={64 if model.precision == 'int4' else 32}"]
+    return genai_model(checkpoint, model.precision, *options)
+
+
+def genai_model(model: str | Checkpoint, precision: str = "float32", *options: str) -> Path:
+    checkpoint = find(model) if isinstance(model, str) else model
+    folder = cache_entry(checkpoint, ("onnxruntime-genai", precision, options))
+    if not folder.exists():
+        print(f"Building {checkpoint.name} for onnxruntime-genai once, into {folder}", file=sys.stderr)
+        with staged_folder(folder) as partial:
+            scratch = partial / "scratch"
+            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-o", str(partial)]
+            command += ["-i", str(_for_genai(checkpoint, scratch / "source")), "-c", str(scratch / "cache")]
+            command += ["-p", precision.replace("float", "fp"), "--extra_options", "hf_token=false", *options]
+            built = subprocess.run(command, capture_output=True, text=True)
+            shutil.rmtree(scratch, ignore_errors=True)
+            if built.returncode:
+                reason = (built.stderr.strip().splitlines() or [f"exit status {built.returncode}"])[-1]
+                raise QsampleError(f"onnxruntime-genai cannot build {checkpoint.name}: {reason}")
+    return folder
+
+
+def _for_genai(checkpoint: Checkpoint, copy: Path) -> Path:
+    """The checkpoint, or a copy that onnxruntime-genai 0.18's builder can read."""
+    has_tokenizer = any((checkpoint.folder / name).exists() for name in (TOKENIZER, "tokenizer_config.json"))
+    if has_tokenizer and checkpoint.model_type != "gemma3_text":
+        return checkpoint.folder
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    shutil.copytree(checkpoint.folder, copy)
+    if not has_tokenizer:  # it insists on one, though the benchmark passes only ids
+        core = Tokenizer(models.WordLevel({"<pad>": 0, "<eos>": 1, "<bos>": 2}, unk_token="<pad>"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(copy)
+    if checkpoint.model_type == "gemma3_text":  # it looks for rotary settings under transformers 4's flat names
+        config = transformers.AutoConfig.from_pretrained(copy).to_dict()
+        rope = config["rope_parameters"]
+        rope |= rope["full_attention"] | {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+        (copy / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return copy
+
+
+def gguf_model(model: Model) -> Path:
+    checkpoint = model.find()
+    folder = cache_entry(checkpoint, ("gguf", model.precision))
+    if not folder.exists():
+        from qsample.bench.gguf_file import write_gguf
+
+        print(f"Building {checkpoint.name} for llama.cpp once, into {folder}", file=sys.stderr)
+        with staged_folder(folder) as partial:
+            write_gguf(checkpoint, model.precision, partial / "model.gguf")
+    return folder / "model.gguf"
+
+
+def checkpoint_folder(model: Model) -> Path:
+    return model.find().folder

@@ -1,4 +1,4 @@
-"""The sampling settings that contenders are timed with."""
+"""The settings that every contender is given."""
 
 from typing import NamedTuple
 
@@ -11,3 +11,4 @@ class Settings(NamedTuple):
 
 
 SETTINGS = {"chat": Settings(0.8, 50, 0.95, 1.1), "nucleus": Settings(top_p=0.95), "plain": Settings()}
+MAX_CONTEXT = 1024

@@ -1,74 +1,129 @@
-"""What is measured."""
+"""What is measured. A suite is a function that yields its cells, and is listed in `qsample.cli.bench.SUITES`."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from qsample.bench import generators, models, samplers
+from qsample.bench import contenders, logits
+from qsample.bench.contenders import QSAMPLE
 from qsample.bench.generators import Work
+from qsample.bench.harness import Bench, Entry, Load, excusing
 from qsample.bench.isolated import Isolated
-from qsample.bench.rounds import OURS, Result, interleave
-from qsample.bench.settings import SETTINGS
-from qsample.bundle import Bundle
+from qsample.bench.models import qsample_model
+from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, Cell, Sample, Timer
+from qsample.bench.settings import SETTINGS, Settings
 from qsample.exporter.pipeline import export_sampler
 
-VOCAB = 262144
-PROMPT_TOKENS, NEW_TOKENS = 32, 64
-Builds = dict[str, tuple[type, Path]]
+HISTORY, TURN = 500, 16  # tokens in a chat so far, and in one message
 
 
-@dataclass(frozen=True)
-class Bench:
-    model: str
-    threads: int
-    rounds: int
+def sampler(bench: Bench) -> Iterator[Cell]:
+    with _samplers(bench, logits.normal()) as (processes, absent):
+        yield from _sampler_cells(bench, f"sampler, V={logits.VOCAB}, normal logits", processes, absent)
+        chat, ours = [SETTINGS["chat"]], processes[OURS]
+        timers = {OURS: _sampling(ours, [*chat * 15, SETTINGS["plain"]]), "16 chat slots": _sampling(ours, chat * 16)}
+        yield Cell("sampler, 15 chat slots and 1 plain", STEP, against_itself=True).interleave(timers, bench.rounds)
+        timers = {OURS: _sampling(ours, chat * 160), "10 steps of 16 slots": _sampling(ours, chat * 16, times=10)}
+        yield Cell("sampler, 160 chat slots", STEP, against_itself=True).interleave(timers, bench.rounds)
+    if model := next(filter(logits.can_read, bench.every_model), None):
+        rows = logits.real(model)
+        with _samplers(bench, rows) as (processes, absent):
+            title = f"sampler, V={rows.shape[1]}, {Path(model.name).name} logits"
+            yield from _sampler_cells(bench, title, processes, absent)
 
-    def sampler(self) -> Iterator[Result]:
-        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-            logits, bundle = Path(scratch, "logits.npy"), export_sampler(VOCAB, Path(scratch, "sampler"))
-            np.save(logits, np.random.default_rng(0).standard_normal((32, VOCAB), np.float32) * 3)
-            ours = stack.enter_context(closing(Isolated(samplers.QsampleSampler, logits, self.threads, bundle)))
-            theirs = stack.enter_context(closing(Isolated(samplers.TransformersSampler, logits, self.threads)))
-            for name, settings in SETTINGS.items():
-                for slots in (1, 16):
-                    timers = {
-                        contender: partial(process.call, "milliseconds", slots, settings)
-                        for contender, process in {OURS: ours, "transformers": theirs}.items()
-                    }
-                    yield Result(f"sampler, V={VOCAB}, {name}, {slots} slots", "ms", interleave(timers, self.rounds))
 
-    def decode(self) -> Iterator[Result]:
-        builds: Builds = {OURS: (generators.QsampleGenerator, models.qsample_model(self.model, 256))}
-        if models.installed(models.GENAI):
-            builds[models.GENAI] = (generators.GenaiGenerator, models.genai_model(self.model))
+def decode(bench: Bench) -> Iterator[Cell]:
+    for model in bench.every_model:
         for slots in (1, 16):
-            yield self._decode(f"decode, float32, {slots} slots", builds, slots)
+            cell = Cell(f"decode, {model.title}, {_slots(slots)}", RATE)
+            yield bench.against_peers(cell, model, Load.even(slots, 32, 64))
 
-    def context(self) -> Iterator[Result]:
-        sizes = {OURS: 4096, "max-context 256": 256}
-        builds: Builds = {
-            name: (generators.QsampleGenerator, models.qsample_model(self.model, n)) for name, n in sizes.items()
-        }
+
+def mixed(bench: Bench) -> Iterator[Cell]:
+    # Log-uniform from 8 to 80: most requests are short and a few are long, as in a server's traffic.
+    lengths, random = np.geomspace(8, 80, 64).round().astype(int), np.random.default_rng(0)
+    load = Load(16, random.permutation(lengths).tolist(), random.permutation(lengths).tolist())
+    cell = Cell(f"64 mixed requests, {bench.main_model.title}, 16 slots", RATE)
+    yield bench.against_peers(cell, bench.main_model, load)
+
+
+def plain(bench: Bench) -> Iterator[Cell]:
+    model = bench.models[-1][-1]
+    yield bench.against_peers(Cell(f"no filter, {model.title}, 64 slots", RATE), model, Load.even(64, 8, 8, "plain"))
+
+
+def prefill(bench: Bench) -> Iterator[Cell]:
+    for model in bench.every_model:
+        yield bench.against_peers(Cell(f"prefill 512, {model.title}", FIRST_TOKEN), model, Load.even(1, 512, 1))
+
+
+def chat(bench: Bench) -> Iterator[Cell]:
+    def second_turn(process: Isolated, work: Work) -> Sample:
+        opening, reply = work.prompts[0][:-TURN], work.prompts[0][-TURN:]
+        return process.call("second_turn", Work([opening], [TURN], work.settings), reply)
+
+    load = Load.even(1, HISTORY, 1)
+    entries = {OURS: Entry(QSAMPLE, load, measure=second_turn), "first turn": Entry(QSAMPLE, load)}
+    cell = Cell(f"second turn after {HISTORY} tokens, {bench.main_model.title}", FIRST_TOKEN, against_itself=True)
+    yield bench.run(cell, bench.main_model, entries)
+
+
+def host(bench: Bench) -> Iterator[Cell]:
+    for slots, steps in ((1, 128), (64, 16)):
+        entry = Entry(QSAMPLE, Load.even(slots, 4, steps), measure=lambda ours, work: ours.call("host_share", work))
+        cell = Cell(f"host time, {bench.main_model.title}, {_slots(slots)}", HOST_SHARE)
+        yield bench.run(cell, bench.main_model, {OURS: entry})
+
+
+def scaling(bench: Bench) -> Iterator[Cell]:
+    """An equal rate means that ten times the work took ten times as long."""
+    small = Entry(QSAMPLE, Load.even(4, 8, 8))
+    loads = {"40 requests through 4 slots": Load(4, [8] * 40, [8] * 40), "40 slots": Load.even(40, 8, 8)}
+    for name, load in loads.items():
+        cell = Cell(f"{name}, {bench.main_model.title}", RATE, against_itself=True)
+        yield bench.run(cell, bench.main_model, {OURS: Entry(QSAMPLE, load), "4 requests in 4 slots": small})
+
+
+def context(bench: Bench) -> Iterator[Cell]:
+    """Needs exports of its own, so a bundle has no such cells."""
+    model, sizes = bench.models[0][0], {OURS: 4096, "max-context 256": 256}
+    for slots in () if model.bundle else (1, 16):
+        load = Load.even(slots, 32, 32)
+        entries = {name: Entry(QSAMPLE, load, partial(qsample_model, max_context=n)) for name, n in sizes.items()}
+        cell = Cell(f"max-context 4096, {model.title}, {_slots(slots)}", RATE, against_itself=True)
+        yield bench.run(cell, model, entries)
+
+
+@contextmanager
+def _samplers(bench: Bench, rows: np.ndarray) -> Iterator[tuple[dict[str, Isolated], dict[str, str]]]:
+    """Each contender's sampler over these logits, and why any is absent."""
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = Path(scratch)
+        np.save(folder / "logits.npy", rows)
+        export_sampler(rows.shape[1], folder / "sampler")
+        processes = {OURS: stack.enter_context(closing(Isolated(QSAMPLE.sampler, folder, bench.threads)))}
+        absent: dict[str, str] = {}
+        for peer in contenders.PEERS:
+            with excusing(absent, peer.name):
+                peer.check_installed()
+                processes[peer.name] = stack.enter_context(closing(Isolated(peer.sampler, folder, bench.threads)))
+        yield processes, absent
+
+
+def _sampler_cells(bench: Bench, title: str, processes: dict[str, Isolated], absent: dict[str, str]) -> Iterator[Cell]:
+    for kind, settings in SETTINGS.items():
         for slots in (1, 16):
-            yield self._decode(f"decode at max-context 4096, {slots} slots", builds, slots)
+            timers = {name: _sampling(process, [settings] * slots) for name, process in processes.items()}
+            yield Cell(f"{title}, {kind}, {_slots(slots)}", STEP, absent=dict(absent)).interleave(timers, bench.rounds)
 
-    def _decode(self, title: str, builds: Builds, slots: int) -> Result:
-        vocab = Bundle(builds[OURS][1]).manifest.num_valid
-        prompts = np.random.default_rng(0).integers(vocab // 100, vocab // 2, (slots, PROMPT_TOKENS)).tolist()
-        work = Work(prompts, [NEW_TOKENS] * slots, SETTINGS["chat"])
 
-        def rate(process: Isolated) -> float:
-            return slots * (NEW_TOKENS - 1) / process.call("decode_seconds", work)
+def _sampling(process: Isolated, settings: Sequence[Settings], times: int = 1) -> Timer:
+    return lambda _: {STEP: times * process.call("measure", settings)[STEP]}
 
-        with ExitStack() as stack:
-            timers = {}
-            for name, (kind, path) in builds.items():
-                process = stack.enter_context(closing(Isolated(kind, path, slots, self.threads)))
-                process.call("seconds", work._replace(new_tokens=[4] * slots))
-                timers[name] = partial(rate, process)
-            return Result(title, "tokens/s", interleave(timers, self.rounds))
+
+def _slots(count: int) -> str:
+    return "1 slot" if count == 1 else f"{count} slots"

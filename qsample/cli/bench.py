@@ -1,27 +1,81 @@
 """`qsample bench`."""
 
 import os
-from statistics import median
+import shlex
+from pathlib import Path
 
 import click
 
-SUITES = ("sampler", "decode", "context")
+from qsample.errors import QsampleError
+
+SUITES = ("sampler", "decode", "mixed", "plain", "prefill", "chat", "host", "scaling", "context")
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @click.command()
-@click.option("--model", default="smollm2", show_default=True, help="An alias, hub id or checkpoint folder.")
-@click.option("--suite", "suites", type=click.Choice(SUITES), multiple=True, help="Repeatable.  [default: all]")
-@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Interleaved rounds.")
-@click.option("--threads", type=click.IntRange(1), default=os.cpu_count(), help="For every contender.")
-def bench(model: str, suites: tuple[str, ...], rounds: int, threads: int) -> None:
+@click.option(
+    "--model",
+    "names",
+    multiple=True,
+    default=("smollm2", "gemma-shape"),
+    show_default=True,
+    help="An alias, hub id, checkpoint folder or bundle; gemma-shape is Gemma 3 270M with random weights. Repeatable: "
+    "decode and prefill run every model, plain the last, and the other suites the first.",
+)
+@click.option(
+    "--precision",
+    "precisions",
+    type=click.Choice(("float32", "int8", "int4")),
+    multiple=True,
+    default=("int8", "int4"),
+    show_default=True,
+    help="Of the weights; a bundle keeps its own. Repeatable: decode and prefill run every precision, context the "
+    "first, and the other suites the last.",
+)
+@click.option("--suite", "chosen", type=click.Choice(SUITES), multiple=True, help="Repeatable.  [default: all]")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="Interleaved rounds.")
+@click.option("--threads", type=click.IntRange(1), default=_usable_cores, help="For every contender.  [default: all]")
+@click.option("-o", "--output", type=Path, metavar="DIR", help="Write bench.md, bench.json and bench.svg here.")
+def bench(
+    names: tuple[str, ...],
+    precisions: tuple[str, ...],
+    chosen: tuple[str, ...],
+    rounds: int,
+    threads: int,
+    output: Path | None,
+) -> None:
     """Time qsample against the peers that are installed."""
-    from qsample.bench.suites import Bench
+    from importlib.util import find_spec
 
-    for suite in suites or SUITES:
-        for result in getattr(Bench(model, threads, rounds), suite)():
-            figures = ", ".join(f"{name} {value:.3g}" for name, value in result.medians.items())
-            line = f"{result.work}: {figures} {result.unit}"
-            if peer := result.best_peer:
-                ratios = result.ratios(peer)
-                line += f"; {median(ratios):.2f}x {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
-            click.echo(line)
+    from qsample.bench import machine, models, suites
+    from qsample.bench.harness import Bench
+    from qsample.bench.report import Report, describe
+    from qsample.bench.rounds import OURS
+
+    harness = Bench([models.resolve(name, precisions) for name in names], threads, rounds)
+    repeated = {"--model": names, "--precision": precisions, "--suite": chosen}
+    words = [word for flag, values in repeated.items() for value in values for word in (flag, value)]
+    report = Report(
+        {
+            "command": shlex.join(["qsample", "bench", *words, "--rounds", str(rounds), "--threads", str(threads)]),
+            "hardware": machine.hardware(),
+            "memory bandwidth GB/s": round(harness.bandwidth / 1e9, 1),
+            "versions": machine.versions(),
+            "weights": {model.name: "random" if model.random else "real" for model in harness.every_model},
+        }
+    )
+    if output and not find_spec("matplotlib"):
+        click.echo("Warning: there will be no plot without matplotlib, which the `bench` extra has", err=True)
+    if output:
+        report.write(output)  # a folder that cannot be written to should fail before the first cell
+    for suite in chosen or SUITES:
+        for cell in getattr(suites, suite)(harness):
+            report.cells.append(cell)
+            click.echo(describe(cell))
+            if output:
+                report.write(output)
+    if failed := [cell for cell in report.cells if OURS in cell.absent]:
+        raise QsampleError(f"qsample could not run {failed[0].title}: {failed[0].absent[OURS]}")

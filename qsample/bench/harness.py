@@ -1,0 +1,122 @@
+"""Runs one cell: builds and starts its contenders, warms them up, and has them take turns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from qsample.bench import contenders, machine
+from qsample.bench.contenders import QSAMPLE, Contender
+from qsample.bench.generators import Work
+from qsample.bench.isolated import Isolated
+from qsample.bench.models import Model
+from qsample.bench.rounds import BANDWIDTH, HOST_BYTES, OURS, STEP_RATE, Cell, Sample, Timer
+from qsample.bench.settings import SETTINGS
+from qsample.bundle import Bundle
+from qsample.errors import QsampleError, first_line
+
+WARM_UP = -1  # the round before the first
+
+
+@dataclass(frozen=True)
+class Load:
+    """The shape of some work."""
+
+    slots: int
+    prompt_tokens: Sequence[int]
+    new_tokens: Sequence[int]
+    settings: str = "chat"
+
+    @classmethod
+    def even(cls, slots: int, prompt_tokens: int, new_tokens: int, settings: str = "chat") -> "Load":
+        return cls(slots, [prompt_tokens] * slots, [new_tokens] * slots, settings)
+
+    def work(self, vocab: int, turn: int) -> Work:
+        """Each round has its own prompts, or a contender could reuse what it had cached for the last."""
+        random = np.random.default_rng(turn - WARM_UP)
+        prompts = [random.integers(max(4, vocab // 100), vocab // 2, n).tolist() for n in self.prompt_tokens]
+        return Work(prompts, list(self.new_tokens), SETTINGS[self.settings])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's part in a cell."""
+
+    contender: Contender
+    load: Load
+    build: Callable[[Model], Path] | None = None  # in place of the contender's own
+    measure: Callable[[Isolated, Work], Sample] = lambda process, work: process.call("measure", work)
+
+
+@dataclass
+class Bench:
+    models: list[list[Model]]  # each model, at each of its precisions
+    threads: int
+    rounds: int
+    _failed_builds: dict[tuple[str, Model], str] = field(default_factory=dict)
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return machine.bandwidth(self.threads)
+
+    @property
+    def every_model(self) -> list[Model]:
+        return [model for precisions in self.models for model in precisions]
+
+    @property
+    def main_model(self) -> Model:
+        """For the suites that are too long to run on every model: the first, at its last precision."""
+        return self.models[0][-1]
+
+    def against_peers(self, cell: Cell, model: Model, load: Load) -> Cell:
+        peers = [peer for peer in contenders.PEERS if model.precision in peer.precisions]
+        return self.run(cell, model, {each.name: Entry(each, load) for each in (QSAMPLE, *peers)})
+
+    def run(self, cell: Cell, model: Model, entries: dict[str, Entry]) -> Cell:
+        vocab = Bundle((entries[OURS].build or QSAMPLE.build)(model)).manifest.num_valid
+        with ExitStack() as stack:
+            timers = {}
+            for name, entry in entries.items():
+                with excusing(cell.absent, name):
+                    path = self._build(entry, model)
+                    process = Isolated(entry.contender.generator, path, entry.load.slots, self.threads)
+                    stack.enter_context(closing(process))
+                    if note := process.call("warm_up", entry.load.work(vocab, WARM_UP)):
+                        cell.notes[name] = note
+                    timers[name] = self._timer(entry, process, vocab, entry.contender.weight_bytes(path))
+                if OURS in cell.absent:
+                    break
+            return cell.interleave(timers, self.rounds)
+
+    def _build(self, entry: Entry, model: Model) -> Path:
+        key = (entry.contender.name, model)
+        if key not in self._failed_builds:
+            try:
+                entry.contender.check_installed()
+                return (entry.build or entry.contender.build)(model)
+            except QsampleError as error:
+                self._failed_builds[key] = str(error)
+        raise QsampleError(self._failed_builds[key])
+
+    def _timer(self, entry: Entry, process: Isolated, vocab: int, weight_bytes: int) -> Timer:
+        host_bytes, bandwidth = process.call("host_bytes"), self.bandwidth
+
+        def timer(turn: int) -> Sample:
+            sample = entry.measure(process, entry.load.work(vocab, turn)) | {HOST_BYTES: host_bytes}
+            if STEP_RATE in sample:
+                sample[BANDWIDTH] = 100 * weight_bytes * sample[STEP_RATE] / bandwidth
+            return sample
+
+        return timer
+
+
+@contextmanager
+def excusing(absent: dict[str, str], name: str) -> Iterator[None]:
+    """A contender that cannot start is reported with its reason, whichever library raised it."""
+    try:
+        yield
+    except Exception as error:
+        absent[name] = first_line(error)

@@ -1,0 +1,64 @@
+"""What the benchmark ran on."""
+
+import os
+import platform
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+PACKAGES = ("qsample", "onnxruntime", "onnxruntime-genai", "llama-cpp-python", "transformers", "torch", "numpy")
+PROBE_BYTES = 1 << 29  # more than a processor's caches hold
+
+
+def hardware() -> dict[str, object]:
+    return {
+        "processor": _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "memory GiB": round(psutil.virtual_memory().total / 2**30),
+        "system": platform.platform(),
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def bandwidth(threads: int) -> float:
+    """Bytes a second that these threads read from memory, at the best of several passes."""
+    parts = np.array_split(np.ones(PROBE_BYTES // 4, np.int32), threads)
+    passes = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(8):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            passes.append(time.perf_counter() - start)
+    return PROBE_BYTES / min(passes)
+
+
+def peak_mebibytes() -> float:
+    # On Linux, getrusage would count the peak of the process that started this one.
+    if kibibytes := _field("/proc/self/status", "VmHWM"):
+        return int(kibibytes.split()[0]) / 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 2**20
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
+
+
+def _field(path: str, name: str) -> str | None:
+    with suppress(OSError):
+        for line in Path(path).read_text().splitlines():
+            if line.startswith(name):
+                return line.partition(":")[2].strip()
+    return None

@@ -1,0 +1,92 @@
+"""qsample as a contender, through its public classes, with clocks attached to their insides."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+from qsample.backends.host import empty_outputs
+from qsample.bench.generators import Generator, Work
+from qsample.bench.rounds import HOST_SHARE, STEP, Sample
+from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
+from qsample.bench.settings import Settings
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+from qsample.runtime.llm import LLM
+from qsample.runtime.logits_sampler import LogitsSampler
+from qsample.runtime.request import Request
+
+BACKEND = "onnxruntime"  # the peers run on the CPU
+
+
+class QsampleGenerator(Generator):
+    def load(self) -> None:
+        self.llm = LLM(self.model, backend=BACKEND, slots=self.slots, threads=self.threads)
+        self.engine: Any = self.llm._worker.engine
+
+    def generate(self, work: Work) -> list[list[int]]:
+        values = work.settings._asdict()
+        params = [
+            SamplingParams(seed=i, max_tokens=n, ignore_eos=True, **values) for i, n in enumerate(work.new_tokens)
+        ]
+        outputs = [list(each.token_ids) for each in self.llm.generate(work.prompts, params)]
+        if list(map(len, outputs)) != work.new_tokens:
+            raise QsampleError("a request ended early: the bundle's context may be too short")
+        return outputs
+
+    def run(self, work: Work) -> list[float]:
+        firsts: dict[Request, float] = {}
+        step = self.engine.step
+
+        def clocked(notify: Callable[[Request], None]) -> None:
+            def heard(request: Request) -> None:
+                if request not in firsts:
+                    firsts[request] = time.perf_counter()
+                notify(request)
+
+            step(heard if len(firsts) < len(work.prompts) else notify)
+
+        self.engine.step = clocked
+        try:
+            self.generate(work)
+        finally:
+            del self.engine.step
+        return list(firsts.values())
+
+    def host_bytes(self) -> int:
+        return sum(array.nbytes for array in empty_outputs(self.engine.batch.backend.outputs, self.slots, 1).values())
+
+    def second_turn(self, first: Work, reply: list[int]) -> Sample:
+        history = first.prompts[0] + self.generate(first)[0]
+        return self.measure(Work([history + reply], [1], first.settings))
+
+    def host_share(self, work: Work) -> Sample:
+        session, spans = self.engine.batch.backend.session, []
+        run = session.run_with_iobinding
+
+        def clocked(*arguments: Any) -> None:
+            start = time.perf_counter()
+            run(*arguments)
+            spans.append((start, time.perf_counter()))
+
+        session.run_with_iobinding = clocked
+        try:
+            self.generate(work)
+        finally:
+            del session.run_with_iobinding
+        # Steady decoding: every prompt is in, and no request has ended.
+        steady = spans[-work.new_tokens[0] * 3 // 4 : -work.new_tokens[0] // 8]
+        steps = [(after[0] - start, after[0] - end) for (start, end), after in pairwise(steady)]
+        return {
+            HOST_SHARE: 100 * sum(outside for _, outside in steps) / sum(whole for whole, _ in steps),
+            STEP: 1000 * median(whole for whole, _ in steps),
+        }
+
+
+class QsampleSampler(TimedSampler):
+    def start(self, settings: Sequence[Settings]) -> Step:
+        sampler = LogitsSampler(self.folder / "sampler", backend=BACKEND, slots=len(settings), threads=self.threads)
+        for slot, own in enumerate(settings):
+            sampler.admit(slot, SamplingParams(seed=slot, **own._asdict()), PROMPT)
+        return lambda logits: timed(sampler.step, logits)
