@@ -1,6 +1,7 @@
 """llama.cpp as a contender, through its C API: one batch for all sequences, refilled at every step."""
 
 import ctypes
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -156,8 +157,7 @@ def _chain(settings: Settings, vocab: int, seed: int, prompt: list[int]) -> Any:
 @cache
 def _api() -> Any:
     import llama_cpp
-    from llama_cpp._logger import set_verbose
 
-    set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     llama_cpp.llama_backend_init()
     return llama_cpp
