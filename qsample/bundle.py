@@ -39,6 +39,8 @@ class Options:
     opset: int = 24
     batch_size: int | None = None  # None leaves the axis dynamic
     prefill_length: int | None = None
+    coarse_head: bool = False
+    tune: str = "latency"
 
 
 @dataclass(frozen=True)

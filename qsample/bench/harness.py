@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from qsample.bench import contenders, machine
 from qsample.bench.contenders import QSAMPLE, Contender
 from qsample.bench.generators import Work
 from qsample.bench.isolated import Isolated
-from qsample.bench.models import Model
+from qsample.bench.models import Model, export_options
 from qsample.bench.rounds import BANDWIDTH, HOST_BYTES, OURS, STEP_RATE, Cell, Sample, Timer
 from qsample.bench.settings import SETTINGS
 from qsample.bundle import Bundle
@@ -76,6 +76,10 @@ class Bench:
         return self.run(cell, model, {each.name: Entry(each, load) for each in (QSAMPLE, *peers)})
 
     def run(self, cell: Cell, model: Model, entries: dict[str, Entry]) -> Cell:
+        load = entries[OURS].load
+        model = replace(model, batched=entries[OURS].build is None and (load.slots > 1 or max(load.new_tokens) == 1))
+        if options := export_options(model):
+            cell.notes[OURS] = " ".join(f"{name}={value}" for name, value in options.items())
         vocab = Bundle((entries[OURS].build or QSAMPLE.build)(model)).manifest.num_valid
         with ExitStack() as stack:
             timers = {}

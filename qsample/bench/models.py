@@ -27,6 +27,7 @@ class Model:
     checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone
     revision: str | None = None
     bundle: Path | None = None  # the user's own
+    batched: bool = False  # whether the work has many tokens to a step
 
     @property
     def random(self) -> bool:
@@ -60,9 +61,14 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
 
 
 def export_options(model: Model) -> dict[str, object]:
-    options: dict[str, object] = {}
-    if model.precision != "float32":
-        options["quantize"] = model.precision
+    """qsample's best settings, as the peers have theirs."""
+    if model.precision == "float32" or model.bundle:
+        return {}
+    options: dict[str, object] = {"quantize": model.precision}
+    if model.batched:
+        options["tune"] = "throughput"
+    elif model.precision == "int4":
+        options["coarse_head"] = True  # onnxruntime-genai's head has 4 bits too
     if model.precision == "int4" and model.random:
         options["calibration"] = "none"
     return options

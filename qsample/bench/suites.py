@@ -47,13 +47,14 @@ def mixed(bench: Bench) -> Iterator[Cell]:
     # Log-uniform from 8 to 80: most requests are short and a few are long, as in a server's traffic.
     lengths, random = np.geomspace(8, 80, 64).round().astype(int), np.random.default_rng(0)
     load = Load(16, random.permutation(lengths).tolist(), random.permutation(lengths).tolist())
-    cell = Cell(f"64 mixed requests, {bench.main_model.title}, 16 slots", RATE)
-    yield bench.against_peers(cell, bench.main_model, load)
+    for model in bench.models[0]:
+        yield bench.against_peers(Cell(f"64 mixed requests, {model.title}, 16 slots", RATE), model, load)
 
 
 def plain(bench: Bench) -> Iterator[Cell]:
-    model = bench.models[-1][-1]
-    yield bench.against_peers(Cell(f"no filter, {model.title}, 64 slots", RATE), model, Load.even(64, 8, 8, "plain"))
+    for model in bench.models[-1]:
+        cell = Cell(f"no filter, {model.title}, 64 slots", RATE)
+        yield bench.against_peers(cell, model, Load.even(64, 8, 8, "plain"))
 
 
 def prefill(bench: Bench) -> Iterator[Cell]:

@@ -6,7 +6,16 @@ from pathlib import Path
 
 from qsample.bundle import Bundle
 
-_READERS = ("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Transpose", "DequantizeLinear", "Cast")
+_READERS = (
+    "MatMul",
+    "FusedMatMul",
+    "MatMulNBits",
+    "MatMulIntegerToFloat",
+    "Gemm",
+    "Transpose",
+    "DequantizeLinear",
+    "Cast",
+)
 
 
 def in_bundle(bundle: Path) -> int:

@@ -30,7 +30,15 @@ compiler_options = options.together(
 @click.option(
     "--calibration",
     metavar="FILE|self|none",
-    help="Text to fit the quantization to; self has the model write it.  [default: self for int4, else none]",
+    help="Text to fit the quantization to; self has the model write it.  [default: self for int4 and --coarse-head]",
+)
+@click.option("--coarse-head", is_flag=True, help="With --quantize: a 4-bit head, whose best logits are rescored.")
+@click.option(
+    "--tune",
+    type=click.Choice(["latency", "throughput"]),
+    default="latency",
+    show_default=True,
+    help="With --quantize: 8-bit CPU kernels for one slot, or for many slots and long prompts.",
 )
 @click.option(
     "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"

@@ -40,16 +40,17 @@ def build_model(
         stage("loading the checkpoint")
         model, ids = source.load_model(checkpoint, options.dtype), given
         quantized: dict[int, Any] = {}
+        coarse_head = None
         if options.calibration and ids is None:
             stage("sampling calibration text")
             ids = calibration.from_model(model, tokenizer, num_valid, context)
         if options.quantize:
             stage("quantizing")
-            quantized = quantize(model, options.quantize, ids)
+            quantized, coarse_head = quantize(model, options, ids)
         stage("tracing the model")
         expected = expectation(model, num_valid, context, past_window=not checkpoint.recipe.model_types)
         lm = SamplingLM(model, sampler, max_context=context)
-        decoder = graphs.prepare(trace_decoder(lm, options.opset), quantized)
+        decoder = graphs.prepare(trace_decoder(lm, options.opset), quantized, coarse_head)
         stage("writing the bundle")
         files = graphs.write_graphs(folder, decoder, sampler, lm.signature, options)
         if tokenizer is not None:

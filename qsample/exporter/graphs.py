@@ -8,8 +8,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qsample.bundle import MODEL, PORTABLE, Options
+from qsample.exporter.passes.coarse_head import coarsen_head
+from qsample.exporter.passes.early_gather import gather_early
 from qsample.exporter.passes.grouped_attention import fuse_attention
 from qsample.exporter.passes.in_place_state import update_state_in_place
+from qsample.exporter.passes.integer_products import lower_to_integers
 from qsample.exporter.passes.join import declare_signature, join
 from qsample.exporter.passes.linears import lower_linears, mark_linears, pack_linears
 from qsample.exporter.passes.norms import fuse_norms
@@ -41,11 +44,14 @@ class Traced(NamedTuple):
     quantized: Table
 
 
-def prepare(model: ir.Model, quantized: Mapping[int, Quantized]) -> Traced:
+def prepare(model: ir.Model, quantized: Mapping[int, Quantized], coarse_head: Quantized | None = None) -> Traced:
     mark_linears(model)
     tidy(model)
     table = find_quantized(model, quantized)
+    gather_early(model)
     pack_linears(model, table)
+    if coarse_head is not None:
+        coarsen_head(model, table, coarse_head)
     return Traced(model, table)
 
 
@@ -103,7 +109,7 @@ def _portable(model: ir.Model, quantized: Table) -> ir.Model:
 
 
 def _tuned(model: ir.Model, quantized: Table) -> ir.Model:
-    lower_for_onnxruntime(model, quantized)
+    lower_for_onnxruntime(model, lower_to_integers(model, quantized))
     widen(model)
     fuse_norms(model)
     fuse_attention(model)

@@ -26,6 +26,8 @@ def export(
     dtype: str | None = None,
     quantize: str | None = None,
     calibration: StrPath | None = None,
+    coarse_head: bool = False,
+    tune: str = "latency",
     max_context: int | None = None,
     max_top_k: int = 512,
     return_probs: bool = False,
@@ -37,7 +39,7 @@ def export(
 ) -> Path:
     """Export an alias, hub id or checkpoint folder as a bundle, by default to `./<name>-qsample`.
 
-    `calibration` is a text file, "self" (the default for int4) or "none".
+    `calibration` is a text file, "self" (the default for int4 and for a coarse head) or "none".
     """
     check_choice("dtype", dtype, (None, *recipes.DTYPES))
     check_choice("quantize", quantize, (None, *QUANTIZATIONS))
@@ -46,9 +48,12 @@ def export(
         raise ParameterError(
             f"quantize needs opset 24: the DequantizeLinear of opset {opset} has no blocks, int4 or fp8"
         )
+    check_choice("tune", tune, ("latency", "throughput"))
+    if (coarse_head or tune != "latency") and quantize not in ("int8", "int4"):
+        raise ParameterError(f"{'coarse_head' if coarse_head else 'tune'} applies only with --quantize int8 or int4")
     if max_context is not None:
         check_int("max_context", max_context, 2, MAX_POSITION // 2)
-    calibration, text = _calibration(calibration, quantize)
+    calibration, text = _calibration(calibration, quantize, coarse_head)
     folder = Path(f"{Path(model).resolve().name}-qsample" if output is None else output).expanduser()
     check_destination(folder)
     own = None if recipe is None else recipes.read(Path(recipe))
@@ -58,7 +63,9 @@ def export(
     if dtype in checkpoint.recipe.unsafe_dtypes:
         safe = " or ".join(name for name in recipes.DTYPES if name not in checkpoint.recipe.unsafe_dtypes)
         raise ParameterError(f"{checkpoint.model_type} overflows in {dtype}: use --dtype {safe}")
-    options = replace(options, dtype=dtype, quantize=quantize, calibration=calibration)
+    options = replace(
+        options, dtype=dtype, quantize=quantize, calibration=calibration, coarse_head=bool(coarse_head), tune=tune
+    )
     with needing_the_full_install("exporting"):
         from qsample.exporter.build import build_model
 
@@ -66,9 +73,9 @@ def export(
     return folder
 
 
-def _calibration(given: StrPath | None, quantize: str | None) -> tuple[str | None, str | None]:
+def _calibration(given: StrPath | None, quantize: str | None, coarse_head: bool) -> tuple[str | None, str | None]:
     """What the manifest records, and the text if there is a file."""
-    if given == "none" or (given is None and quantize != "int4"):
+    if given == "none" or (given is None and quantize != "int4" and not coarse_head):
         return None, None
     if quantize not in ("int8", "int4"):
         raise ParameterError("calibration applies only with --quantize int8 or int4")

@@ -78,6 +78,7 @@ def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
 def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lanes: int) -> Tensors:
     """Replace `tokens` and `peak` [B, T, 1] where `pending`, taking up to `lanes` rows at a time.
 
+    `peak` comes in as the shortlist's, which is the row's own where nothing is adjusted.
     The outer loop doubles as the `If` around the whole path: TensorRT cannot build a `Loop` inside an `If`.
     """
 
@@ -85,7 +86,7 @@ def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lane
         rank = pending.float().cumsum(0) - 1
         in_lane = ((rank == columns(pending)[:lanes, None].float()) & pending).float()  # [R, B*T]
         # A spare lane repeats row 0, and its result is dropped.
-        drawn, drawn_peak = _draw_rows(problem, rows_at(problem, in_lane.argmax(-1)))
+        drawn, drawn_peak = _draw_rows(problem, rows_at(problem, in_lane.argmax(-1)), peak, lanes == 1)
         done = in_lane.sum(0) > 0
         lane = in_lane.argmax(0)
         return pending & ~done, torch.where(done, drawn[lane], tokens), torch.where(done, drawn_peak[lane], peak)
@@ -94,19 +95,30 @@ def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lane
     return new_tokens.view_as(tokens), new_peak.view_as(tokens)
 
 
-def _draw_rows(problem: Problem, rows: Rows) -> Tensors:
+def _draw_rows(problem: Problem, rows: Rows, peaks: Tensor, lazy: bool) -> Tensors:
     filters, keys = rows.of((problem.filters, problem.keys))
 
+    def with_peak(logits: Tensor) -> Tensors:
+        return logits, logits.amax(-1, keepdim=True)
+
     def whole() -> Tensors:
-        adjusts = anywhere(rows.of(is_active(problem.penalties)))
-        return branch(adjusts, lambda: (adjusted(problem, rows),), lambda: (rows.of(problem.logits),))
+        return branch(
+            anywhere(rows.of(is_active(problem.penalties))),
+            lambda: with_peak(adjusted(problem, rows)),
+            lambda: (rows.of(problem.logits), peaks[rows.flat][:, None, None]),
+        )
 
     def limited() -> Tensors:
-        return (keep_top_k(adjusted(problem, rows), filters, problem.max_top_k),)
+        return with_peak(keep_top_k(adjusted(problem, rows), filters, problem.max_top_k))
 
-    (logits,) = branch(anywhere(filters.top_k < OFF), limited, whole)
-    peak = logits.amax(-1, keepdim=True)
-    weights = blocks(weigh(logits, peak, filters), WIDTH, 0.0)  # [R, 1, blocks, WIDTH]
+    def tempered() -> Tensors:
+        return (weigh(logits, peak, filters),)
+
+    logits, peak = branch(anywhere(filters.top_k < OFF), limited, whole)
+    (weights,) = (
+        branch(anywhere(filters.temperature != 1), tempered, lambda: ((logits - peak).exp(),)) if lazy else tempered()
+    )
+    weights = blocks(weights, WIDTH, 0.0)  # [R, 1, blocks, WIDTH]
     alive = (peak > MASKED) & (peak < INF)
     return _rejection_draw(logits, weights, alive, filters, keys, problem.round_table).flatten(), peak.flatten()
 

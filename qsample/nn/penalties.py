@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qsample.nn.filters import INF
 from qsample.nn.history import History
 
-INF = float("inf")
 FLOAT_MAX = torch.finfo(torch.float32).max
 
 

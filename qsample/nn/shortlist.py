@@ -31,7 +31,10 @@ def top(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if vocab <= 2 * k * BLOCK:
         return logits.topk(k)
     table = blocks(logits, BLOCK, float("-inf"))
-    best = table.amax(-1).topk(k, sorted=False).indices
-    values, places = take_blocks(table, best).flatten(-2).topk(k)
+    maxima, best = table.amax(-1).topk(k, sorted=False)
+    # k values reach the least of these maxima. Levelling all that lie below it spares TopK most of its heap's work.
+    least = maxima.amin(-1, keepdim=True)
+    floor = torch.minimum(least * (1 - 2**-20), least * (1 + 2**-20)) - 1e-30
+    values, places = torch.maximum(take_blocks(table, best).flatten(-2), floor).topk(k)
     ids = best.gather(-1, torch.div(places, BLOCK, rounding_mode="trunc")) * BLOCK + torch.fmod(places, BLOCK)
     return values, ids.clamp(max=vocab - 1) if vocab % BLOCK else ids

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,12 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from qsample import QsampleError, export
+from qsample import LLM, QsampleError, export
+from qsample.backends import Setup
 from qsample.bundle import Bundle
 from qsample.exporter.quantize import rounding
+from qsample.runtime.batch import Batch
 from qsample.verify.checks import verify
 from tests.backends.test_plan import assert_builds
-from tests.checkpoints import NUM_VALID, VOCAB
+from tests.checkpoints import NUM_VALID, PIECES, VOCAB
 from tests.exporter.test_families import eager_logprobs, largest_error
 from tests.graph import Graph
 
@@ -23,8 +26,11 @@ VARIANTS = {
     "float16": ("llama", {"dtype": "float16"}),
     "bfloat16": ("gemma3", {"dtype": "bfloat16"}),
     "int8": ("gpt2", {"quantize": "int8"}),
-    "int4": ("mixtral", {"quantize": "int4"}),
-    "int4 in float16": ("llama", {"quantize": "int4", "calibration": "none", "dtype": "float16"}),
+    "int4, for throughput": ("mixtral", {"quantize": "int4", "tune": "throughput"}),
+    "int4 in float16, coarse head": (
+        "llama",
+        {"quantize": "int4", "calibration": "none", "dtype": "float16", "coarse_head": True},
+    ),
     "fp8": ("llama", {"quantize": "fp8"}),
 }
 
@@ -116,3 +122,34 @@ def test_any_model_that_overflows_in_float16_is_refused(checkpoint, tmp_path):
     save_file(tensors, path)
     with pytest.raises(QsampleError, match="overflows in float16: use --dtype bfloat16"):
         export(path.parent, tmp_path / "out", dtype="float16")
+
+
+def test_tuned_for_throughput_a_tied_model_is_close_to_the_source_and_the_same_in_any_batch(checkpoint, bundle):
+    path = bundle("llama", quantize="int8", tune="throughput")
+    ids = np.random.default_rng(0).integers(4, NUM_VALID, (5, 24))
+    expected = eager_logprobs(checkpoint("llama"), ids)
+    assert 1e-4 < largest_error(Graph(path, "onnxruntime"), ids, expected, [20, 1, 1]) < 0.4
+    assert "MatMulNBits" not in {node.op_type for node in onnx.load(path / "model.onnxruntime.onnx").graph.node}
+    together, alone = (
+        Graph(path, "onnxruntime")(len(rows), input_ids=rows, num_tokens=24, logprobs=True)["top_logprobs"][0]
+        for rows in (ids, ids[:1])
+    )
+    np.testing.assert_array_equal(together, alone)
+
+
+def test_tuned_for_throughput_nan_still_fails_the_request(bundle):
+    """Rounding activations to integers must not turn NaN into a number."""
+    llm = LLM(bundle("scripted", quantize="int8", tune="throughput"))
+    failed, beside = llm.generate([[4, PIECES.index("C"), 4], [4]])
+    assert (failed.finish_reason, beside.token_ids) == ("error", [5, 9])
+
+
+def test_a_coarse_head_has_the_precise_heads_best_logits(bundle):
+    family, options = VARIANTS["int4 in float16, coarse head"]
+    batch = Batch("onnxruntime", Bundle(bundle(family, **options)), Setup(1, logits=True))
+    logits = batch.run(range(1), [[5, 6, 7]])["logits"][0, 0]
+    # Logits are a linear function of 64 hidden features. The precise ones must fit the checkpoint's table better.
+    table = load_file(Path(Bundle(bundle(family, **options)).manifest.source.model) / "model.safetensors")
+    table = table["model.embed_tokens.weight"].numpy()
+    errors = np.abs(table @ np.linalg.lstsq(table, logits)[0] - logits)[np.argsort(-logits)]
+    assert errors[:24].mean() < 0.6 * errors[40:].mean()

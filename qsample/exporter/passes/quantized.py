@@ -28,14 +28,14 @@ def _values(parts: Parts) -> np.ndarray:
     return np.concatenate([part.values.view(torch.int8).numpy() for part in parts]).view(kind)
 
 
-def _unsigned(parts: Parts) -> np.ndarray:
+def unsigned(parts: Parts) -> np.ndarray:
     """With the midpoint as zero."""
     values = _values(parts).view(np.uint8)
     values += 1 << (parts[0].bits - 1)
     return values
 
 
-def _centred(add: Builder, unsigned_bytes: ir.Value) -> ir.Value:
+def centred(add: Builder, unsigned_bytes: ir.Value) -> ir.Value:
     return add("Sub", add("Cast", unsigned_bytes, to=int(ir.DataType.FLOAT)), np.float32(128))
 
 
@@ -43,11 +43,11 @@ def _as(add: Builder, constant: ir.Value, dtype: ir.DataType) -> ir.Value:
     return constant if constant.dtype == dtype else add("Cast", constant, to=int(dtype))
 
 
-def _scales(parts: Parts) -> np.ndarray:
+def stacked_scales(parts: Parts) -> np.ndarray:
     return np.concatenate([part.scales.numpy() for part in parts])
 
 
-def _lazy(make: Callable[[], np.ndarray], dtype: ir.DataType, *shape: int) -> ir.TensorProtocol:
+def lazy(make: Callable[[], np.ndarray], dtype: ir.DataType, *shape: int) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(make()), dtype), dtype, ir.Shape(shape))
 
 
@@ -63,27 +63,27 @@ def lower_standard(model: ir.Model, table: Table) -> None:
 
     users = _users(model, table)
     # TensorRT lets nothing but DequantizeLinear read an int8 constant, so a table that is looked up is unsigned.
-    unsigned = {name for node, _, name in users if node.op_type == "Gather"}
+    looked_up = {name for node, _, name in users if node.op_type == "Gather"}
 
     @cache
     def stored(name: str) -> tuple[ir.Value, ir.Value]:
         parts, add = table[name], Builder(model.graph)
         rows, columns = weight(model.graph.initializers[name]).shape.numpy()
-        scales = np.ascontiguousarray(_scales(parts).T)
-        if name in unsigned:
-            values = _lazy(lambda: _unsigned(parts).T, ir.DataType.UINT8, columns, rows)
+        scales = np.ascontiguousarray(stacked_scales(parts).T)
+        if name in looked_up:
+            values = lazy(lambda: unsigned(parts).T, ir.DataType.UINT8, columns, rows)
         elif parts[0].values.dtype == torch.int8:
             kind = ir.DataType.INT4 if parts[0].bits == 4 else ir.DataType.INT8
-            values = _lazy(lambda: _values(parts).T.astype(kind.numpy(), copy=False), kind, columns, rows)
+            values = lazy(lambda: _values(parts).T.astype(kind.numpy(), copy=False), kind, columns, rows)
         else:
-            values, scales = _lazy(lambda: _values(parts).T, ir.DataType.FLOAT8E4M3FN, columns, rows), scales[0]
+            values, scales = lazy(lambda: _values(parts).T, ir.DataType.FLOAT8E4M3FN, columns, rows), scales[0]
         return add.constant(values, f"{name}.values"), add.constant(scales, f"{name}.scales")
 
     for node, x, name in users:
         add, block, (values, scales) = Builder(model.graph, node), table[name][0].block, stored(name)
         dtype = weight(model.graph.initializers[name]).dtype
         if node.op_type == "Gather":  # a token's embedding is one column, so the table is never dequantized whole
-            picked = add("Cast", _centred(add, add("Gather", values, x, axis=1)), to=int(dtype))
+            picked = add("Cast", centred(add, add("Gather", values, x, axis=1)), to=int(dtype))
             scales = add.constant(
                 ir.Tensor(weight(scales).numpy())
             )  # ONNX Runtime fuses no head whose scales are shared
@@ -93,8 +93,8 @@ def lower_standard(model: ir.Model, table: Table) -> None:
                 "Reshape", add("Mul", picked, add("Unsqueeze", add("Cast", by, to=int(dtype)), [3])), [0, 0, -1]
             )
         else:
-            if name in unsigned:  # a tied head: runtimes fold this when they load the graph
-                values = add("Cast", _centred(add, values), to=int(ir.DataType.INT8))
+            if name in looked_up:  # a tied head: runtimes fold this when they load the graph
+                values = add("Cast", centred(add, values), to=int(ir.DataType.INT8))
             layout: dict[str, Any] = {"axis": 1} if len(weight(scales).shape) == 1 else {"axis": 0, "block_size": block}
             result = add("MatMul", x, add("DequantizeLinear", values, _as(add, scales, dtype), **layout))
         replace(node.outputs[0], result)
@@ -107,16 +107,16 @@ def lower_for_onnxruntime(model: ir.Model, table: Table) -> None:
     @cache
     def stored(name: str) -> tuple[ir.Value, ir.Value]:
         parts, add = table[name], Builder(model.graph)
-        bits, block, scales = parts[0].bits, parts[0].block, _scales(parts)
+        bits, block, scales = parts[0].bits, parts[0].block, stacked_scales(parts)
 
         def packed() -> np.ndarray:
-            values = _unsigned(parts)
+            values = unsigned(parts)
             return (values if bits == 8 else values[:, 0::2] | values[:, 1::2] << 4).reshape(*scales.shape, -1)
 
         if parts[0].values.dtype == torch.int8:
-            values = _lazy(packed, ir.DataType.UINT8, *scales.shape, block * bits // 8)
+            values = lazy(packed, ir.DataType.UINT8, *scales.shape, block * bits // 8)
         else:
-            values = _lazy(lambda: _values(parts), ir.DataType.FLOAT8E4M3FN, len(scales), block)
+            values = lazy(lambda: _values(parts), ir.DataType.FLOAT8E4M3FN, len(scales), block)
         return add.constant(values, f"{name}.values"), add.constant(scales, f"{name}.scales")
 
     for node, x, name in _users(model, table):
@@ -124,7 +124,7 @@ def lower_for_onnxruntime(model: ir.Model, table: Table) -> None:
         sizes = {"bits": first.bits, "block_size": first.block, "domain": MICROSOFT}
         if node.op_type == "Gather":
             # Gathering the bytes first works on the very tensor that a tied head multiplies by.
-            picked = _centred(add, add("Gather", values, x))
+            picked = centred(add, add("Gather", values, x))
             by = add("Cast", add("Gather", scales, x), to=int(ir.DataType.FLOAT))
             result = add("Reshape", add("Mul", picked, add("Unsqueeze", by, [3])), [0, 0, -1])
         elif first.values.dtype != torch.int8:  # no CPU kernel for fp8: this becomes float32 when it is loaded

@@ -22,6 +22,11 @@ def tidy(model: ir.Model) -> None:
         x, factor = inputs(node)
         if constant(factor) == 1 and not node.outputs[0].is_graph_output():
             replace(node.outputs[0], x)
+    for node in nodes(model.graph, "Slice"):
+        x, *bounds = inputs(node)
+        start, end, *rest = map(constant, bounds)
+        if start == [0] and end == [2**63 - 1] and rest[1:] in ([], [[1]]) and not node.outputs[0].is_graph_output():
+            replace(node.outputs[0], x)
     prune(model)
     common.IdentityEliminationPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from qsample.bundle import Options
+from qsample.errors import QsampleError
 from qsample.exporter.quantize import rounding
 from qsample.exporter.quantize.rounding import Inputs, Quantized
 from qsample.nn.experts import use_every_expert
@@ -27,9 +29,9 @@ def is_sensitive(layer: int | None, layers: int) -> bool:
 
 
 class _Quantizing(TorchFunctionMode):
-    def __init__(self, model: Any, mode: str, calibrated: bool) -> None:
+    def __init__(self, model: Any, options: Options, calibrated: bool) -> None:
         super().__init__()
-        self.mode, self.calibrated = mode, calibrated
+        self.mode, self.tune, self.calibrated = str(options.quantize), options.tune, calibrated
         self.config = model.config.get_text_config()
         self.spans = [(p.data_ptr(), p.data_ptr() + p.nbytes, name) for name, p in model.named_parameters()]
         self.done: dict[int, Quantized] = {}
@@ -62,16 +64,29 @@ class _Quantizing(TorchFunctionMode):
             result = rounding.with_compensation(weight, bits, block, self._last[1])
         else:
             result = rounding.to_nearest(weight, bits, block)
+        if self.tune == "throughput" and bits == 8:
+            fitted = activations if self.calibrated and layer is not None else None
+            result = result._replace(by_row=rounding.rotated(weight, bits, weight.shape[1], fitted))
         result.write_to(weight)
         self.done[address] = result
 
 
 @torch.no_grad()
-def quantize(model: Any, mode: str, calibration: Tensor | None) -> dict[int, Quantized]:
-    """Returns the quantized matrices by the address of the weight that each stands for."""
+def quantize(model: Any, options: Options, calibration: Tensor | None) -> tuple[dict[int, Quantized], Quantized | None]:
+    """The quantized matrices, by the address of the weight that each stands for; and the coarse head if asked for."""
     use_every_expert(model)
+    head, hidden = model.get_output_embeddings(), []
+    if options.coarse_head and (width := head.weight.shape[1]) % 32:
+        raise QsampleError(f"coarse_head needs a hidden size that 32 divides, and this model's is {width}")
+
+    def one_position(_head: Any, args: tuple[Tensor]) -> Tensor:
+        hidden.append(args[0])
+        return args[0][:1, :1]
+
     ids = torch.zeros(1, 1, dtype=torch.long) if calibration is None else calibration
-    one_position = model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:1, :1])
-    with one_position, _Quantizing(model, mode, calibration is not None) as run:
+    with head.register_forward_pre_hook(one_position), _Quantizing(model, options, calibration is not None) as run:
         model(input_ids=ids, use_cache=False)
-    return run.done
+    if not options.coarse_head:
+        return run.done, None
+    block = next(size for size in (128, 64, 32) if width % size == 0)
+    return run.done, rounding.rotated(head.weight, 4, block, None if calibration is None else hidden[0])
