@@ -19,9 +19,11 @@ MODEL = "model.onnx"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PORTABLE = "portable"
+MTP = "mtp"  # the folder, and the kind, of the bundle within a bundle that holds a multi-token-prediction head
 _KINDS = {
     "model": "a model and its sampler: open it with LLM",
     "sampler": "the sampler alone: open it with LogitsSampler",
+    MTP: "a multi-token-prediction head: open the folder above with LLM",
     "attached": "a model that was exported elsewhere: its cache is its own, so run it from your own loop",
 }
 
@@ -41,6 +43,7 @@ class Options:
     prefill_length: int | None = None
     coarse_head: bool = False
     tune: str = "latency"
+    speculative_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class File:
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: str  # "model", "sampler" or "attached"
+    kind: str  # "model", "sampler", "mtp" or "attached"
     vocab_size: int
     num_valid: int  # ids from here on are never sampled
     max_context: int
@@ -90,7 +93,8 @@ def checksum(path: Path) -> File:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Finish a bundle: record every file that is in `folder` now."""
-    files = {path.name: asdict(checksum(path)) for path in sorted(folder.iterdir()) if path.name != MANIFEST}
+    paths = (path for path in sorted(folder.iterdir()) if path.name != MANIFEST and path.is_file())
+    files = {path.name: asdict(checksum(path)) for path in paths}
     content = {"format_version": FORMAT_VERSION, **asdict(manifest), "files": files}
     (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 

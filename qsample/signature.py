@@ -19,6 +19,7 @@ HISTORY = ("repetition_state", "presence_state", "frequency_state")  # the first
 TOP_LOGPROBS = 20
 MAX_CHUNK = 256  # most tokens a row may bring to one step
 MAX_LIST = 1024  # most entries in logit_bias, and in stop_token_ids
+MAX_DRAFTS = 32
 MAX_TOP_K = 3839  # TensorRT's TopK stops at 3840
 MAX_VOCAB = 1 << 22
 MAX_POSITION = 1 << 24  # integers above this are inexact on OpenVINO
@@ -124,6 +125,14 @@ def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = Fa
     if probs:
         outputs.append(Port("probs", "float32", (*sampled, vocab), "The distribution that the token was drawn from."))
     return Signature(tuple(inputs), state, tuple(outputs))
+
+
+def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signature:
+    """For a model that has a multi-token-prediction head, and (`as_input`) for that head."""
+    shape = (BATCH, SEQUENCE, width)
+    given = Port("previous_hidden", "float32", shape, "The hidden state that predicted each of `input_ids`.", 0)
+    made = Port("hidden_states", "float32", shape, "The last hidden state at each of `input_ids`.")
+    return Signature((*model.inputs, *[given] * as_input), model.state, (*model.outputs, made))
 
 
 def model_signature(sampler: Signature, caches: Sequence[tuple[int, int, int]], dtype: str) -> Signature:

@@ -36,7 +36,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
                 _settle(target, partial, previous)
                 partial.mkdir()
                 yield partial
-                for file in partial.iterdir():
+                for file in partial.rglob("*"):
                     _flush(file)
                 if target.exists():
                     target.rename(previous)

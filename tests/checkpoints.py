@@ -5,6 +5,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB = 320  # wider than the tokenizer, and than the sampler's shortlist
@@ -57,6 +58,12 @@ FAMILIES = {
         {"sliding_window": 4, "max_position_embeddings": 256, "original_max_position_embeddings": 64}
         | rope("longrope", **LONG),
     ),
+    "deepseek3": (
+        "deepseek_v3",
+        {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+        | {"v_head_dim": 16, "n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 32, "first_k_dense_replace": 1, "num_hidden_layers": 3},
+    ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_hidden_layers": 2}),
 }
 VISION = {
@@ -105,7 +112,22 @@ def save(name, folder):
         return _save_scripted(folder)
     tiny_model(name).save_pretrained(folder, max_shard_size="300KB" if name.startswith("qwen") else "1GB")
     byte_tokenizer().save_pretrained(folder)
+    if name == "deepseek3":
+        _make_last_layer_mtp(folder)
     return folder
+
+
+def _make_last_layer_mtp(folder):
+    """DeepSeek stores its multi-token-prediction head as one more layer, with a few weights of its own."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    config["num_hidden_layers"] -= 1
+    layer, width = f"model.layers.{config['num_hidden_layers']}", config["hidden_size"]
+    tensors |= {
+        f"{layer}.{norm}.weight": 1 + 0.2 * torch.randn(width) for norm in ("enorm", "hnorm", "shared_head.norm")
+    }
+    tensors[f"{layer}.eh_proj.weight"] = 0.15 * torch.randn(width, 2 * width)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _save_scripted(folder):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from qsample.signature import model_signature, sampler_signature
+from qsample.signature import model_signature, sampler_signature, with_hidden_states
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,6 +18,16 @@ def signature_rows():
         name, shape = port.name.replace("_0", "_N"), ", ".join(map(str, port.shape))
         extra = [f"`{name}_out`"] if port.output else [] if port.neutral is None else [f"{port.neutral:g}"]
         yield f"| {' | '.join([f'`{name}`', port.dtype, shape, *extra, port.doc])} |"
+
+
+def test_the_speculation_page_names_what_it_adds_to_the_graph():
+    added = with_hidden_states(sampler_signature("V", speculative=True), "H", as_input=True)
+    plain, page = (
+        {port.name for port in sampler_signature("V").graph_inputs},
+        (ROOT / "docs/speculation.md").read_text(),
+    )
+    for port in (*added.inputs, *added.outputs[5:]):
+        assert port.name in plain or f"| `{port.name}` | {port.dtype} | {', '.join(map(str, port.shape))} |" in page
 
 
 def test_the_graph_page_gives_every_input_and_output_as_the_signature_does():

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from qsample.errors import QsampleError
@@ -39,8 +39,8 @@ class Backend(Protocol):
     def copy(self, source: int, target: int, length: int) -> None:
         """Give one slot another's penalty state and the first `length` entries of its cache."""
 
-    def set_history(self, slot: int, seen: "np.ndarray") -> None:
-        """Give a slot the penalty state of a prompt that holds the ids where `seen` is true, and of no output."""
+    def set_history(self, slot: int, history: Sequence["np.ndarray"]) -> None:
+        """Replace a slot's penalty state: a row for each of `signature.HISTORY`."""
 
     def clear(self, slot: int) -> None:
         """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
@@ -50,6 +50,7 @@ class Setup(NamedTuple):
     slots: int
     threads: int | None = None
     logits: bool = False  # also return the model's logits, if the back end can: for verification
+    shares_cores: bool = False  # with another graph, so idle threads must not spin
 
 
 def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:

@@ -66,7 +66,7 @@ class DeviceBackend(ABC):
             self._home = {port: device.allocate(slots * row_bytes(port)) for port in self.ports}
             self._spare = {port: device.allocate(slots * row_bytes(port)) for port in others}
             self._stage = {port: device.allocate(rows * row_bytes(port)) for port, rows in staged.items() if rows}
-            self._seen = device.allocate_pinned(row_bytes(self.ports[0]))
+            self._history = {p: device.allocate_pinned(row_bytes(p)) for p in self.ports if p.name in HISTORY}
         self._pinned, self._mirror = np.empty(0, np.uint8), 0
 
     @abstractmethod
@@ -100,13 +100,11 @@ class DeviceBackend(ABC):
                 if size and source != target:
                     self.device.copy(self._row(port, target), self._row(port, source), size)
 
-    def set_history(self, slot: int, seen: np.ndarray) -> None:
-        prompt, *output = self.ports[: len(HISTORY)]
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
         with self.device.current():
-            for port in output:
-                self.device.zero(self._row(port, slot), row_bytes(port))
-            self._seen[:] = seen
-            self.device.upload(self._row(prompt, slot), self._seen)
+            for (port, pinned), row in zip(self._history.items(), history, strict=True):
+                pinned[:] = row.view(np.uint8)
+                self.device.upload(self._row(port, slot), pinned)
             self.device.synchronize()  # the next call writes the same pinned memory
 
     def clear(self, slot: int) -> None:
@@ -143,7 +141,7 @@ class DeviceBackend(ABC):
         return {port.name: transfers.views[port.name].copy() for port in self.outputs}
 
     def _prepare(self, rows: range, arrays: Arrays) -> _Transfers:
-        results = empty_outputs(self.outputs, len(rows), arrays["mask_index"].shape[1])
+        results = empty_outputs(self.outputs, arrays)
         middle = _packed_size(arrays.values())
         end = middle + _packed_size(results.values())
         if end > self._pinned.size:  # every binding shares this pair; earlier ones keep the smaller pair that they have

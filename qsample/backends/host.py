@@ -10,10 +10,10 @@ import ml_dtypes  # noqa: F401 (teaches numpy "bfloat16")
 import numpy as np
 import psutil
 
-from qsample.backends import Setup
+from qsample.backends import Arrays, Setup
 from qsample.bundle import Manifest
 from qsample.errors import QsampleError
-from qsample.signature import HISTORY, POSITIONS, Port
+from qsample.signature import HISTORY, POSITIONS, SEQUENCE, Port
 
 SCRATCH_ROWS = 3  # float32 copies of a row of logits that a step holds at once
 
@@ -46,9 +46,13 @@ def output_ports(manifest: Manifest, setup: Setup) -> tuple[Port, ...]:
     return (*outputs, Port("logits", "float32", (*outputs[0].shape, manifest.vocab_size))) if setup.logits else outputs
 
 
-def empty_outputs(ports: Sequence[Port], rows: int, positions: int) -> dict[str, np.ndarray]:
+def empty_outputs(ports: Sequence[Port], inputs: Arrays) -> dict[str, np.ndarray]:
+    """For a run with these `inputs`."""
+    rows, width = inputs["input_ids"].shape
+    sizes: dict[int | str, int] = {SEQUENCE: width, POSITIONS: inputs["mask_index"].shape[1]}
+
     def shape(port: Port) -> list[int]:
-        return [rows, *(positions if size == POSITIONS else int(size) for size in port.shape[1:])]
+        return [rows, *(sizes.get(size) or int(size) for size in port.shape[1:])]
 
     return {port.name: np.zeros(shape(port), port.dtype) for port in ports}
 
@@ -69,9 +73,9 @@ class HostState:
             live = (slice(None), slice(length)) if array.ndim == 4 else ()
             array[(target, *live)] = array[(source, *live)]
 
-    def set_history(self, slot: int, seen: np.ndarray) -> None:
-        for name in HISTORY:
-            self.state[name][slot] = seen if name == HISTORY[0] else 0
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        for name, row in zip(HISTORY, history, strict=True):
+            self.state[name][slot] = row
 
     def clear(self, slot: int) -> None:
         for array in self.state.values():

@@ -24,6 +24,8 @@ def session_options(threads: int | None) -> Any:
 
 def open_session(graph: Path, setup: Setup, providers: list[Any]) -> Any:
     options, source = session_options(setup.threads), graph.read_bytes() if setup.logits else graph
+    if setup.shares_cores:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if isinstance(source, bytes):
         import onnx
 
@@ -45,7 +47,7 @@ class OnnxRuntimeBackend(HostState):
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
         binding = self.session.io_binding()
-        outputs = empty_outputs(self.outputs, len(rows), inputs["mask_index"].shape[1])
+        outputs = empty_outputs(self.outputs, inputs)
         state = {port: self.rows(port, rows) for port in self.ports}
         _attach(binding.bind_input, {**inputs, **{port.name: array for port, array in state.items()}})
         _attach(binding.bind_output, {**outputs, **{str(port.output): array for port, array in state.items()}})

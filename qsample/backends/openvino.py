@@ -50,7 +50,7 @@ class OpenVinoBackend(HostState):
         self._bound: object = None
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
-        outputs = empty_outputs(self.outputs, len(rows), inputs["mask_index"].shape[1])
+        outputs = empty_outputs(self.outputs, inputs)
         state = {port: self.rows(port, rows) for port in self.ports}
         tensors = {name: self._share(array) for name, array in {**inputs, **outputs}.items()}
         for port, array in state.items():

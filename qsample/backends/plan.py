@@ -28,8 +28,8 @@ Shape = tuple[int, ...]
 
 def profiles(manifest: Manifest, max_slots: int) -> list[dict[str, tuple[Shape, ...]]]:
     """For PREFILL and DECODE, each dynamic input's least, typical and greatest shape. One profile if they are equal."""
-    lists = {BIASES: (1, 1, MAX_LIST), STOPS: (1, 1, MAX_LIST), MASKS: (1, 1, max_slots), POSITIONS: (1, 1, 1)}
-    chunk = manifest.max_chunk
+    chunk, positions = manifest.max_chunk, manifest.options.speculative_tokens + 1
+    lists = {BIASES: (1, 1, MAX_LIST), STOPS: (1, 1, MAX_LIST), MASKS: (1, 1, max_slots * positions)}
 
     def shapes(sizes: dict[str, Shape]) -> dict[str, tuple[Shape, ...]]:
         return {
@@ -38,8 +38,10 @@ def profiles(manifest: Manifest, max_slots: int) -> list[dict[str, tuple[Shape, 
             if any(isinstance(axis, str) for axis in port.shape)
         }
 
-    prefill = shapes({BATCH: (1, 1, max_slots), SEQUENCE: (1, min(128, chunk), chunk), **lists})
-    decode = shapes({BATCH: (1, max_slots, max_slots), SEQUENCE: (1, 1, 1), **lists})
+    prefill = shapes(
+        {BATCH: (1, 1, max_slots), SEQUENCE: (1, min(128, chunk), chunk), POSITIONS: (1, 1, positions), **lists}
+    )
+    decode = shapes({BATCH: (1, max_slots, max_slots), SEQUENCE: (1, 1, 1), POSITIONS: (1, 1, 1), **lists})
     return [prefill] if prefill == decode else [prefill, decode]
 
 

@@ -1,5 +1,7 @@
 """The exported torch modules, run eagerly on the source checkpoint: the reference that graphs are compared with."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -56,9 +58,9 @@ class TorchBackend:
         for tensor in self.state.values():
             tensor[target] = tensor[source]
 
-    def set_history(self, slot: int, seen: np.ndarray) -> None:
-        for name in HISTORY:
-            self.state[name][slot] = torch.from_numpy(seen) if name == HISTORY[0] else 0
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        for name, row in zip(HISTORY, history, strict=True):
+            self.state[name][slot] = torch.from_numpy(row)
 
     def clear(self, slot: int) -> None:
         for tensor in self.state.values():

@@ -19,7 +19,7 @@ from qsample.errors import QsampleError
 class Contender(NamedTuple):
     name: str
     sampler: type[TimedSampler]
-    generator: type[Generator]
+    generator: Callable[[Path, int, int], Generator]
     build: Callable[[models.Model], Path]
     weight_bytes: Callable[[Path], int]
     precisions: tuple[str, ...] = ("float32", "int8", "int4")

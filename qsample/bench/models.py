@@ -74,9 +74,9 @@ def export_options(model: Model) -> dict[str, object]:
     return options
 
 
-def qsample_model(model: Model, max_context: int = MAX_CONTEXT) -> Path:
+def qsample_model(model: Model, max_context: int = MAX_CONTEXT, **more: int) -> Path:
     source = gemma_shape() if model.random else model.name
-    return model.bundle or cached_export(source, max_context=max_context, **export_options(model))
+    return model.bundle or cached_export(source, max_context=max_context, **export_options(model), **more)
 
 
 def gemma_shape() -> Path:

@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from qsample.bench.rounds import BANDWIDTH, FIRST_TOKEN, HOPELESS, HOST_BYTES, OURS, PEAK, Cell
+from qsample.bench.rounds import ACCEPTED, BANDWIDTH, FIRST_TOKEN, HOPELESS, HOST_BYTES, OURS, PEAK, Cell
 from qsample.errors import QsampleError
 from qsample.staging import staged_file
 
 FORMAT_VERSION = 1
-DETAILS = (FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH)
+DETAILS = (FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH, ACCEPTED)
 
 
 @dataclass

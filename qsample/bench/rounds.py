@@ -15,6 +15,7 @@ HOPELESS = 3  # a peer this many times slower than the best peer in the first ro
 RATE, STEP_RATE, SECONDS, STEP = "tokens/s", "steps/s", "s", "ms a step"
 FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH = "ms to first token", "peak MiB", "bytes to host a step", "% of bandwidth"
 HOST_SHARE = "% of a step outside the graph"
+ACCEPTED = "% of drafts accepted"
 Sample = dict[str, float]
 Timer = Callable[[int], Sample]  # of the round's number
 

@@ -3,12 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from qsample.backends.host import empty_outputs
 from qsample.bench.generators import Generator, Work
-from qsample.bench.rounds import HOST_SHARE, STEP, Sample
+from qsample.bench.machine import peak_mebibytes
+from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
 from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
 from qsample.bench.settings import Settings
 from qsample.errors import QsampleError
@@ -21,9 +25,13 @@ BACKEND = "onnxruntime"  # the peers run on the CPU
 
 
 class QsampleGenerator(Generator):
+    def __init__(self, model: Path, slots: int, threads: int, **options: Any) -> None:
+        self.options = options
+        super().__init__(model, slots, threads)
+
     def load(self) -> None:
-        self.llm = LLM(self.model, backend=BACKEND, slots=self.slots, threads=self.threads)
-        self.engine: Any = self.llm._worker.engine
+        self.llm = LLM(self.model, backend=BACKEND, slots=self.slots, threads=self.threads, **self.options)
+        self.engine: Any = self.llm._runner.worker.engine
 
     def generate(self, work: Work) -> list[list[int]]:
         values = work.settings._asdict()
@@ -55,11 +63,23 @@ class QsampleGenerator(Generator):
         return list(firsts.values())
 
     def host_bytes(self) -> int:
-        return sum(array.nbytes for array in empty_outputs(self.engine.batch.backend.outputs, self.slots, 1).values())
+        step = dict.fromkeys(("input_ids", "mask_index"), np.zeros((self.slots, 1)))
+        return sum(array.nbytes for array in empty_outputs(self.engine.batch.backend.outputs, step).values())
 
     def second_turn(self, first: Work, reply: list[int]) -> Sample:
         history = first.prompts[0] + self.generate(first)[0]
         return self.measure(Work([history + reply], [1], first.settings))
+
+    def reply(self, message: str, opening: str, seed: int, tokens: int) -> Sample:
+        """The whole call is timed, prompt included."""
+        prompt = self.llm.chat_prompt([{"role": "user", "content": message}])
+        prompt += self.llm._runner.needs_tokenizer().encode_plain(opening)
+        start = time.perf_counter()
+        (done,) = self.llm.generate(prompt, SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens))
+        sample = {RATE: len(done.token_ids) / (time.perf_counter() - start), PEAK: peak_mebibytes()}
+        return sample | (
+            {ACCEPTED: 100 * done.accepted / max(done.drafted, 1)} if self.options.get("speculate") else {}
+        )
 
     def host_share(self, work: Work) -> Sample:
         session, spans = self.engine.batch.backend.session, []

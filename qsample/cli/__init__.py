@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from qsample import __version__
-from qsample.cli import bench, env, export, generate, verify
+from qsample.cli import bench, dataset, env, export, generate, verify
 from qsample.errors import QsampleError, needing_the_full_install
 
 
@@ -34,6 +34,7 @@ for command in (
     export.compile_,
     verify.verify,
     generate.generate,
+    dataset.dataset,
     bench.bench,
     env.env,
 ):

@@ -8,7 +8,7 @@ import click
 
 from qsample.errors import QsampleError
 
-SUITES = ("sampler", "decode", "mixed", "plain", "prefill", "chat", "host", "scaling", "context")
+SUITES = ("sampler", "decode", "mixed", "plain", "prefill", "chat", "host", "scaling", "context", "speculation")
 
 
 def _usable_cores() -> int:
@@ -32,8 +32,8 @@ def _usable_cores() -> int:
     multiple=True,
     default=("int8", "int4"),
     show_default=True,
-    help="Of the weights; a bundle keeps its own. Repeatable: context runs the first; chat, host and scaling "
-    "the last; and the other suites all.",
+    help="Of the weights; a bundle keeps its own. Repeatable: context and speculation run the first; chat, "
+    "host and scaling the last; and the other suites all.",
 )
 @click.option("--suite", "chosen", type=click.Choice(SUITES), multiple=True, help="Repeatable.  [default: all]")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="Interleaved rounds.")

@@ -43,6 +43,7 @@ compiler_options = options.together(
 @click.option(
     "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"
 )
+@click.option("--speculative-tokens", type=int, default=0, help="Let the graph verify up to this many drafts a step.")
 @sampler_options
 @compiler_options
 def export(then_compile: bool, **arguments: Any) -> None:
@@ -93,16 +94,23 @@ def compile_(model: str, max_slots: int) -> None:
     from qsample.runtime.locate import locate
 
     plan.import_tensorrt()
-    click.echo(plan.compile_bundle(locate(model), max_slots=max_slots, progress=True))
+    _compile(locate(model).path, max_slots)
 
 
 def _make(make_bundle: Any, then_compile: bool) -> None:
     from qsample.backends import plan
-    from qsample.bundle import Bundle
 
     if then_compile:
         plan.import_tensorrt()  # say now, not after the export, that it is missing
     folder = make_bundle()
     click.echo(folder)
     if then_compile:
-        click.echo(plan.compile_bundle(Bundle(folder), progress=True))
+        _compile(folder)
+
+
+def _compile(folder: Path, max_slots: int = 16) -> None:
+    from qsample.backends import plan
+    from qsample.bundle import MTP, Bundle, is_bundle
+
+    for path in filter(is_bundle, (folder, folder / MTP)):
+        click.echo(plan.compile_bundle(Bundle(path), max_slots=max_slots, progress=True))

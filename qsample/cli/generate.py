@@ -22,6 +22,7 @@ from qsample.params import SamplingParams
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.backend
 @options.threads
+@options.speculate
 @options.sampling
 def generate(
     model: str,
@@ -32,6 +33,7 @@ def generate(
     slots: int | None,
     backend: str,
     threads: int | None,
+    speculate: str | None,
     **sampling: Any,
 ) -> None:
     """Generate text. A sampling option left out takes the checkpoint's default, or else is neutral."""
@@ -41,29 +43,36 @@ def generate(
     entries = [Entry("", prompt, None, params)] if path is None else read_entries(path, params)
     count = sum(entry.params.n for entry in entries)
 
-    from qsample.runtime.llm import LLM, Stream
+    from qsample.runtime.llm import Stream
+    from qsample.runtime.runner import DEFAULT_SLOTS, Runner
 
-    llm = LLM(model, backend=backend, slots=1 if slots is None and count == 1 else slots, threads=threads)
+    beams = max(entry.params.num_beams for entry in entries)
+    if slots is None and (count == 1 or beams > DEFAULT_SLOTS):
+        slots = beams
+    runner = Runner(model, backend=backend, slots=slots, threads=threads, speculate=speculate)
     jobs, places = [], []
     for where, text, messages, own in entries:
         with at(where):
             if chat and isinstance(text, str):
                 messages = [{"role": "user", "content": text}]
-            jobs += llm._jobs(text if messages is None else llm.chat_prompt(messages), own)
+            jobs += runner.jobs(text if messages is None else runner.needs_tokenizer().encode_chat(messages), own)
             places += [where] * own.n
     if not as_json:
-        llm._needs_tokenizer()
+        runner.needs_tokenizer()
 
     if count == 1 and not as_json:
-        with Stream(llm._worker, jobs[0]) as stream:
+        with Stream(runner.worker, jobs[0]) as stream:
             for piece in stream:
                 click.echo(piece, nl=False, color=True)
         click.echo()
     else:
-        with llm._running(jobs):
+        with runner.running(jobs):
             for job in jobs:
                 done = job.result.result()
                 click.echo(json.dumps(asdict(done)) if as_json else done.text, color=True)
+    if speculate is not None:
+        drafted, accepted = sum(job.request.drafted for job in jobs), sum(job.request.accepted for job in jobs)
+        click.echo(f"Accepted {accepted} of {drafted} drafted tokens ({accepted / max(drafted, 1):.0%}).", err=True)
     if any(job.request.truncated for job in jobs):
         warnings.warn("this bundle has no control flow, so it sampled from its top --max-top-k only", stacklevel=1)
     if failed := [(where, job.request.error) for where, job in zip(places, jobs, strict=True) if job.request.error]:

@@ -54,7 +54,9 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         raise QsampleError(f"{checkpoint.folder / 'generation_config.json'}: {error}") from error
     for name, neutral in _UNSUPPORTED.items():
         if stated.get(name) not in (None, neutral):
-            warnings.warn(f"generation_config.json sets {name}, which the bundle does not apply", stacklevel=2)
+            warnings.warn(
+                f"generation_config.json sets {name}, which the bundle does not apply by default", stacklevel=2
+            )
 
     def ids(name: str) -> list[int]:
         given = [stated.get(name), getattr(config, name, None), getattr(tokenizer, name, None)]

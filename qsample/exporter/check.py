@@ -111,6 +111,10 @@ def _errors(session: Any, manifest: Manifest, expected: Expected) -> np.ndarray:
         padding = width - (end - start) if isinstance(width, int) else 0
         feeds["input_ids"] = np.pad(expected.ids[:, start:end].astype(np.int32), [(0, 0), (0, padding)])
         feeds["start_position"][:], feeds["num_tokens"][:], start = start, end - start, end
+        if "previous_hidden" in feeds:
+            feeds["previous_hidden"] = np.zeros(
+                (*feeds["input_ids"].shape, feeds["previous_hidden"].shape[2]), "float32"
+            )
         binding = session.io_binding()
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)

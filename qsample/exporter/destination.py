@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qsample.bundle import MANIFEST, Bundle
+from qsample.bundle import MANIFEST, MTP, Bundle
 from qsample.errors import QsampleError
 from qsample.staging import staged_folder
 
@@ -29,6 +29,8 @@ def new_bundle(output: Path) -> Iterator[Path]:
         if not output.is_dir():
             return
         ours = {path.name for path in folder.iterdir()} | {"model.plan", "model.plan.json"}
+        if (output / MTP / MANIFEST).is_file():
+            ours.add(MTP)
         with suppress(QsampleError):
             ours |= set(Bundle(output).manifest.files)
         for path in output.iterdir():

@@ -15,6 +15,7 @@ def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
         vocab_size,
         num_valid=num_valid,
         max_top_k=options.max_top_k,
+        speculative=options.speculative_tokens > 0,
         return_probs=options.return_probs,
         control_flow=options.control_flow,
     )

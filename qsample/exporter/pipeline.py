@@ -10,7 +10,7 @@ from qsample.exporter import checkpoint as checkpoints
 from qsample.exporter import recipe as recipes
 from qsample.exporter.destination import check_destination
 from qsample.params import check_choice, check_int
-from qsample.signature import MAX_CHUNK, MAX_POSITION, MAX_TOP_K, MAX_VOCAB
+from qsample.signature import MAX_CHUNK, MAX_DRAFTS, MAX_POSITION, MAX_TOP_K, MAX_VOCAB
 from qsample.textfile import read_text
 
 QUANTIZATIONS = ("int8", "int4", "fp8")
@@ -30,6 +30,7 @@ def export(
     tune: str = "latency",
     max_context: int | None = None,
     max_top_k: int = 512,
+    speculative_tokens: int = 0,
     return_probs: bool = False,
     no_control_flow: bool = False,
     opset: int = 24,
@@ -47,6 +48,11 @@ def export(
     if quantize and opset < 21:
         raise ParameterError(
             f"quantize needs opset 24: the DequantizeLinear of opset {opset} has no blocks, int4 or fp8"
+        )
+    options = replace(options, speculative_tokens=check_int("speculative_tokens", speculative_tokens, 0, MAX_DRAFTS))
+    if speculative_tokens and prefill_length is not None:
+        raise ParameterError(
+            "speculative_tokens needs a dynamic sequence axis, so it cannot be combined with prefill_length"
         )
     check_choice("tune", tune, ("latency", "throughput"))
     if (coarse_head or tune != "latency") and quantize not in ("int8", "int4"):

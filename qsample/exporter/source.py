@@ -1,5 +1,6 @@
 """Load a checkpoint with transformers: safetensors only, and no code of the checkpoint's own."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from qsample.bundle import Manifest
+from qsample.bundle import MTP, Manifest
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.checkpoint import Checkpoint, find
 from qsample.nn import Sampler, SamplingLM
+from qsample.nn.mtp import MtpHead
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -86,11 +88,34 @@ def _text_model(model: Any) -> Any:
     return text
 
 
+def load_mtp(model: Any) -> MtpHead | None:
+    """The multi-token-prediction head of the checkpoint that `model` came from, if it has one."""
+    if not getattr(model.config, "num_mtp_layers", None):
+        return None
+    from transformers.modeling_layers import MtpLayer, MtpModel
+
+    # transformers looks for it only after as many layers as the family's own releases have.
+    following = rf"model\.layers\.{model.config.num_hidden_layers}\..*"
+    model._keys_to_ignore_on_load_unexpected = [*(model._keys_to_ignore_on_load_unexpected or ()), following]
+    try:
+        with quiet():
+            mtp = MtpModel.from_pretrained(model)
+        if not isinstance(mtp.layers[0], MtpLayer):
+            raise ValueError(f"its layers are {type(mtp.layers[0]).__name__}")
+    except (RuntimeError, ValueError) as error:
+        warnings.warn(f"the multi-token-prediction head is left out: {first_line(error):.200}", stacklevel=2)
+        return None
+    head = MtpHead(mtp).eval().requires_grad_(False)
+    head.set_attn_implementation("eager")
+    return head
+
+
 def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
     """The module that a bundle was exported from."""
-    return SamplingLM(
-        load_model(find_source(manifest), manifest.options.dtype), sampler, max_context=manifest.max_context
-    )
+    model = load_model(find_source(manifest), manifest.options.dtype)
+    model = load_mtp(model) if manifest.kind == MTP else model
+    hidden = any(port.name == "hidden_states" for port in manifest.signature.outputs)
+    return SamplingLM(model, sampler, max_context=manifest.max_context, hidden_states=hidden)
 
 
 def find_source(manifest: Manifest) -> Checkpoint:

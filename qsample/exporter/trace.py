@@ -20,12 +20,12 @@ _EXAMPLE_SIZES = {BATCH: 2, SEQUENCE: 7, POSITIONS: 3}
 
 def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
     """The graph up to `logits`."""
-    needed = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index"}
+    needed = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index", "previous_hidden"}
     inputs = [port for port in lm.signature.inputs if port.name in needed] + list(lm.cache_ports)
-    caches = [Port(str(port.output), port.dtype, port.shape) for port in lm.cache_ports]
+    outputs = [port for port in lm.signature.graph_outputs if port not in lm.sampler.signature.graph_outputs]
     try:
         with marking_repeats(lm.decoder):
-            model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *caches], opset)
+            model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *outputs], opset)
     except torch.onnx.OnnxExporterError as error:
         name = type(lm.decoder.model).__name__
         raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error

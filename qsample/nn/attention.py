@@ -30,6 +30,7 @@ class Step:
     caches: list[Tensor]  # key and value of each layer in turn, [B, heads, C, head size]; empty when probing
     layers: list[Layer] = field(default_factory=list)  # those met so far
     masks: dict[int | None, Tensor] = field(default_factory=dict)
+    hidden: list[Tensor] = field(default_factory=list)  # the head's input [B, S, H], once the last layer has run
 
     def mask(self, window: int | None) -> Tensor:
         """[B, 1, S, C]: which cache entries each new token sees."""
@@ -58,11 +59,14 @@ def cached_attention(
     step = qsample_step
     if step is None:
         raise QsampleError(f"{type(module).__name__} is not given the model's keyword arguments")
+    width = value.shape[-1]
+    if width < key.shape[-1]:  # DeepSeek's values are narrower than its keys, and the kernels take one size
+        value = nn.functional.pad(value, (0, key.shape[-1] - width))
     layer, scale = len(step.layers), query.shape[-1] ** -0.5 if scaling is None else scaling
     step.layers.append(Layer(key.shape[1], key.shape[3], scale, sliding_window, softcap))
     if not step.caches:
         _check_supported(module, key, value, attention_mask, rest)
-        return (query + (key + value).sum()).transpose(1, 2), None  # any result of the right shape will do
+        return (query + (key + value).sum())[..., :width].transpose(1, 2), None  # any result of the right shape will do
 
     keys = step.caches[2 * layer] = _write(step.caches[2 * layer], key, step.start)
     values = step.caches[2 * layer + 1] = _write(step.caches[2 * layer + 1], value, step.start)
@@ -79,7 +83,7 @@ def cached_attention(
     else:
         live = int(step.positions.max()) + 1
         attended = _attend(query, keys[:, :, :live], values[:, :, :live], mask[..., :live], scale, softcap)
-    return attended.transpose(1, 2), None
+    return (attended[..., :width] if width < key.shape[-1] else attended).transpose(1, 2), None
 
 
 def _write(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
@@ -106,6 +110,6 @@ def _check_supported(module: nn.Module, key: Tensor, value: Tensor, mask: Tensor
     if not getattr(module, "is_causal", True):
         extras.append("attention to later tokens")
     if key.shape != value.shape:
-        extras.append("keys and values of different sizes")
+        extras.append("values that are larger than the keys")
     if extras:
         raise QsampleError(f"{type(module).__name__} needs what the graph's attention lacks: {', '.join(extras)}")

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from qsample.errors import ParameterError, QsampleError
 from qsample.nn import attention
 from qsample.nn.experts import use_every_expert
+from qsample.nn.mtp import MtpHead
 from qsample.nn.sampler import Sampler
-from qsample.signature import MAX_CHUNK, model_signature
+from qsample.signature import MAX_CHUNK, model_signature, with_hidden_states
 
 DEFAULT_CONTEXT = 2048
 
@@ -34,17 +35,14 @@ class Decoder(nn.Module):
         self.cache_shapes = [(layer.heads, length, layer.size) for layer in self.layers]
 
     def forward(
-        self, input_ids: Tensor, start_position: Tensor, sampled: Tensor, caches: Sequence[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, ids: Tensor, start: Tensor, sampled: Tensor, caches: Sequence[Tensor], **extra: Tensor
+    ) -> tuple[Tensor, attention.Step]:
         """`sampled` [B, T] says which of the S positions get logits. Run eagerly, it updates `caches` in place."""
-        logits, step = self._run(input_ids, start_position, sampled, list(caches))
-        return logits.float(), step.caches
-
-    def _run(self, ids: Tensor, start: Tensor, sampled: Tensor, caches: list[Tensor]) -> tuple[Tensor, attention.Step]:
         positions = start + torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
-        step = attention.Step(start[:, 0].long(), positions, caches)
+        step = attention.Step(start[:, 0].long(), positions, list(caches))
 
         def keep_sampled(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
+            step.hidden.append(args[0])
             return args[0].gather(1, sampled.long()[..., None].expand(-1, -1, args[0].shape[-1]))
 
         # A hook and not `logits_to_keep`, whose take_along_dim freezes the batch and sequence axes when traced.
@@ -54,14 +52,15 @@ class Decoder(nn.Module):
                 position_ids=positions.clamp(max=self.max_context - 1).long(),
                 use_cache=False,
                 qsample_step=step,
+                **extra,
             )
-        return output.logits, step
+        return output.logits.float(), step
 
     @torch.no_grad()
     def probe(self) -> list[attention.Layer]:
         """Run one token without a cache, to see what each layer asks of attention."""
         zero = torch.zeros(1, 1, dtype=torch.int32, device=self.model.device)
-        layers = self._run(zero, zero, zero, [])[1].layers
+        layers = self(zero, zero, zero, [])[1].layers
         if len(layers) != self.model.config.get_text_config().num_hidden_layers:
             raise QsampleError(
                 f"{type(self.model).__name__} has layers that do not use transformers' attention interface, "
@@ -107,24 +106,37 @@ def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
 
 class SamplingLM(nn.Module):
     """Token ids in, next token ids out. Takes and returns dicts of tensors, named as in `self.signature`.
-    It also returns the `logits`, which the exported graph keeps to itself.
+    It also returns the `logits`, which the exported graph keeps to itself. `hidden_states` adds that output.
 
     It switches `model` to qsample's attention function; `model.set_attn_implementation("sdpa")` switches it back.
     """
 
-    def __init__(self, model: Any, sampler: Sampler | None = None, *, max_context: int | None = None) -> None:
+    def __init__(
+        self, model: Any, sampler: Sampler | None = None, *, max_context: int | None = None, hidden_states: bool = False
+    ) -> None:
         super().__init__()
         self.decoder = Decoder(model, context_limit(model.config.get_text_config(), max_context))
         self.sampler = sampler or Sampler(model.config.get_text_config().vocab_size)
         dtype = str(model.dtype).removeprefix("torch.")
         self.signature = model_signature(self.sampler.signature, self.decoder.cache_shapes, dtype)
+        if isinstance(model, MtpHead):
+            self.sampler._ahead = 1
+        if hidden_states or isinstance(model, MtpHead):
+            width = model.get_output_embeddings().weight.shape[1]
+            self.signature = with_hidden_states(self.signature, width, as_input=isinstance(model, MtpHead))
         self.cache_ports = self.signature.state[len(self.sampler.signature.state) :]
 
     def logits(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The first half of `forward`: `logits` and the new caches."""
         caches = [inputs[port.name] for port in self.cache_ports]
-        logits, caches = self.decoder(inputs["input_ids"], inputs["start_position"], sampled_positions(inputs), caches)
-        return {"logits": logits} | {str(p.output): cache for p, cache in zip(self.cache_ports, caches, strict=True)}
+        extra = {name: inputs[name] for name in ("previous_hidden",) if name in inputs}
+        logits, step = self.decoder(
+            inputs["input_ids"], inputs["start_position"], sampled_positions(inputs), caches, **extra
+        )
+        outputs = {str(port.output): cache for port, cache in zip(self.cache_ports, step.caches, strict=True)}
+        if self.signature.outputs[-1].name == "hidden_states":
+            outputs["hidden_states"] = step.hidden[0].float()
+        return {"logits": logits} | outputs
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         outputs = self.logits(inputs)

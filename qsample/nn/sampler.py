@@ -34,6 +34,7 @@ class Sampler(nn.Module):
 
     key_table: Tensor
     round_table: Tensor
+    _ahead = 0  # added to the position that keys the noise, for a sequence that lacks the request's first tokens
 
     def __init__(
         self,
@@ -121,7 +122,7 @@ class Sampler(nn.Module):
                 drafts,
             ),
             filters.normalise(temperature, top_k, top_p, min_p, self.num_valid, self.max_top_k),
-            noise.round_keys(self.key_table, inputs["seed"], position),
+            noise.round_keys(self.key_table, inputs["seed"], position + self._ahead if self._ahead else position),
             self.round_table,
             self.max_top_k,
             anywhere(torch.cat([inputs["logit_bias_ids"], inputs["mask_index"], inputs["min_tokens"] - 1], 1) >= 0),

@@ -1,7 +1,8 @@
 """The graph's inputs as host arrays with a row for each slot, and the bindings that point at them."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,29 +10,42 @@ from qsample.backends import Arrays, Setup, Step, open_backend
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
 from qsample.runtime.request import Request
-from qsample.signature import Port
+from qsample.signature import Port, Status
 
 MAX_BINDINGS = 128
+FAILURES: dict[int, str] = {
+    Status.INVALID_LOGITS: "the logits hold NaN or +inf",
+    Status.ALL_MASKED: "every token is forbidden",
+}
 _FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PER_RUN = ("input_ids", "logits", "token_masks")
+_PER_RUN = ("input_ids", "logits", "previous_hidden", "token_masks", "mask_index", "num_drafts")
 _NOTHING: Arrays = {}
+Masks = Mapping[int, Sequence[np.ndarray | None]]  # by row of a run, then by sampled position
+
+
+class _Binding(NamedTuple):
+    step: Step
+    ids: np.ndarray  # [rows, S]
+    mask_index: np.ndarray  # [rows, T]
+    num_drafts: np.ndarray  # [rows, 1]
 
 
 class Batch:
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
-        manifest = bundle.manifest
-        if setup.slots > (manifest.options.batch_size or setup.slots):
-            raise ParameterError(
-                f"slots must be at most this bundle's static batch size, {manifest.options.batch_size}"
-            )
-        self.slots, self.vocab_size = manifest.options.batch_size or setup.slots, manifest.vocab_size
+        manifest, options = bundle.manifest, bundle.manifest.options
+        if setup.slots > (options.batch_size or setup.slots):
+            raise ParameterError(f"slots must be at most this bundle's static batch size, {options.batch_size}")
+        self.slots, self.vocab_size = options.batch_size or setup.slots, manifest.vocab_size
         self.backend = open_backend(backend, bundle, setup._replace(slots=self.slots))
-        self.ports = {port.name: port for port in manifest.signature.inputs if port.name not in _PER_RUN}
+        ports = {port.name: port for port in manifest.signature.inputs}
+        self.ports = {name: port for name, port in ports.items() if name not in _PER_RUN}
         self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
-        masks = next(port.shape[0] for port in manifest.signature.inputs if port.name == "token_masks")
-        self.masks = np.ones((masks if isinstance(masks, int) else 1, manifest.vocab_size), bool)
-        self._static_batch, self._static_width = manifest.options.batch_size, manifest.options.prefill_length
-        self._bindings: OrderedDict[tuple[range, int], tuple[Step, np.ndarray]] = OrderedDict()
+        # Takes memory only where it is written, and a run binds only the part that it uses.
+        self._masks = np.zeros((self.slots * (options.speculative_tokens + 1), self.vocab_size), bool)
+        self._fewest_masks = self.slots if isinstance(ports["token_masks"].shape[0], int) else 1
+        self._static_batch, self._static_width = options.batch_size, options.prefill_length
+        self._speculative = "num_drafts" in ports
+        self._bindings: OrderedDict[tuple[range, int, int, int], _Binding] = OrderedDict()
 
     def admit(self, slot: int, request: Request) -> None:
         params, biases = request.params, request.params.logit_bias or {}
@@ -55,45 +69,81 @@ class Batch:
             array[target] = array[source]
         self.backend.copy(source, target, int(self.arrays["start_position"][source, 0]))
 
-    def resume(self, slot: int, source: int, prefix: list[int]) -> None:
-        """Start the request in `slot` after `prefix`, the part of its prompt that the cache of `source` holds."""
-        if source != slot:
-            self.backend.copy(source, slot, len(prefix))
-        seen = np.zeros(self.vocab_size, bool)
-        seen[prefix] = True
-        self.backend.set_history(slot, seen)
-        self.arrays["start_position"][slot], self.arrays["reset"][slot] = len(prefix), False
+    def rewind(self, slot: int, tokens: list[int]) -> None:
+        """Go on as if the slot's request had been fed just `tokens`, which its cache must already hold."""
+        ids = np.minimum(np.array(tokens, int), self.vocab_size - 1)  # a draft model's head may be the narrower
+        seen, counts = np.zeros(self.vocab_size, bool), np.zeros(self.vocab_size, np.int32)
+        seen[ids] = True
+        np.add.at(counts, ids[self.arrays["prompt_length"][slot, 0] :], 1)
+        self.backend.set_history(slot, (seen, counts > 0, counts))
+        self.arrays["start_position"][slot], self.arrays["reset"][slot] = len(tokens), False
 
-    def run(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays = _NOTHING) -> Arrays:
-        """Feed each row its next tokens, or none to leave it idle."""
+    def run(
+        self,
+        rows: range,
+        chunks: Sequence[Sequence[int]],
+        moving: Arrays = _NOTHING,
+        *,
+        drafts: Sequence[int] | None = None,
+        masks: Masks | None = None,
+    ) -> Arrays:
+        """Feed each row its next tokens, or none to leave it idle. The last `drafts[row]` of them are drafts."""
         if self._static_batch and len(rows) < self.slots:
-            return self._run_all(rows, chunks, moving)
+            return self._run_all(rows, chunks, moving, drafts, masks)
         counts = [len(chunk) for chunk in chunks]
-        step, ids = self._binding(rows, self._static_width or max(1, *counts))
+        used = [
+            (row, at, mask) for row, own in (masks or {}).items() for at, mask in enumerate(own) if mask is not None
+        ]
+        binding = self._binding(rows, self._static_width or max(1, *counts), 1 + max(drafts or [0]), len(used))
         for row, chunk in enumerate(chunks):
-            ids[row, : len(chunk)] = chunk
+            binding.ids[row, : len(chunk)] = chunk
+        if used:
+            binding.mask_index.fill(-1)
+        for index, (row, at, mask) in enumerate(used):
+            self._masks[index], binding.mask_index[row, at] = mask, index
+        if drafts is not None:
+            binding.num_drafts[:, 0] = drafts
         span = slice(rows.start, rows.stop)
         self.arrays["num_tokens"][span, 0] = counts
-        outputs = step(moving)
+        outputs = binding.step(moving)
         self.arrays["start_position"][span] += self.arrays["num_tokens"][span]
+        if drafts is not None:
+            self.arrays["start_position"][span] += outputs["num_accepted"] - binding.num_drafts
         self.arrays["reset"][span] = False
         return outputs
 
-    def _run_all(self, rows: range, chunks: Sequence[Sequence[int]], moving: Arrays) -> Arrays:
+    def _run_all(
+        self,
+        rows: range,
+        chunks: Sequence[Sequence[int]],
+        moving: Arrays,
+        drafts: Sequence[int] | None,
+        masks: Masks | None,
+    ) -> Arrays:
         """A static batch always runs whole, with the other rows idle."""
         before, after = rows.start, self.slots - rows.stop
-        padded = {
-            name: np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1)) for name, array in moving.items()
-        }
-        outputs = self.run(range(self.slots), [*[()] * before, *chunks, *[()] * after], padded)
+        outputs = self.run(
+            range(self.slots),
+            [*[()] * before, *chunks, *[()] * after],
+            {name: np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1)) for name, array in moving.items()},
+            drafts=drafts and [*[0] * before, *drafts, *[0] * after],
+            masks={before + row: own for row, own in (masks or {}).items()},
+        )
         return {name: array[rows.start : rows.stop] for name, array in outputs.items()}
 
-    def _binding(self, rows: range, width: int) -> tuple[Step, np.ndarray]:
-        key = (rows, width)
+    def _binding(self, rows: range, width: int, positions: int, masks: int) -> _Binding:
+        """A binding for no masks, or for no drafts, keeps the neutral values that it is made with."""
+        masks = masks and min(1 << (masks - 1).bit_length(), len(self._masks))
+        key = (rows, width, positions, masks)
         if key not in self._bindings:
-            ids = np.zeros((len(rows), width), np.int32)
+            ids, num_drafts = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), 1), np.int32)
+            mask_index = np.full((len(rows), positions), -1, np.int32)
             inputs = {name: array[rows.start : rows.stop] for name, array in self.arrays.items()}
-            self._bindings[key] = self.backend.bind(rows, inputs | {"input_ids": ids, "token_masks": self.masks}), ids
+            inputs |= {"input_ids": ids, "mask_index": mask_index}
+            inputs["token_masks"] = self._masks[: max(masks, self._fewest_masks)]
+            if self._speculative:
+                inputs["num_drafts"] = num_drafts
+            self._bindings[key] = _Binding(self.backend.bind(rows, inputs), ids, mask_index, num_drafts)
             if len(self._bindings) > MAX_BINDINGS:
                 self._bindings.popitem(last=False)
         self._bindings.move_to_end(key)

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from qsample.exporter.checkpoint import Checkpoint
 
 
-def locate(model: str | os.PathLike[str]) -> Bundle:
+def locate(model: str | os.PathLike[str], **options: Any) -> Bundle:
+    """`options` are for the export, if `model` is not a bundle already."""
     if not isinstance(model, str | os.PathLike):
         raise ParameterError(f"model must be a name or a path, got {model!r:.60}")
-    return Bundle(model if is_bundle(model) else cached_export(model))
+    return Bundle(model if is_bundle(model) else cached_export(model, **options))
 
 
 def cached_export(model: str | os.PathLike[str], **options: Any) -> Path:

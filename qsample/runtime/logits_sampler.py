@@ -9,12 +9,13 @@ import numpy as np
 from qsample.backends import Arrays, Setup, check_settings
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
-from qsample.params import SamplingParams, check_int
-from qsample.runtime.batch import Batch
-from qsample.runtime.engine import FAILURES
+from qsample.params import GRAMMARS, SamplingParams, check_int
+from qsample.runtime.batch import FAILURES, Batch
 from qsample.runtime.request import check_ids, make_requests
 
 NO_PROMPT = -1  # stands for an empty prompt: the graph records no negative id
+_NEEDS_LLM = ("n", "stop", "num_beams", "bad_words", "suppress_tokens", "no_repeat_ngram_size", *GRAMMARS)
+_NEUTRAL = SamplingParams()
 
 
 class LogitsSampler:
@@ -40,11 +41,10 @@ class LogitsSampler:
         """Start a request in `slot`, replacing whatever it held. Returns the request's seed."""
         check_int("slot", slot, 0, self.slots - 1)
         prompt = check_ids("prompt_ids", prompt_ids, self.vocab_size) or [NO_PROMPT]
-        request, *others = make_requests(prompt, params or SamplingParams(), self._manifest)
-        if others or request.params.stop:
-            raise ParameterError(
-                f"{'n' if others else 'stop'} needs LLM: a LogitsSampler has one slot a request and no text"
-            )
+        request, *_ = make_requests(prompt, params or SamplingParams(), self._manifest)
+        for name in _NEEDS_LLM:
+            if getattr(request.params, name) not in (getattr(_NEUTRAL, name), (), 0):
+                raise ParameterError(f"{name} needs LLM: a LogitsSampler has one slot a request, and keeps no text")
         self.release(slot)
         self._batch.admit(slot, request)
         # All but the last token go in now, so that a step has one token for each slot. Nothing is sampled yet.

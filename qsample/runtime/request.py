@@ -5,11 +5,15 @@ import secrets
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qsample.bundle import Manifest
 from qsample.errors import ParameterError
 from qsample.params import SamplingParams, check_int, check_list, with_defaults
+
+if TYPE_CHECKING:
+    from qsample.runtime.beams import Search
+    from qsample.runtime.constraints import Constraints
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, best first
     error: str | None = None
     truncated: bool = False  # without control flow: a token was drawn from the top max_top_k, not from all allowed
+    drafted: int = field(default=0, compare=False)  # with speculation: tokens that were guessed,
+    accepted: int = field(default=0, compare=False)  # and how many of the guesses were right
 
 
 @dataclass(eq=False)
@@ -40,14 +46,19 @@ class Request:
     finish_reason: str | None = None
     error: str | None = None
     truncated: bool = False
+    constraints: "Constraints | None" = None
+    search: "Search | None" = None  # the beam search that it asked for, or is a beam of
+    paused: bool = False  # a beam with no sequence of its own yet
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def pending(self) -> int:
-        return 0 if self.finish_reason or self.leader else len(self.tokens) - self.fed
+        return 0 if self.finish_reason or self.leader or self.paused else len(self.tokens) - self.fed
 
     @property
     def in_prompt(self) -> bool:
-        return not self.finish_reason and self.fed < self.prompt_length
+        return not (self.finish_reason or self.paused) and self.fed < self.prompt_length
 
     @property
     def generated(self) -> int:
@@ -71,6 +82,8 @@ class Request:
             self.top_logprobs if wanted else None,
             self.error,
             self.truncated,
+            self.drafted,
+            self.accepted,
         )
 
 
@@ -99,7 +112,7 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
     stop_ids = check_ids("stop_token_ids", params.stop_token_ids or (), manifest.vocab_size)
     check_ids("logit_bias", list(params.logit_bias or ()), manifest.vocab_size)
     if (limit := manifest.options.max_top_k) < (params.top_k or 0) < manifest.num_valid:
-        warnings.warn(f"top_k {params.top_k} is clipped to {limit}, this bundle's --max-top-k", stacklevel=4)
+        warnings.warn(f"top_k {params.top_k} is clipped to {limit}, this bundle's --max-top-k", stacklevel=5)
 
     if not params.ignore_eos:
         stop_ids += manifest.generation.eos_token_ids

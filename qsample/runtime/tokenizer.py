@@ -23,11 +23,21 @@ class Tokenizer:
         self._special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = frozenset(self._special.values())
         # Decoded before an output, so that a decoder which strips the first space of a text leaves the output's alone.
-        self.lead_in: list[int] = self._core.encode("a", add_special_tokens=False).ids
+        self.lead_in = self.encode_plain("a")
 
     def encode(self, text: str) -> list[int]:
         """Raw text, as transformers encodes it: with BOS if the model uses one, and special tokens recognised."""
         return self._core.encode(_check_text(text)).ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """With no BOS."""
+        return self._core.encode(_check_text(text), add_special_tokens=False).ids
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._core.get_vocab()
+
+    def as_json(self) -> str:
+        return self._core.to_str()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids, skip_special_tokens=True)
@@ -47,7 +57,7 @@ class Tokenizer:
         safe = [{key: disarm(value) for key, value in message.items()} for message in check_messages(messages)]
         text = _check_text(self._template.render(safe))
         if guard not in text:
-            return self._core.encode(text, add_special_tokens=False).ids
+            return self.encode_plain(text)
         ids = []
         for index, piece in enumerate(self._spelled.split(text)):
             if index % 2:

@@ -61,7 +61,10 @@ class Worker:
                 return False
         for job in arrived:
             self._jobs[job.request] = job
-            self.engine.add(job.request)
+            if job.request.finish_reason:  # it failed while it was being prepared
+                self._advance(job.request)
+            else:
+                self.engine.add(job.request)
         for job in cancelled:
             if job.request in self._jobs:
                 job.request.finish_reason = "cancelled"
@@ -86,7 +89,7 @@ class Worker:
             request.finish_reason = "error"
             job.result.set_exception(error)
         self._jobs.clear()
-        self.engine.forget()
+        self.engine.placement.forget()
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()

@@ -118,7 +118,7 @@ class Gate:
     """Lets the engine take a step only when the test says so."""
 
     def __init__(self, llm):
-        engine, self.permits = llm._worker.engine, threading.Semaphore(0)
+        engine, self.permits = llm._runner.worker.engine, threading.Semaphore(0)
         step = engine.step
         engine.step = lambda notify: self.permits.acquire() and step(notify)
 
@@ -153,7 +153,7 @@ def test_cancelling_a_task_frees_its_slots(bundle):
 def test_a_back_end_failure_reaches_the_caller_and_the_engine_recovers(bundle, monkeypatch):
     llm = LLM(bundle("scripted"))
     with monkeypatch.context() as patch:
-        patch.setattr(llm._worker.engine.batch, "run", lambda *_: 1 / 0)
+        patch.setattr(llm._runner.worker.engine.batch, "run", lambda *_, **__: 1 / 0)
         with pytest.raises(QsampleError, match="the back end failed"):
             llm.generate([4])
     assert llm.generate([4])[0].token_ids == [5, 9]

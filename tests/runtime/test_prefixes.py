@@ -19,7 +19,7 @@ def prompt(seed, length):
 
 def count_fed(llm):
     """A list that grows by each step's number of tokens."""
-    batch, fed = llm._worker.engine.batch, []
+    batch, fed = llm._runner.worker.engine.batch, []
     run = batch.run
     batch.run = lambda rows, chunks, *rest, **named: (
         fed.append(sum(map(len, chunks))),

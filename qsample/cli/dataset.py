@@ -1,0 +1,116 @@
+"""`qsample dataset`."""
+
+import math
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qsample.backends import check_settings
+from qsample.cli import options
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+
+DEFAULT_SLOTS = 32
+
+
+def _count(_context: click.Context, _option: click.Parameter, value: str | None) -> int | None:
+    try:
+        number = None if value is None else float(value)
+    except ValueError:
+        number = math.nan
+    if number is not None and not (1 <= number <= 1e15 and number.is_integer()):
+        raise click.BadParameter(f"expected a whole number from 1 to 1e15, such as 500000 or 1e8, got {value!r}")
+    return None if number is None else int(number)
+
+
+@click.command()
+@options.model
+@click.option("-o", "--output", type=Path, metavar="DIR", required=True, help="The dataset's folder.")
+@click.option("--total-tokens", callback=_count, metavar="N", help="Such as 1e8.  [default: a sample for each prompt]")
+@click.option("--max-tokens", type=int, default=1024, show_default=True, help="Most tokens in a sample.")
+@click.option("--seed", type=int, default=0, show_default=True, help="Sample i has this seed plus i.")
+@click.option("--shard-tokens", callback=_count, default="1e6", metavar="N", show_default=True, help="Tokens a file.")
+@click.option("--input", "path", metavar="PROMPTS", help="Text, JSON Lines, CSV or Parquet.  [default: start from BOS]")
+@click.option("--column", help="Of --input.  [default: prompt, messages or text]")
+@click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@click.option("--push-to-hub", "repo", metavar="REPO", help="Upload each shard to this Hugging Face dataset.")
+@click.option("--private", is_flag=True, help="If that dataset is new, make it private.")
+@click.option("--ray", "address", metavar="ADDRESS|local", help="Spread the work over a Ray cluster.")
+@click.option("--workers", type=click.IntRange(1), help="With --ray: engines.  [default: one a GPU, or one a machine]")
+@click.option("--slots", type=int, help=f"Samples at once in each engine.  [default: {DEFAULT_SLOTS}]")
+@options.backend
+@options.threads
+@options.distribution
+def dataset(
+    model: str,
+    output: Path,
+    total_tokens: int | None,
+    shard_tokens: int,
+    path: str | None,
+    column: str | None,
+    chat: bool,
+    repo: str | None,
+    private: bool,
+    address: str | None,
+    workers: int | None,
+    slots: int | None,
+    backend: str,
+    threads: int | None,
+    **sampling: Any,
+) -> None:
+    """Sample a corpus into Parquet shards. The same command resumes it, and a larger total extends it.
+
+    A sampling option left out is neutral, whatever the checkpoint's defaults are.
+    """
+    if total_tokens is None and path is None:
+        raise click.UsageError("give --total-tokens, --input or both")
+    needs = [("--column", column, "--input", path), ("--chat", chat, "--input", path)]
+    needs += [("--private", private, "--push-to-hub", repo), ("--workers", workers, "--ray", address)]
+    for flag, value, needed, given in needs:
+        if value and not given:
+            raise click.UsageError(f"{flag} needs {needed}")
+    params = SamplingParams(**sampling)
+    check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads)
+    if not find_spec("pyarrow"):
+        raise QsampleError("this command needs pyarrow: install the extra `dataset`")
+
+    from qsample.dataset import folder, job, plan, pools, prompts, shards
+    from qsample.runtime.locate import locate
+
+    if repo:
+        from qsample.dataset import uploads
+
+        uploads.check_repo(repo)
+    given_prompts = [] if path is None else prompts.read_prompts(path, column)
+    bundle, output = locate(model).of_kind("model"), output.expanduser()
+    planned = plan.make_plan(bundle, params, given_prompts, chat)
+    goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(given_prompts))
+    engine: dict[str, Any] = {"backend": backend, "threads": threads}
+    engine["slots"] = slots or bundle.manifest.options.batch_size or DEFAULT_SLOTS
+
+    def open_pool() -> pools.Pool:
+        if address is None:
+            return pools.LocalPool(str(bundle.path), **engine)
+        from qsample.dataset.ray_pool import RayPool
+
+        name = str(bundle.path) if address == "local" or Path(model).expanduser().exists() else model
+        return RayPool(address, workers, name, plan.describe_model(bundle), **engine)
+
+    with folder.claim(output, planned.settings):
+        sender = uploads.Uploads(output, repo, private) if repo else None
+        with closing(shards.Shards(output, shard_tokens, bool(path), sender.add if sender else lambda _: None)) as kept:
+            try:
+                kept.recover(lambda: goal.is_met(kept))
+                if not goal.is_met(kept):
+                    with closing(open_pool()) as pool:
+                        job.fill(kept, goal, planned, pool)
+                kept.seal(even_if_short=True)
+                if sender:
+                    sender.finish()
+            except KeyboardInterrupt:
+                click.echo(f"Stopped with {kept.tokens:,} tokens kept. The same command goes on from there.", err=True)
+                raise SystemExit(130) from None
+    click.echo(f"{output} holds {kept.rows:,} samples and {kept.tokens:,} tokens.")

@@ -1,0 +1,1 @@
+"""`qsample dataset`: a corpus sampled from a model, as Parquet shards (see docs/dataset.md)."""

@@ -1,0 +1,87 @@
+"""Draw samples in any order, and keep them in the order of their ids until there are enough."""
+
+import queue
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from qsample.dataset.plan import Plan
+from qsample.dataset.pools import Pool
+from qsample.dataset.shards import Row, Shards
+from qsample.errors import QsampleError
+from qsample.runtime.request import Completion
+
+REFRESH, STALL = 0.5, 10.0  # seconds
+
+
+class Goal(NamedTuple):
+    """Reached at either."""
+
+    tokens: float
+    rows: float
+
+    def is_met(self, shards: Shards) -> bool:
+        return shards.tokens >= self.tokens or shards.rows >= self.rows
+
+
+def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool) -> None:
+    total = int(goal.tokens) if goal.tokens < float("inf") else None
+    with tqdm(total=total, initial=shards.tokens, unit=" tokens", unit_scale=True, smoothing=0.02) as bar:
+        for row in _rows(shards.rows, shards.tokens, goal, plan, pool, bar):
+            shards.add(row)
+            shards.seal()
+            if goal.is_met(shards):
+                break
+        bar.update(min(shards.tokens, goal.tokens) - bar.n)
+
+
+def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm) -> Iterator[Row]:
+    """From the id `first` on. `tokens` counts those of every sample that has finished."""
+    arrivals: queue.SimpleQueue[tuple[int, Future[Completion]]] = queue.SimpleQueue()
+    early: dict[int, Completion] = {}  # waiting for a lower id
+    longest = plan.params.max_tokens or 1
+    due, started, finished, early_tokens = first, first, first, 0
+    shown = heard = time.monotonic()
+    while True:
+        while started < goal.rows and (flying := started - finished) < pool.capacity:
+            # A sample that will probably lie past the total waits, and so does any while a low id holds up many.
+            expected = tokens + flying * (tokens / finished if finished else longest)
+            if flying and (expected >= goal.tokens or early_tokens > 2 * pool.capacity * longest):
+                break
+            pool.submit(*plan.sample(started)).add_done_callback(lambda done, i=started: arrivals.put((i, done)))  # type: ignore[misc]
+            started += 1
+        if (now := time.monotonic()) - shown > REFRESH:
+            bar.update(max(0, min(tokens + pool.unfinished_tokens(), goal.tokens) - bar.n))
+            shown = now
+        try:
+            index, future = arrivals.get(timeout=REFRESH)
+        except queue.Empty:
+            if now - heard > STALL:
+                pool.stalled()
+                heard = now
+            continue
+        early[index], heard = future.result(), now
+        count = len(early[index].token_ids)
+        finished, tokens, early_tokens = finished + 1, tokens + count, early_tokens + count
+        while due in early:
+            early_tokens -= len(early[due].token_ids)
+            yield _row(due, early.pop(due), plan)
+            due += 1
+
+
+def _row(index: int, done: Completion, plan: Plan) -> Row:
+    if done.error:
+        raise QsampleError(f"sample {index} failed: {done.error}")
+    return {
+        "id": index,
+        "seed": done.seed,
+        "temp": plan.params.temperature,
+        "top_p": plan.params.top_p,
+        "text": done.text,
+        "tokens": len(done.token_ids),
+        "token_ids": done.token_ids,
+        "finish_reason": done.finish_reason,
+    } | ({"prompt_index": index % len(plan.prompts)} if plan.prompts else {})

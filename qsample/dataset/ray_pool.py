@@ -1,0 +1,115 @@
+"""Samples drawn on a Ray cluster, by actors with an engine each. Ray places, restarts and retries them."""
+
+import asyncio
+import logging
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from qsample.dataset.plan import Settings, describe_model
+from qsample.dataset.pools import LocalPool, with_backlog
+from qsample.errors import QsampleError, first_line
+from qsample.params import SamplingParams
+from qsample.runtime.request import Completion
+
+RETRIES = 8  # of a sample whose actor died
+
+
+class Drawer:
+    """Runs in an actor. It loads the model at the first sample, so that a failure to load is that sample's error."""
+
+    def __init__(self, model: str, expected: Settings, options: dict[str, Any]) -> None:
+        self._model, self._expected, self._options = model, expected, options
+        self._pool: LocalPool | None = None
+
+    async def draw(self, prompt: list[int], params: SamplingParams) -> Completion:
+        if self._pool is None:
+            pool = LocalPool(self._model, **self._options)
+            if describe_model(pool.bundle) != self._expected:
+                raise QsampleError(f"on one of the cluster's machines, {self._model} is another model")
+            self._pool = pool
+        return await asyncio.wrap_future(self._pool.submit(prompt, params))
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    load: int = 0
+
+
+class RayPool:
+    def __init__(self, address: str, workers: int | None, model: str, expected: Settings, **options: Any) -> None:
+        self._ray = ray = _connect(address)
+        resources = ray.cluster_resources()
+        gpus = 0 if options["backend"] in ("onnxruntime", "openvino", "torch") else int(resources.get("GPU", 0))
+        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        workers = workers or gpus or max(1, sum(map(bool, cpus)))
+        share = min(sum(cpus) / workers, *filter(None, cpus)) if any(cpus) else 1
+        options["threads"] = options["threads"] or max(1, int(share))
+        self.capacity = workers * with_backlog(options["slots"])
+        actor = ray.remote(Drawer).options(
+            num_cpus=min(options["threads"], share if share < 1 else int(share)),
+            num_gpus=min(1, gpus / workers),
+            max_restarts=-1,
+            max_task_retries=RETRIES,
+            max_concurrency=with_backlog(options["slots"]),
+        )
+        self._actors = [_Actor(actor.remote(model, expected, options)) for _ in range(workers)]
+        self._lock = threading.RLock()  # results arrive on Ray's threads
+        self._open: dict[Future[Completion], tuple[list[int], SamplingParams]] = {}  # oldest first
+
+    def submit(self, prompt: list[int], params: SamplingParams) -> Future[Completion]:
+        result: Future[Completion] = Future()
+        with self._lock:
+            self._open[result] = prompt, params
+            self._send(min(self._actors, key=lambda actor: actor.load), result)
+        return result
+
+    def unfinished_tokens(self) -> int:
+        return 0
+
+    def stalled(self) -> None:
+        """An actor whose machine is gone waits for another, maybe for ever. Let an idle one repeat the oldest work."""
+        with self._lock:
+            if idle := next((actor for actor in self._actors if not actor.load), None):
+                for result in list(self._open)[: self.capacity // len(self._actors)]:
+                    self._send(idle, result)
+
+    def close(self) -> None:
+        with self._lock:
+            self._open.clear()
+        self._ray.shutdown()
+
+    def _send(self, actor: _Actor, result: Future[Completion]) -> None:
+        def arrive(answer: Future[Completion]) -> None:
+            with self._lock:
+                actor.load -= 1
+                if self._open.pop(result, None) is None:
+                    return
+            if (error := answer.exception()) is None:
+                result.set_result(answer.result())
+            else:
+                result.set_exception(QsampleError(f"a Ray worker failed: {first_line(getattr(error, 'cause', error))}"))
+
+        if result in self._open:
+            actor.load += 1
+            actor.handle.draw.remote(*self._open[result]).future().add_done_callback(arrive)
+
+
+def _connect(address: str) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    own: dict[str, Any] = {}
+    if address == "local":
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+        own = {"include_dashboard": False, "object_store_memory": 1 << 28}
+    try:
+        import ray
+    except ImportError as error:
+        raise QsampleError("--ray needs Ray: install the extra `ray`") from error
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise QsampleError(f"cannot reach Ray at {address}: {first_line(error)}") from error
+    return ray

@@ -1,0 +1,41 @@
+"""Drafters guess a request's next tokens. A guess can only change the speed: every token is still the model's own."""
+
+import os
+from collections.abc import Sequence
+from typing import Protocol
+
+from qsample.backends import Arrays, Setup
+from qsample.bundle import MTP, Bundle
+from qsample.errors import ParameterError
+from qsample.runtime.drafters.lookup import LookupDrafter
+from qsample.runtime.drafters.model import ModelDrafter, check_same_tokenizer
+from qsample.runtime.drafters.mtp import MtpDrafter
+from qsample.runtime.locate import locate
+from qsample.runtime.request import Request
+
+
+class Drafter(Protocol):
+    sees_prompts: bool  # whether `observe` must be shown every token, so that no cached prefix can be skipped
+
+    def confidence(self, request: Request) -> float:
+        """Before any measurement, the chance that its next draft would be kept. 0 if it has none."""
+
+    def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        """Up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
+
+    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
+        """The model has run, and `settled` of the tokens in this row of its input are there to stay."""
+
+
+def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str, setup: Setup) -> Drafter:
+    if not target.manifest.options.speculative_tokens:
+        raise ParameterError("speculate needs a bundle that can verify drafts: export with --speculative-tokens N")
+    if speculate == "lookup":
+        return LookupDrafter()
+    if speculate == MTP:
+        if not any(port.name == "hidden_states" for port in target.manifest.signature.outputs):
+            raise ParameterError("speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head")
+        return MtpDrafter(backend, Bundle(target.path / MTP).of_kind(MTP), setup)
+    draft = locate(speculate).of_kind("model")
+    check_same_tokenizer(draft, target)
+    return ModelDrafter(backend, draft, setup)

@@ -1,0 +1,50 @@
+"""Draft what followed the last time that the request's text ended as it does now."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from qsample.backends import Arrays
+from qsample.runtime.request import Request
+
+CONFIDENCE = {8: 0.9, 4: 0.6, 2: 0.3}  # by how many tokens match, longest first
+
+
+@dataclass
+class _Index:
+    follower: dict[tuple[int, ...], int] = field(default_factory=dict)  # the position after each n-gram's latest use
+    read: int = 0
+
+
+class LookupDrafter:
+    sees_prompts = False
+
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Request, _Index] = WeakKeyDictionary()
+
+    def confidence(self, request: Request) -> float:
+        return self._find(request)[0]
+
+    def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        return [
+            self._continuation(request, count) if count else [] for request, count in zip(requests, counts, strict=True)
+        ]
+
+    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
+        pass
+
+    def _continuation(self, request: Request, count: int) -> list[int]:
+        start = self._find(request)[1]
+        return (request.tokens[start : start + count] * count)[:count]  # a match near the end is a loop
+
+    def _find(self, request: Request) -> tuple[float, int]:
+        tokens, index = request.tokens, self._indexes.setdefault(request, _Index())
+        for end in range(index.read, len(tokens)):
+            for size in CONFIDENCE:
+                if size <= end:
+                    index.follower[tuple(tokens[end - size : end])] = end
+        index.read = len(tokens)
+        for size, confidence in CONFIDENCE.items():
+            if size < len(tokens) and (start := index.follower.get(tuple(tokens[-size:]))) is not None:
+                return confidence, start
+        return 0, len(tokens)

@@ -1,0 +1,50 @@
+"""Draft with the checkpoint's multi-token-prediction head.
+
+It is a one-layer model whose input is a token together with the hidden state that predicted that token. For the
+request's own tokens that is the main model's state; for a draft it is the head's own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from qsample.backends import Arrays, Setup
+from qsample.bundle import Bundle
+from qsample.runtime.drafters.model import ModelDrafter, Seat
+from qsample.runtime.request import Request
+
+
+@dataclass
+class _States:
+    real: list[np.ndarray] = field(default_factory=list)  # the main model's, by position
+    drafted: np.ndarray | None = None  # the head's latest
+
+
+class MtpDrafter(ModelDrafter):
+    sees_prompts = True
+    skipped = 1
+
+    def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
+        super().__init__(backend, bundle, setup)
+        self._width = next(int(p.shape[2]) for p in bundle.manifest.signature.inputs if p.name == "previous_hidden")
+        self._states: WeakKeyDictionary[Request, _States] = WeakKeyDictionary()
+
+    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
+        self._states.setdefault(request, _States()).real.extend(outputs["hidden_states"][row, :settled].copy())
+
+    def reusable(self, seat: Seat, tokens: list[int]) -> int:
+        """Even a draft that was kept is fed again, now with the main model's state."""
+        return min(seat.sure, len(tokens) - 1)
+
+    def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
+        hidden = np.zeros((len(rows), max(map(len, chunks)), self._width), np.float32)
+        seats = [(row, seat) for row, slot in enumerate(rows) if chunks[row] and (seat := self.seats[slot])]
+        for row, seat in seats:
+            states, start, count = self._states[seat.request], len(seat.fed), len(chunks[row])
+            hidden[row, :count] = states.real[start : start + count] if start < len(states.real) else states.drafted
+        outputs = self.batch.run(rows, chunks, {"previous_hidden": hidden})
+        for row, seat in seats:
+            self._states[seat.request].drafted = outputs["hidden_states"][row, len(chunks[row]) - 1].copy()
+        return outputs
