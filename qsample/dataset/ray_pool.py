@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from qsample.dataset.plan import Settings, describe_model
 from qsample.dataset.pools import LocalPool, with_backlog
@@ -100,16 +101,21 @@ class RayPool:
 
 def _connect(address: str) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    own: dict[str, Any] = {}
     if address == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-        own = {"include_dashboard": False, "object_store_memory": 1 << 28}
     try:
         import ray
     except ImportError as error:
         raise QsampleError("--ray needs Ray: install the extra `ray`") from error
+    quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        if address == "local":
+            # With no dashboard, Ray 2.61's API server only gathers usage. It asks the cloud providers' metadata
+            # addresses where it is running even when reporting is off, so it is not started.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init(address, include_dashboard=False, object_store_memory=1 << 28, **quietly)
+        else:
+            ray.init(address, **quietly)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise QsampleError(f"cannot reach Ray at {address}: {first_line(error)}") from error
     return ray

@@ -130,16 +130,15 @@ def test_output_follows_the_target_whatever_the_draft_follows(target, draft):
 def test_drafts_past_a_grammars_end_leave_no_trace(target):
     llm, (a, b, c, eos) = LLM(target, slots=2, speculate="lookup"), (68, 69, 70, 1)
     params = [SamplingParams(seed=seed, regex="ab", frequency_penalty=1) for seed in (0, 1)]
-    llm.generate([[9], [9]], params)  # the pacer has now seen a plain step
-    Scripted(llm, lambda request: [a, b, eos, c] if request.seed == 0 and not request.generated else [])
+    Scripted(llm, lambda request: [a, b, eos, c] if request.seed == 1 and not request.generated else [])
     done = llm.generate([[9], [9]], params)
-    assert [(each.text, each.token_ids, each.accepted) for each in done] == [("ab", [a, b, eos], n) for n in (2, 0)]
+    assert [(each.text, each.token_ids, each.accepted) for each in done] == [("ab", [a, b, eos], n) for n in (0, 2)]
     counts = llm._runner.worker.engine.batch.backend.state["frequency_state"]
     assert [np.flatnonzero(row).tolist() for row in counts] == [[a, b], [a, b]]
 
 
 def test_drafts_stop_at_the_end_of_the_context(target, llm):
-    request = [[5, 6] * 317], SamplingParams(temperature=0, ignore_eos=True, logit_bias={5: 30})
+    request = [[5, 6] * 317], SamplingParams(seed=0, ignore_eos=True, logit_bias={5: 30})
     (done,) = drafting(LLM(target, speculate="lookup"), [4]).generate(*request)
     assert [done] == llm.generate(*request)
     assert done.accepted > 0
@@ -172,7 +171,7 @@ def test_the_mtp_head_drafts_what_transformers_own_does(checkpoint, deepseek):
     model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\..*"]
     head = MtpModel.from_pretrained(model)
     assert len(seen) > 10
-    for tokens, (drafts,) in seen:
+    for tokens, (drafts,) in seen[:-1]:  # the last token has no room for a draft
         ids = torch.tensor([tokens])
         hidden = model(ids[:, :-1], output_hidden_states=True).hidden_states[-1]
         logits = head(ids[:, 1:], hidden, None, torch.arange(1, len(tokens))[None], None)[1]
