@@ -37,7 +37,15 @@ class Search:
         self.wanted, self._bans, self._params = wanted, bans, first.params
         params = SamplingParams(temperature=0, logprobs=TOP_LOGPROBS)
         self.beams = [
-            replace(first, tokens=list(first.tokens), params=params, top_logprobs=[], search=self, paused=index > 0)
+            replace(
+                first,
+                tokens=list(first.tokens),
+                params=params,
+                logprobs=[],
+                top_logprobs=[],
+                search=self,
+                paused=index > 0,
+            )
             for index in range(first.params.num_beams)
         ]
         self._scores = {self.beams[0]: 0.0}  # of the beams that are running

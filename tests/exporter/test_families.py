@@ -71,4 +71,5 @@ def test_the_tuned_graph_attends_by_live_length(bundle, family):
     kinds = {node.op_type for node in onnx.load(bundle(family) / "model.onnxruntime.onnx").graph.node}
     assert "GroupQueryAttention" in kinds
     assert not kinds & {"Attention", "TensorScatter"}
-    assert "Cos" not in kinds or family == "gemma4"  # it rotates before it swaps the axes, which is left unfused
+    # Gemma 4 rotates before it swaps the axes, and DeepSeek rotates part of a head: both are left unfused.
+    assert "Cos" not in kinds or family in ("gemma4", "deepseek3")

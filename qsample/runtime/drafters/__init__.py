@@ -37,5 +37,7 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
             raise ParameterError("speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head")
         return MtpDrafter(backend, Bundle(target.path / MTP).of_kind(MTP), setup)
     draft = locate(speculate).of_kind("model")
+    if draft.manifest.options.prefill_length is not None:
+        raise ParameterError(f"speculate: the draft model {draft.path} must not be exported with --prefill-length")
     check_same_tokenizer(draft, target)
     return ModelDrafter(backend, draft, setup)
