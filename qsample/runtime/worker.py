@@ -2,7 +2,9 @@
 
 import atexit
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -19,11 +21,13 @@ class Job:
     text: Text | None  # None for a bundle without a tokenizer
     on_text: Callable[[str], None] | None = None  # called on the worker's thread, so it must not block
     result: Future[Completion] = field(default_factory=Future)
+    first_token_at: float | None = None  # by time.monotonic
 
 
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.on_step: Callable[[], None] | None = None  # called on the worker's thread, after the step's `on_text`s
         self._lock = threading.RLock()  # a dropped Stream may cancel from inside the garbage collector
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -46,12 +50,20 @@ class Worker:
         with self._lock:
             self._cancelled += [job for job in jobs if not job.result.done()]
 
+    def load(self) -> tuple[int, int]:
+        """How many slots are in use, and how many more are waited for. Any thread may ask."""
+        scheduler = self.engine.scheduler
+        arrived = len(self._arrived)
+        return sum(map(_is_wanted, scheduler.live.copy())), arrived + sum(map(_is_wanted, scheduler.waiting.copy()))
+
     def _run(self) -> None:
         while self._take_orders():
             try:
                 self.engine.step(self._advance)
             except Exception as error:
                 self._fail_running(error)
+            if self.on_step is not None:
+                self.on_step()
 
     def _take_orders(self) -> bool:
         with self._lock:
@@ -69,10 +81,14 @@ class Worker:
             if job.request in self._jobs:
                 job.request.finish_reason = "cancelled"
                 self._advance(job.request)
+        if cancelled:  # or callers who come and go while every slot is busy would pile up
+            self.engine.scheduler.waiting = deque(filter(_is_wanted, self.engine.scheduler.waiting))
         return True
 
     def _advance(self, request: Request) -> None:
         job = self._jobs[request]
+        if job.first_token_at is None and request.generated:
+            job.first_token_at = time.monotonic()
         if job.text is not None and (request.finish_reason or job.on_text or request.params.stop):
             piece = job.text.advance()
             if piece and job.on_text is not None:
@@ -90,6 +106,11 @@ class Worker:
             job.result.set_exception(error)
         self._jobs.clear()
         self.engine.placement.forget()
+
+
+def _is_wanted(request: Request) -> bool:
+    """The scheduler holds on to a finished request, and to the beams of a finished search, until its next step."""
+    return not all(each.finish_reason for each in (request.search.wanted if request.search else [request]))
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()

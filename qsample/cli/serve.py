@@ -1,0 +1,70 @@
+"""`qsample serve`."""
+
+import warnings
+
+import click
+
+from qsample.cli import options
+from qsample.errors import QsampleError
+from qsample.server.limits import Limits
+
+
+@click.command()
+@options.model
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--api-key", envvar="QSAMPLE_API_KEY", show_envvar=True, help="Ask callers for this bearer token.")
+@click.option("--served-name", help="What requests call the model.  [default: --model, as typed]")
+@click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
+@options.backend
+@options.threads
+@options.speculate
+@click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt, so that timing tells no caller of another's.")
+@click.option(
+    "--max-queue",
+    type=click.IntRange(0),
+    default=Limits.max_queue,
+    show_default=True,
+    help="Choices that may wait for a slot. More get a 429.",
+)
+@click.option(
+    "--max-body-bytes",
+    type=click.IntRange(1),
+    default=Limits.max_body_bytes,
+    show_default=True,
+    help="A larger request gets a 413.",
+)
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    served_name: str | None,
+    slots: int | None,
+    backend: str,
+    threads: int | None,
+    speculate: str | None,
+    no_prefix_cache: bool,
+    max_queue: int,
+    max_body_bytes: int,
+) -> None:
+    """Serve a model with OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
+    if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
+        raise QsampleError("the API key must be one or more printable ASCII characters, with no spaces")
+    try:
+        from qsample.server import listener
+        from qsample.server.app import make_app
+    except ModuleNotFoundError as error:
+        raise QsampleError(f"serving needs {error.name}: install the extra `serve`") from error
+    from qsample.runtime.runner import Runner
+
+    with listener.listen(host, port) as socket:  # first, so that a busy port shows before a long export
+        loopback = listener.is_loopback(socket)
+        if not loopback and api_key is None:
+            warnings.warn(f"anyone who can reach {host} can use this server; set QSAMPLE_API_KEY", stacklevel=1)
+        runner = Runner(
+            model, backend=backend, slots=slots, threads=threads, prefix_cache=not no_prefix_cache, speculate=speculate
+        )
+        name = served_name or model
+        app = make_app(runner, name, Limits(max_queue, max_body_bytes), api_key, loopback)
+        listener.run(app, socket, ready=lambda: click.echo(f"Serving {name} at {listener.url(socket)}/v1"))

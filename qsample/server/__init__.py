@@ -1,0 +1,1 @@
+"""`qsample serve`: the engine behind OpenAI's HTTP API."""

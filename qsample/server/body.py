@@ -1,0 +1,69 @@
+"""From a request's bytes to a JSON object that is safe to hand on."""
+
+import asyncio
+import json
+import math
+from typing import Any
+
+from fastapi import Request
+
+from qsample.server.errors import ApiError
+from qsample.server.limits import MAX_NESTING, PATIENCE
+
+_TOO_DEEP = f"the body is nested more than {MAX_NESTING} deep"
+
+
+async def read(request: Request, limit: int) -> bytearray:
+    # A web page can post other types to any address. For this one its browser asks first, and is never told yes.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "Content-Type must be application/json")
+    too_large = ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the body took over {PATIENCE} seconds", headers={"Connection": "close"}) from None
+    return data
+
+
+def parse(data: bytearray) -> dict[str, Any]:
+    try:
+        body = json.loads(data.decode())
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the body is not valid UTF-8 at byte {error.start + 1}") from None
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    except ValueError:  # Python's limit on digits
+        raise ApiError(400, "the body holds an integer of more than 64 bits") from None
+    except RecursionError:
+        raise ApiError(400, _TOO_DEEP) from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    for name, value in body.items():
+        _check(name, None, 1)
+        _check(value, name, 2)
+    return body
+
+
+def _check(value: Any, field: str | None, depth: int) -> None:
+    """Refuses what Python's parser lets through and the libraries behind it do not."""
+    if isinstance(value, list | dict):
+        if depth > MAX_NESTING:
+            raise ApiError(400, _TOO_DEEP, field)
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(item, field, depth + 1)
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ApiError(400, f"{field} holds an integer of more than 64 bits", field)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ApiError(400, f"{field} holds a number that is not finite", field)
+    elif isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ApiError(400, f"{field or 'the name of a field'} holds a lone surrogate", field) from None

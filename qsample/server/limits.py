@@ -1,0 +1,13 @@
+"""What one caller may ask of the server."""
+
+from dataclasses import dataclass
+
+MAX_NESTING = 64  # arrays and objects inside one another, the body included
+MAX_CHOICES = 128  # prompts times n, in one request
+PATIENCE = 60  # seconds that a caller may take to send its body, or leave its reply unread
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_queue: int = 256
+    max_body_bytes: int = 1 << 20
