@@ -4,10 +4,15 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from qsample.errors import QsampleError
+from qsample.errors import QsampleError, needing_the_full_install
 from qsample.params import SamplingParams
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig as GenerationConfig
+
+    from qsample.compat.model import AutoModelForCausalLM as AutoModelForCausalLM
+    from qsample.compat.text_generation import pipeline as pipeline
+    from qsample.compat.tokenizer import AutoTokenizer as AutoTokenizer
     from qsample.exporter.pipeline import export, export_sampler
     from qsample.runtime.llm import LLM
     from qsample.runtime.logits_sampler import LogitsSampler
@@ -25,10 +30,16 @@ _LAZY = {
     "LogitsSampler": "qsample.runtime.logits_sampler",
     "export": "qsample.exporter.pipeline",
     "export_sampler": "qsample.exporter.pipeline",
+    # These load torch, so they stay out of __all__, where `import *` would ask for them.
+    "AutoModelForCausalLM": "qsample.compat.model",
+    "AutoTokenizer": "qsample.compat.tokenizer",
+    "GenerationConfig": "transformers",
+    "pipeline": "qsample.compat.text_generation",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'qsample' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    with needing_the_full_install(f"qsample.{name}"):
+        return getattr(importlib.import_module(_LAZY[name]), name)

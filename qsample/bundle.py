@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin
 import xxhash
 
 from qsample.errors import QsampleError, first_line
+from qsample.graph_files import external_files
 from qsample.signature import Signature
 
 FORMAT_VERSION = 1
@@ -107,18 +108,21 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
 
 
 class Bundle:
-    """An opened bundle. A file's checksum is verified when the file is first asked for."""
+    """An opened bundle, which may be anyone's. A file is checked when it is first asked for."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.manifest = self._read_manifest()
         self._verified: set[str] = set()
+        if self.manifest.kind == MTP and self.path.is_symlink():
+            raise self.damaged(f"{self.path.name} is a link to another folder")
 
     def file(self, name: str) -> Path:
         path = self.path / name
         if name not in self._verified:
             if name not in self.manifest.files:
                 raise self.damaged(f"{MANIFEST} does not list {name}")
+            self._check_inside(name)
             try:
                 found = checksum(path)
             except OSError as error:
@@ -134,8 +138,16 @@ class Bundle:
     def graph(self, variant: str = PORTABLE) -> Path:
         """The graph tuned for `variant` if there is one, else `model.onnx`."""
         graphs = self.manifest.graphs
-        paths = [self.file(name) for name in graphs.get(variant, graphs[PORTABLE])]
-        return paths[0]
+        graph, *_ = [self.file(name) for name in graphs.get(variant, graphs[PORTABLE])]
+        try:
+            locations = external_files(graph)
+        except (OSError, ValueError) as error:
+            raise self.damaged(f"{graph.name}: {first_line(error)}") from error
+        for location in sorted(locations):
+            if location not in self.manifest.files:
+                raise self.damaged(f"{graph.name} reads {location!r:.80}, which {MANIFEST} does not list")
+            self.file(location)
+        return graph
 
     def of_kind(self, kind: str) -> "Bundle":
         if self.manifest.kind != kind:
@@ -145,9 +157,20 @@ class Bundle:
     def damaged(self, reason: str) -> QsampleError:
         return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.")
 
+    def _check_inside(self, name: str) -> None:
+        target = Path(os.path.realpath(self.path / name))
+        if target.parent != Path(os.path.realpath(self.path)):
+            raise QsampleError(
+                f"{name} is a link that leads out of the bundle {self.path}. Name a published bundle by its hub id, "
+                "or, if you trust the links, copy the folder with `cp -rL`."
+            )
+        if os.path.exists(target) and not os.path.isfile(target):  # reading a pipe or a device might never end
+            raise self.damaged(f"{name} is not a regular file")
+
     def _read_manifest(self) -> Manifest:
         if not os.path.isfile(self.path / MANIFEST):
             raise QsampleError(f"{self.path} is not a bundle: it has no {MANIFEST}. `qsample export` makes one.")
+        self._check_inside(MANIFEST)
         try:
             content = json.loads((self.path / MANIFEST).read_bytes())
             version = _parse(int, _parse(dict, content, MANIFEST).get("format_version"), "format_version")
@@ -167,7 +190,7 @@ class Bundle:
 
 def _check_names(names: Iterable[str]) -> None:
     for name in names:
-        if name in ("", ".", "..") or any(character in name for character in "/\\:\0"):
+        if not name.strip(". ") or not name.isprintable() or any(character in name for character in "/\\:"):
             raise ValueError(f"{name!r} is not a plain file name")
 
 

@@ -1,9 +1,12 @@
 import json
 import shutil
 
+import onnx
 import pytest
+from onnx import helper
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
+from qsample.bundle import Bundle, write_manifest
 
 
 @pytest.fixture
@@ -68,3 +71,69 @@ def test_each_kind_of_bundle_points_to_its_own_class(bundle, sampler_bundle):
         LLM(sampler_bundle(4))
     with pytest.raises(QsampleError, match="LLM"):
         LogitsSampler(bundle("llama"))
+
+
+def model_holding(place, location):
+    """A graph file's content, with one external tensor at `place`."""
+    tensor = onnx.TensorProto(name="t", data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=location)
+    sparse, model = onnx.SparseTensorProto(indices=tensor), onnx.ModelProto()
+    inner = onnx.GraphProto(initializer=[tensor])
+    values = {"tensor": tensor, "sparse": sparse, "graph": inner}
+    values |= {f"{name}s": [value] for name, value in values.items()}
+    if place in values:
+        model.graph.node.append(helper.make_node("Any", [], [], value=values[place]))
+    elif place == "initializer":
+        model.graph.CopyFrom(inner)
+    elif place == "sparse initializer":
+        model.graph.sparse_initializer.add(values=tensor)
+    elif place == "function":
+        model.functions.add(node=[helper.make_node("If", [], [], then_branch=inner)])
+    elif place == "function default":
+        model.functions.add(attribute_proto=[helper.make_attribute("value", tensor)])
+    else:
+        model.training_info.add(algorithm=inner)
+    return model.SerializeToString()
+
+
+def with_graph(folder, content):
+    (folder / "model.onnx").write_bytes(content)
+    write_manifest(folder, Bundle(folder).manifest)
+    return Bundle(folder)
+
+
+ATTRIBUTES = ["tensor", "tensors", "sparse", "sparses", "graph", "graphs"]
+
+
+@pytest.mark.parametrize(
+    "place", ["initializer", "sparse initializer", "function", "function default", "training", *ATTRIBUTES]
+)
+def test_a_graph_may_read_only_the_files_that_the_manifest_lists(copy, place):
+    assert with_graph(copy, model_holding(place, "tokenizer.json")).graph() == copy / "model.onnx"
+    for location in ("../secret", str(copy / "tokenizer.json"), "unlisted"):
+        with pytest.raises(QsampleError, match=r"model\.onnx reads .* does not list"):
+            with_graph(copy, model_holding(place, location)).graph()
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (onnx.ModelProto(graph=onnx.GraphProto(node=[{"op_type": "EPContext"}])).SerializeToString(), "compiled code"),
+        (model_holding("initializer", "tokenizer.json")[:-3], "cut short"),
+        (b"\xba\x80\x80\x80\x10" + model_holding("initializer", "../secret")[1:], "malformed"),  # a tag over 32 bits
+        (b"\0\0\0\0ORTM", "not an ONNX file"),
+    ],
+    ids=["engine", "short", "tag", "flatbuffer"],
+)
+def test_a_graph_that_cannot_be_checked_is_refused(copy, content, reason):
+    with pytest.raises(QsampleError, match=reason):
+        with_graph(copy, content).graph()
+
+
+@pytest.mark.parametrize("name", ["qsample.json", "tokenizer.json", "model.onnxruntime.onnx"])
+def test_a_link_out_of_the_folder_is_refused_but_a_link_to_the_folder_is_not(copy, tmp_path, name):
+    (tmp_path / "link").symlink_to(copy)
+    Bundle(tmp_path / "link").graph()
+    (copy / name).symlink_to((copy / name).rename(tmp_path / name))
+    with pytest.raises(QsampleError, match=f"{name} is a link that leads out"):
+        LLM(copy)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from qsample import __version__
-from qsample.cli import bench, dataset, env, export, generate, verify
+from qsample.cli import bench, dataset, env, export, generate, push, serve, verify
 from qsample.errors import QsampleError, needing_the_full_install
 
 
@@ -32,8 +32,10 @@ for command in (
     export.export_sampler,
     export.attach,
     export.compile_,
+    push.push,
     verify.verify,
     generate.generate,
+    serve.serve,
     dataset.dataset,
     bench.bench,
     env.env,

@@ -46,11 +46,24 @@ compiler_options = options.together(
 @click.option("--speculative-tokens", type=int, default=0, help="Let the graph verify up to this many drafts a step.")
 @sampler_options
 @compiler_options
-def export(then_compile: bool, **arguments: Any) -> None:
+@click.option("--push-to-hub", metavar="REPO", help="Then publish the bundle, as `qsample push` does.")
+@click.option("--private", is_flag=True, help="With --push-to-hub: create the repo as private.")
+def export(then_compile: bool, push_to_hub: str | None, private: bool, **arguments: Any) -> None:
     """Export a model and the sampler as one graph."""
+    from qsample.bundle import Bundle
     from qsample.exporter import pipeline
 
-    _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
+    if push_to_hub is None:
+        if private:
+            raise click.UsageError("--private applies only with --push-to-hub")
+        _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
+        return
+
+    from qsample.hub.upload import Repo
+
+    repo = Repo(push_to_hub, private=private)  # say now, not after the export, that it cannot be used
+    folder = _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
+    click.echo(repo.push(Bundle(folder)))
 
 
 @click.command("export-sampler")
@@ -97,7 +110,7 @@ def compile_(model: str, max_slots: int) -> None:
     _compile(locate(model).path, max_slots)
 
 
-def _make(make_bundle: Any, then_compile: bool) -> None:
+def _make(make_bundle: Any, then_compile: bool) -> Path:
     from qsample.backends import plan
 
     if then_compile:
@@ -106,6 +119,7 @@ def _make(make_bundle: Any, then_compile: bool) -> None:
     click.echo(folder)
     if then_compile:
         _compile(folder)
+    return folder
 
 
 def _compile(folder: Path, max_slots: int = 16) -> None:

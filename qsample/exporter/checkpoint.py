@@ -4,11 +4,13 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from qsample.bundle import MANIFEST
 from qsample.errors import QsampleError, first_line, needing_the_full_install
 from qsample.exporter import recipe as recipes
 from qsample.exporter.recipe import Recipe
+from qsample.hub.download import snapshot
 
 LICENSES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "vocab.txt", "README.md", *LICENSES]
@@ -27,7 +29,23 @@ class Checkpoint:
         return _read_json(self.folder / name)
 
 
+class Fetched(NamedTuple):
+    """What a name leads to: a checkpoint, or the small files of a published bundle."""
+
+    name: str
+    revision: str | None
+    folder: Path
+    recipe: Recipe
+
+
 def find(model: str | os.PathLike[str], *, revision: str | None = None, recipe: Recipe | None = None) -> Checkpoint:
+    return identify(fetch(model, revision=revision, recipe=recipe))
+
+
+def fetch(
+    model: str | os.PathLike[str], *, revision: str | None = None, recipe: Recipe | None = None, **access: Any
+) -> Fetched:
+    """`access` is the Hub client's `token` and `local_files_only`."""
     name, recipe = os.fspath(model), recipe or Recipe()
     folder = Path(name).expanduser()
     is_local = name != "" and os.path.isdir(folder)
@@ -35,12 +53,15 @@ def find(model: str | os.PathLike[str], *, revision: str | None = None, recipe: 
         recipe, is_local = recipe.over(recipes.aliases()[name]), False
         name = str(recipes.aliases()[name].hub_id)
     if is_local:
-        folder = folder.resolve()
-        name, revision = str(folder), None
-    else:
-        folder = _download(name, revision or recipe.revision)
-        revision = folder.name
+        return Fetched(str(folder.resolve()), None, folder.resolve(), recipe)
+    folder = _download(name, revision or recipe.revision, access)
+    return Fetched(name, folder.name, folder, recipe)
 
+
+def identify(fetched: Fetched) -> Checkpoint:
+    name, revision, folder, recipe = fetched
+    if (folder / MANIFEST).is_file() and not (folder / "config.json").is_file():
+        raise QsampleError(f"{name} is a bundle already, and this needs a transformers checkpoint")
     if not (folder / "config.json").is_file():
         raise QsampleError(f"{name} is not a transformers checkpoint: it has no config.json")
     if not any(folder.glob("*.safetensors")):
@@ -64,9 +85,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(hub_id: str, revision: str | None) -> Path:
-    with needing_the_full_install(f"{hub_id} is not a bundle, and exporting it"):
-        from huggingface_hub import errors, snapshot_download
+def _download(hub_id: str, revision: str | None, access: dict[str, Any]) -> Path:
+    with needing_the_full_install(f"{hub_id} is not a folder here, and downloading it"):
+        from huggingface_hub import errors
 
     unknown = (
         f"unknown model {hub_id!r}: it is not a folder, a model on the Hugging Face Hub that you can read, "
@@ -77,7 +98,7 @@ def _download(hub_id: str, revision: str | None) -> Path:
     try:
         # consolidated.safetensors is a second copy of the weights in Mistral's own layout.
         skipped = ["*/*", "consolidated*"]
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=_WANTED, ignore_patterns=skipped))
+        return snapshot(hub_id, revision=revision, allow_patterns=_WANTED, ignore_patterns=skipped, **access)
     except Exception as error:
         chain = [error, error.__cause__]
         gated = any(isinstance(link, errors.GatedRepoError) for link in chain)

@@ -1,0 +1,1 @@
+"""The interface of transformers and optimum-nvidia, over `LLM` (see docs/transformers.md)."""

@@ -1,0 +1,44 @@
+"""transformers' own tokenizer, for every name that `from_pretrained` takes."""
+
+import os
+from typing import Any
+
+import transformers
+
+from qsample.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle, is_bundle
+from qsample.compat.loading import ACCESS
+from qsample.errors import QsampleError
+from qsample.exporter.recipe import aliases
+from qsample.exporter.source import loading
+from qsample.hub.download import is_published
+from qsample.runtime.locate import locate_with_source
+
+
+class AutoTokenizer:
+    @staticmethod
+    def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
+        """As transformers', but it also takes an alias or a bundle, and never runs a checkpoint's code."""
+        name, revision = os.fspath(pretrained_model_name_or_path), keywords.pop("revision", None)
+        access = {key: keywords.pop(key) for key in ACCESS if key in keywords}
+        keywords.pop("trust_remote_code", None)
+        if name in aliases() and not os.path.isdir(name):
+            name, revision = str(aliases()[name].hub_id), revision or aliases()[name].revision
+        elif is_bundle(name) or (not os.path.isdir(name) and is_published(name, revision, **access)):
+            return bundle_tokenizer(locate_with_source(name, {"revision": revision}, **access).bundle, **keywords)
+        with loading(f"the tokenizer of {name}"):
+            return transformers.AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=False, **access, **keywords
+            )
+
+
+def bundle_tokenizer(bundle: Bundle, **keywords: Any) -> Any:
+    files = bundle.manifest.files
+    if TOKENIZER not in files:
+        raise QsampleError(f"{bundle.path} came without a tokenizer")
+    special = {
+        name: text for name, text in bundle.manifest.generation.special_tokens.items() if name.endswith("_token")
+    }
+    template = bundle.file(CHAT_TEMPLATE).read_text("utf-8") if CHAT_TEMPLATE in files else None
+    settings = {**special, "chat_template": template, **keywords}
+    with loading(f"the tokenizer of {bundle.path}"):
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(bundle.file(TOKENIZER)), **settings)
