@@ -92,6 +92,20 @@ def checksum(path: Path) -> File:
     return File(path.stat().st_size, digest.hexdigest())
 
 
+def _as_exported(path: Path) -> File | None:
+    """The checksum of a tokenizer in the export's own layout. transformers' `save_pretrained` lays it out anew."""
+    import tokenizers
+
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception:
+        return None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    content = tokenizer.to_str().encode()
+    return File(len(content), xxhash.xxh3_128_hexdigest(content))
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Finish a bundle: record every file that is in `folder` now."""
     paths = (path for path in sorted(folder.iterdir()) if path.name != MANIFEST and path.is_file())
@@ -114,20 +128,21 @@ class Bundle:
         self.path = Path(path).expanduser().absolute()
         self.manifest = self._read_manifest()
         self._verified: set[str] = set()
-        if self.manifest.kind == MTP and self.path.is_symlink():
-            raise self.damaged(f"{self.path.name} is a link to another folder")
 
     def file(self, name: str) -> Path:
         path = self.path / name
         if name not in self._verified:
             if name not in self.manifest.files:
                 raise self.damaged(f"{MANIFEST} does not list {name}")
-            self._check_inside(name)
+            if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe or a device might never end
+                raise self.damaged(f"{name} is not a regular file")
             try:
                 found = checksum(path)
             except OSError as error:
                 raise self.damaged(f"cannot read {name}: {error.strerror}") from error
             expected = self.manifest.files[name]
+            if found != expected and name == TOKENIZER and _as_exported(path) == expected:
+                found = expected
             if found.size != expected.size:
                 raise self.damaged(f"{name} has {found.size} bytes, not {expected.size}")
             if found != expected:
@@ -157,20 +172,9 @@ class Bundle:
     def damaged(self, reason: str) -> QsampleError:
         return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.")
 
-    def _check_inside(self, name: str) -> None:
-        target = Path(os.path.realpath(self.path / name))
-        if target.parent != Path(os.path.realpath(self.path)):
-            raise QsampleError(
-                f"{name} is a link that leads out of the bundle {self.path}. Name a published bundle by its hub id, "
-                "or, if you trust the links, copy the folder with `cp -rL`."
-            )
-        if os.path.exists(target) and not os.path.isfile(target):  # reading a pipe or a device might never end
-            raise self.damaged(f"{name} is not a regular file")
-
     def _read_manifest(self) -> Manifest:
         if not os.path.isfile(self.path / MANIFEST):
             raise QsampleError(f"{self.path} is not a bundle: it has no {MANIFEST}. `qsample export` makes one.")
-        self._check_inside(MANIFEST)
         try:
             content = json.loads((self.path / MANIFEST).read_bytes())
             version = _parse(int, _parse(dict, content, MANIFEST).get("format_version"), "format_version")

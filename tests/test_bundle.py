@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import onnx
@@ -130,10 +131,13 @@ def test_a_graph_that_cannot_be_checked_is_refused(copy, content, reason):
         with_graph(copy, content).graph()
 
 
-@pytest.mark.parametrize("name", ["qsample.json", "tokenizer.json", "model.onnxruntime.onnx"])
-def test_a_link_out_of_the_folder_is_refused_but_a_link_to_the_folder_is_not(copy, tmp_path, name):
-    (tmp_path / "link").symlink_to(copy)
-    Bundle(tmp_path / "link").graph()
-    (copy / name).symlink_to((copy / name).rename(tmp_path / name))
-    with pytest.raises(QsampleError, match=f"{name} is a link that leads out"):
+def test_a_link_may_lead_only_to_the_very_bytes_that_the_manifest_describes(copy, tmp_path):
+    (copy / "tokenizer.json").symlink_to((copy / "tokenizer.json").rename(tmp_path / "elsewhere"))
+    LLM(copy)
+    (tmp_path / "elsewhere").write_text("a secret")
+    with pytest.raises(QsampleError, match=r"tokenizer\.json has 8 bytes"):
+        LLM(copy)
+    (tmp_path / "elsewhere").unlink()
+    os.mkfifo(tmp_path / "elsewhere")
+    with pytest.raises(QsampleError, match="not a regular file"):
         LLM(copy)

@@ -74,9 +74,10 @@ def export_options(model: Model) -> dict[str, object]:
     return options
 
 
-def qsample_model(model: Model, max_context: int = MAX_CONTEXT, **more: int) -> Path:
+def qsample_model(model: Model, max_context: int = MAX_CONTEXT, speculative_tokens: int = 0) -> Path:
     source = gemma_shape() if model.random else model.name
-    return model.bundle or cached_export(source, max_context=max_context, **export_options(model), **more)
+    options = export_options(model) | {"max_context": max_context, "speculative_tokens": speculative_tokens}
+    return model.bundle or cached_export(source, **options)
 
 
 def gemma_shape() -> Path:

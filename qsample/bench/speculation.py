@@ -56,14 +56,14 @@ def cells(bench: Bench) -> Iterator[Cell]:
 
 
 def _cell(bench: Bench, title: str, model: Model, task: str, speculate: str | Path) -> Cell:
-    def entry(speculate: str | Path | None, **options: int) -> Entry:
+    def entry(speculate: str | Path | None, drafts: int = 0) -> Entry:
         seeds = itertools.count()  # the same one for both in a round
         return Entry(
             QSAMPLE._replace(generator=partial(QsampleGenerator, speculate=speculate, prefix_cache=False)),
             Load.even(1, 32, NEW_TOKENS),
-            partial(qsample_model, **options),
+            partial(qsample_model, speculative_tokens=drafts),
             lambda process, _: process.call("reply", *TASKS[task], next(seeds), NEW_TOKENS),
         )
 
-    entries = {OURS: entry(speculate, speculative_tokens=DEFAULT_DRAFTS), "no speculation": entry(None)}
+    entries = {OURS: entry(speculate, DEFAULT_DRAFTS), "no speculation": entry(None)}
     return bench.run(Cell(title, RATE, against_itself=True), model, entries)

@@ -67,9 +67,12 @@ def dataset(
     """
     if total_tokens is None and path is None:
         raise click.UsageError("give --total-tokens, --input or both")
-    needs = [("--column", column, "--input", path), ("--chat", chat, "--input", path)]
-    needs += [("--private", private, "--push-to-hub", repo), ("--workers", workers, "--ray", address)]
-    for flag, value, needed, given in needs:
+    for flag, value, needed, given in (
+        ("--column", column, "--input", path),
+        ("--chat", chat, "--input", path),
+        ("--private", private, "--push-to-hub", repo),
+        ("--workers", workers, "--ray", address),
+    ):
         if value and not given:
             raise click.UsageError(f"{flag} needs {needed}")
     params = SamplingParams(**sampling)

@@ -36,7 +36,9 @@ def _schema(_context: click.Context, _option: click.Parameter, value: str | None
 
 
 model = click.option(
-    "--model", required=True, help="A bundle; or an alias, hub id or checkpoint folder, exported once into your cache."
+    "--model",
+    required=True,
+    help="A bundle's folder or hub id; or an alias or checkpoint, exported once and cached.",
 )
 backend = click.option("--backend", type=click.Choice(NAMES), default="auto", show_default=True, help="What runs it.")
 threads = click.option("--threads", type=int, help="CPU threads.  [default: one a core]")

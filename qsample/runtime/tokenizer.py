@@ -87,9 +87,12 @@ class Tokenizer:
     def _load(self) -> tokenizers.Tokenizer:
         path = self._bundle.file(TOKENIZER)
         try:
-            return tokenizers.Tokenizer.from_file(str(path))
+            core = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:
             raise QsampleError(f"cannot load {path}: {first_line(error)}") from error
+        core.no_padding()  # transformers saves whatever its last call used
+        core.no_truncation()
+        return core
 
 
 def _check_text(text: str) -> str:

@@ -173,9 +173,11 @@ def test_moving_the_model_says_what_it_does_not_do(ours):
         ours.to(torch.float16)
 
 
-def test_a_saved_or_pushed_model_keeps_its_settings_and_tokenizer(ours, plain, tmp_path, monkeypatch):
+def test_a_saved_or_pushed_model_keeps_its_settings_and_tokenizer(ours, plain, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(ours.generation_config, "max_new_tokens", 8)
     ours.save_pretrained(tmp_path / "saved")
+    tokenizer(PROMPTS, padding=True)
+    tokenizer.save_pretrained(tmp_path / "saved")
     with stand_in_hub() as hub:
         ours.push_to_hub("tester/tiny")
         assert json.loads(hub.repos["model", "tester/tiny"]["generation_config.json"])["max_new_tokens"] == 8
