@@ -77,7 +77,8 @@ class Bench:
 
     def run(self, cell: Cell, model: Model, entries: dict[str, Entry]) -> Cell:
         load = entries[OURS].load
-        model = replace(model, batched=entries[OURS].build is None and (load.slots > 1 or max(load.new_tokens) == 1))
+        if entries[OURS].build is None:
+            model = replace(model, batched=load.slots > 1 or max(load.new_tokens) == 1)
         if options := export_options(model):
             cell.notes[OURS] = " ".join(f"{name}={value}" for name, value in options.items())
         vocab = Bundle((entries[OURS].build or QSAMPLE.build)(model)).manifest.num_valid

@@ -47,15 +47,18 @@ def cells(bench: Bench) -> Iterator[Cell]:
     model = bench.models[0][0]
     if not logits.can_read(model) or (model.bundle and not Bundle(model.bundle).manifest.options.speculative_tokens):
         return
-    for task in TASKS:
-        yield _cell(bench, f"lookup, {task}, {model.title}", model, task, "lookup")
+    tunings = [model]
+    if model.bundle is None and model.precision != "float32":
+        tunings.append(replace(model, batched=True))
+    for tuned, task in itertools.product(tunings, TASKS):
+        yield _cell(bench, "lookup", tuned, task, "lookup")
     if model.name == SMOLLM2:
-        larger = replace(model, name=LARGER, checkpoint=LARGER)
         for task in TASKS:
-            yield _cell(bench, f"drafted by {SMOLLM2}, {task}, {larger.title}", larger, task, qsample_model(model))
+            larger = replace(tunings[-1], name=LARGER, checkpoint=LARGER)
+            yield _cell(bench, f"drafted by {SMOLLM2}", larger, task, qsample_model(model))
 
 
-def _cell(bench: Bench, title: str, model: Model, task: str, speculate: str | Path) -> Cell:
+def _cell(bench: Bench, drafter: str, model: Model, task: str, speculate: str | Path) -> Cell:
     def entry(speculate: str | Path | None, drafts: int = 0) -> Entry:
         seeds = itertools.count()  # the same one for both in a round
         return Entry(
@@ -66,4 +69,5 @@ def _cell(bench: Bench, title: str, model: Model, task: str, speculate: str | Pa
         )
 
     entries = {OURS: entry(speculate, DEFAULT_DRAFTS), "no speculation": entry(None)}
+    title = f"{drafter}, {task}, {model.title}{' for throughput' * model.batched}"
     return bench.run(Cell(title, RATE, against_itself=True), model, entries)

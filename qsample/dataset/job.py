@@ -15,6 +15,7 @@ from qsample.errors import QsampleError
 from qsample.runtime.request import Completion
 
 REFRESH, STALL = 0.5, 10.0  # seconds
+MARGIN = 0.9  # of the tokens expected from samples in flight: falling short would leave a last one to run alone
 
 
 class Goal(NamedTuple):
@@ -48,7 +49,7 @@ def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm
     while True:
         while started < goal.rows and (flying := started - finished) < pool.capacity:
             # A sample that will probably lie past the total waits, and so does any while a low id holds up many.
-            expected = tokens + flying * (tokens / finished if finished else longest)
+            expected = tokens + MARGIN * flying * (tokens / finished if finished else longest)
             if flying and (expected >= goal.tokens or early_tokens > 2 * pool.capacity * longest):
                 break
             pool.submit(*plan.sample(started)).add_done_callback(lambda done, i=started: arrivals.put((i, done)))  # type: ignore[misc]

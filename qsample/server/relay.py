@@ -12,8 +12,8 @@ from qsample.runtime.worker import Job, Worker
 from qsample.server.errors import ApiError
 from qsample.server.metrics import Metrics
 
-# Each wake of the event loop takes the interpreter from the worker, so text in mid-stream gathers for this long.
-GATHER_SECONDS = 0.02
+# Each chunk takes a core and the interpreter from the worker, so text in mid-stream gathers: longer for more streams.
+GATHER_SECONDS, GATHER_EACH, GATHER_MOST = 0.015, 0.008, 0.15
 MAX_TAKEN = 64  # pieces at a time, so that a reader who has fallen behind does not have the loop to itself
 
 
@@ -94,7 +94,8 @@ class Relay:
 
     def _stepped(self) -> None:
         if self._touched and (now := time.monotonic()) >= self._due:
-            tickets, self._touched, self._due = self._touched, set(), now + GATHER_SECONDS
+            tickets, self._touched = self._touched, set()
+            self._due = now + min(GATHER_SECONDS + GATHER_EACH * len(tickets), GATHER_MOST)
             with suppress(RuntimeError):  # the loop has closed
                 next(iter(tickets)).loop.call_soon_threadsafe(_wake, tickets)
 
