@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from qsample.runtime.logits_sampler import LogitsSampler
     from qsample.runtime.request import Completion
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LLM", "Completion", "LogitsSampler", "QsampleError", "SamplingParams", "export", "export_sampler"]
 
 # ONNX Runtime's Linux wheels report usage unless this is set before they load.

@@ -17,6 +17,7 @@ from qsample.runtime.runner import DEFAULT_DRAFTS
 
 LARGER = "smollm2-360m"
 NEW_TOKENS = 128
+LOOKUP_ROUNDS = 3  # times the usual number: these rounds are short, and on free text the difference is small
 CODE = '''def summarise(orders):
     """Add up each customer's orders, and note the largest."""
     totals = {}
@@ -51,7 +52,7 @@ def cells(bench: Bench) -> Iterator[Cell]:
     if model.bundle is None and model.precision != "float32":
         tunings.append(replace(model, batched=True))
     for tuned, task in itertools.product(tunings, TASKS):
-        yield _cell(bench, "lookup", tuned, task, "lookup")
+        yield _cell(replace(bench, rounds=LOOKUP_ROUNDS * bench.rounds), "lookup", tuned, task, "lookup")
     if model.name == SMOLLM2:
         for task in TASKS:
             larger = replace(tunings[-1], name=LARGER, checkpoint=LARGER)

@@ -15,7 +15,7 @@ from qsample.errors import QsampleError
 from qsample.runtime.request import Completion
 
 REFRESH, STALL = 0.5, 10.0  # seconds
-MARGIN = 0.9  # of the tokens expected from samples in flight: falling short would leave a last one to run alone
+MARGIN = 0.95  # of the tokens expected from samples in flight: falling short would leave a last one to run alone
 
 
 class Goal(NamedTuple):

@@ -52,7 +52,7 @@ def make_plan(bundle: Bundle, params: SamplingParams, prompts: Sequence[Prompt],
         raise QsampleError("this model has no BOS token to start from: give it prompts with --input")
     make_requests([0], params, manifest)  # refuses what the bundle cannot do, before any folder is made
 
-    tokenizer = Tokenizer(bundle) if TOKENIZER in manifest.files else None
+    tokenizer = Tokenizer(bundle) if prompts and TOKENIZER in manifest.files else None
     encoded, digest = [], xxhash.xxh3_128()
     for where, value in prompts:
         try:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from qsample.dataset.folder import DATA
@@ -91,9 +90,9 @@ class Shards:
             )
         try:
             with pq.ParquetFile(path) as file:
-                counts = file.read(["tokens"])["tokens"]
+                counts = file.read(["tokens"])["tokens"].to_pylist()
         except (OSError, KeyError, pa.ArrowException) as error:
             raise QsampleError(
                 f"{path} is damaged ({first_line(error)}). Restore it, or remove it and later shards."
             ) from error
-        self.rows, self.tokens = self.rows + len(counts), self.tokens + (pc.sum(counts).as_py() or 0)
+        self.rows, self.tokens = self.rows + len(counts), self.tokens + sum(counts)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import warnings
 from collections import deque
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 from huggingface_hub.utils.sha import git_hash
 
@@ -18,6 +20,7 @@ from qsample.staging import staged_file
 
 RECORD = ".uploaded"
 FIRST_WAIT, LONGEST_WAIT = 2.0, 600.0  # seconds after a failure, doubling
+BARE_CARD = 100  # bytes: the Hub's own form starts a repo with a card that states a licence and no more
 LAST_TRIES = 3  # in a row, once sampling has ended
 
 
@@ -76,7 +79,7 @@ class Uploads:
                 warnings.warn(f"an upload failed, and will be tried again: {self._problem}", stacklevel=1)
                 if self._ending.wait(wait):
                     tries -= 1
-                    threading.Event().wait(FIRST_WAIT if tries else 0)
+                    time.sleep(FIRST_WAIT if tries else 0)
                 wait = min(2 * wait, LONGEST_WAIT)
 
     def _upload(self, name: str) -> None:
@@ -95,7 +98,14 @@ class Uploads:
 
     def _check_remote(self) -> None:
         """Never write over, or in among, another dataset."""
-        found = {item.path: item for item in self._api.list_repo_tree(self._repo, repo_type="dataset")}
-        ours = git_hash((self._folder / SETTINGS).read_bytes())
-        if (SETTINGS in found or DATA in found) and getattr(found.get(SETTINGS), "blob_id", None) != ours:
+        if self._private and not self._api.dataset_info(self._repo).private:
+            raise QsampleError(f"{self._repo} exists and is public")
+        tree = self._api.list_repo_tree(self._repo, repo_type="dataset", recursive=True)
+        found = {item.path: item for item in tree if isinstance(item, RepoFile) and item.path != ".gitattributes"}
+        if SETTINGS in found:
+            same = found[SETTINGS].blob_id == git_hash((self._folder / SETTINGS).read_bytes())
+            ours = same and all((self._folder / name).exists() for name in found if name.startswith(f"{DATA}/"))
+        else:
+            ours = all(name == CARD and item.size < BARE_CARD for name, item in found.items())
+        if not ours:
             raise QsampleError(f"{self._repo} holds another dataset")

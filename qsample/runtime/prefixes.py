@@ -32,16 +32,29 @@ class Prefixes:
 
     def best(self, request: Request, near: int) -> Match:
         """The slot that holds most of the prompt, `near` if it can be. The last token is always left to be fed."""
-        matches = (Match(slot, min(shared, holder.fed)) for slot, holder, shared in self._alike(request))
-        found = max(matches, key=lambda match: (match.length, match.slot == near), default=Match(near, 0))
-        return found if found.length >= MIN_REUSED else Match(near, 0)
+        found, tokens, limit = Match(near, 0), request.tokens, request.prompt_length - 1
+        if not self.enabled or limit < MIN_REUSED:
+            return found
+        for slot in (near, *range(len(self.holders))):
+            if (holder := self.holders[slot]) is None or holder is request:
+                continue
+            # One token rules out most slots, even when every prompt begins alike.
+            at, most = max(found.length, MIN_REUSED - 1), min(holder.fed, len(holder.tokens), limit)
+            if (
+                at < most
+                and holder.tokens[at] == tokens[at]
+                and (length := common_length(holder.tokens, tokens, most)) > at
+            ):
+                found = Match(slot, length)
+        return found
 
     def leader(self, request: Request) -> Request | None:
         """A running request that is about to compute much more of this prompt than `request` has."""
-        for _, holder, shared in self._alike(request):
-            if holder.in_prompt and holder.leader is None and shared >= request.fed + MIN_REUSED:
-                return holder
-        return None
+        if not self.enabled or (length := request.fed + MIN_REUSED) >= request.prompt_length:
+            return None
+        head = request.tokens[:length]
+        others = (each for each in self.holders if each and each.in_prompt and each is not request and not each.leader)
+        return next((each for each in others if each.tokens[:length] == head), None)
 
     def shelter(self, slot: int, successor: Request, free: range) -> int | None:
         """One of the `free` slots for what `slot` holds before `successor` takes it, if that is worth keeping."""
@@ -56,14 +69,3 @@ class Prefixes:
     def _age(self, slot: int) -> int:
         holder = self.holders[slot]
         return -1 if holder is None else holder.arrival
-
-    def _alike(self, request: Request) -> list[tuple[int, Request, int]]:
-        """Each slot whose tokens begin as the prompt does, its holder, and how many they share."""
-        if request.prompt_length <= MIN_REUSED or not self.enabled:
-            return []
-        head, limit = request.tokens[:MIN_REUSED], request.prompt_length - 1
-        return [
-            (slot, holder, common_length(holder.tokens, request.tokens, limit))
-            for slot, holder in enumerate(self.holders)
-            if holder is not None and holder is not request and holder.tokens[:MIN_REUSED] == head
-        ]

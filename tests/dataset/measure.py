@@ -46,10 +46,11 @@ def main(what, bundle, total, slots):
         for each in (total, 10 * total):
             print(f"{each} tokens: {command(bundle, each, slots, shard)[1]:.0f} MiB")
         return
-    ratios = []
-    for _ in range(ROUNDS):
+    ratios, rows = [], None
+    for turn in range(ROUNDS):
+        bare = run("-c", BARE, bundle, slots, rows, MAX_TOKENS) if turn % 2 else None  # they take turns to go first
         seconds, _, rows = command(bundle, total, slots, shard)
-        ratios.append(run("-c", BARE, bundle, slots, rows, MAX_TOKENS)[0] / seconds)
+        ratios.append((bare or run("-c", BARE, bundle, slots, rows, MAX_TOKENS))[0] / seconds)
     print(f"{median(ratios):.2f} of the bare engine's throughput ({min(ratios):.2f} to {max(ratios):.2f})")
 
 

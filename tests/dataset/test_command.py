@@ -215,7 +215,9 @@ def test_failed_uploads_are_retried_and_never_stop_the_work(run, undisturbed, tm
         run(tmp_path / "a", *push, total=5000)
         assert sorted(added for *_, (added,) in hub.commits) == sorted(stored)
         assert "holds another dataset" in run(tmp_path / "b", *push, "--seed", 1, total=10, status=1).output
+        assert "is public" in run(tmp_path / "a", *push, "--private", total=5100, status=1).output
         assert hub.repos[key].items() > stored.items()
+        assert len(hub.commits) == len(stored)
 
 
 def test_a_folder_of_format_1_is_extended(tmp_path):
