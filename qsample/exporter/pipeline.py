@@ -57,6 +57,8 @@ def export(
     check_choice("tune", tune, ("latency", "throughput"))
     if (coarse_head or tune != "latency") and quantize not in ("int8", "int4"):
         raise ParameterError(f"{'coarse_head' if coarse_head else 'tune'} applies only with --quantize int8 or int4")
+    if tune != "latency" and (batch_size or prefill_length):
+        raise ParameterError("tune changes only the graph for ONNX Runtime, which a bundle with a static axis lacks")
     if max_context is not None:
         check_int("max_context", max_context, 2, MAX_POSITION // 2)
     calibration, text = _calibration(calibration, quantize, coarse_head)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
@@ -14,6 +15,8 @@ from safetensors.torch import load_file, save_file
 from qsample import LLM, QsampleError, export
 from qsample.backends import Setup
 from qsample.bundle import Bundle
+from qsample.exporter.passes import coarse_head
+from qsample.exporter.passes.editing import Builder
 from qsample.exporter.quantize import rounding
 from qsample.runtime.batch import Batch
 from qsample.verify.checks import verify
@@ -153,3 +156,28 @@ def test_a_coarse_head_has_the_precise_heads_best_logits(bundle):
     table = table["model.embed_tokens.weight"].numpy()
     errors = np.abs(table @ np.linalg.lstsq(table, logits)[0] - logits)[np.argsort(-logits)]
     assert errors[:24].mean() < 0.6 * errors[40:].mean()
+
+
+@pytest.mark.parametrize("vocab", [20, 5000, 8192])
+def test_the_candidates_for_rescoring_are_the_best_scores(vocab):
+    scores = np.random.default_rng(0).standard_normal((3, vocab), np.float32)
+    scores[0, :15] += 9  # many in one group
+    rows = ir.val("rows", ir.DataType.FLOAT, ir.Shape(["B", vocab]))
+    graph = ir.Graph([rows], [], nodes=[], opset_imports={"": 24}, name="candidates")
+    graph.outputs.append(coarse_head._candidates(Builder(graph), rows, vocab))
+    session = ort.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
+    np.testing.assert_array_equal(session.run(None, {"rows": scores})[0], np.argsort(-scores)[:, :32])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"coarse_head": True}, "coarse_head applies only with --quantize"),
+        ({"tune": "throughput", "quantize": "fp8"}, "tune applies only with --quantize"),
+        ({"tune": "throughput", "quantize": "int8", "batch_size": 2}, "static axis"),
+        ({"tune": "fast"}, "tune must be one of"),
+    ],
+)
+def test_an_option_for_speed_that_would_do_nothing_is_refused(tmp_path, options, message):
+    with pytest.raises(QsampleError, match=message):
+        export("smollm2", tmp_path / "out", **options)

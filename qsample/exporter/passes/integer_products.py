@@ -1,9 +1,9 @@
 """8-bit projections as plain integer products, for ONNX Runtime: `--tune throughput`.
 
 `MatMulNBits` applies a scale to every block of a row, which makes it slower than float32 from a few tokens on. With one
-scale for each row of weights and one for each token, a product is an integer GEMM: twice as fast on AVX2, and exact, so
-that no token depends on its batch. Rotating both sides first makes up for the coarser scales, but
-takes eight nodes for one, which a step of a single token does not win back.
+scale for each row of weights and one for each token, a product is an integer GEMM, which is twice as fast on AVX2.
+Rotating both sides first makes up for the coarser scales. That takes eight nodes for one, which a step of a single
+token does not win back.
 """
 
 from functools import cache
