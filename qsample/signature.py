@@ -60,6 +60,10 @@ class Signature:
     def graph_outputs(self) -> tuple[Port, ...]:
         return self.outputs + tuple(Port(str(port.output), port.dtype, port.shape) for port in self.state)
 
+    @property
+    def has_hidden_states(self) -> bool:
+        return any(port.name == "hidden_states" for port in self.outputs)
+
     def in_float32(self) -> "Signature":
         """This signature with float32 caches, as a CPU runs a half-precision bundle."""
         return replace(self, state=tuple(replace(p, dtype="float32") if "float" in p.dtype else p for p in self.state))

@@ -7,13 +7,13 @@ from transformers import GenerationConfig
 
 from qsample.bundle import TOKENIZER, Bundle
 from qsample.compat.settings import FIELDS
+from qsample.exporter.assets import THEIR_NAMES
 from qsample.exporter.checkpoint import Checkpoint
 from qsample.exporter.source import loading
 from qsample.runtime.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
-_THEIR_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 
 
 def generation_config(bundle: Bundle, checkpoint: Checkpoint | None) -> Any:
@@ -31,7 +31,7 @@ def generation_config(bundle: Bundle, checkpoint: Checkpoint | None) -> Any:
 
 def _from_manifest(bundle: Bundle) -> dict[str, Any]:
     generation = bundle.manifest.generation
-    values: dict[str, Any] = {_THEIR_NAMES.get(name, name): value for name, value in generation.defaults.items()}
+    values: dict[str, Any] = {THEIR_NAMES.get(name, name): value for name, value in generation.defaults.items()}
     filters: dict[str, Any] = {name: values.pop(name) for name in _FILTERS if name in values}
     if filters.get("temperature") == 0:
         values["do_sample"] = False

@@ -94,9 +94,8 @@ class RayPool:
             else:
                 result.set_exception(QsampleError(f"a Ray worker failed: {first_line(getattr(error, 'cause', error))}"))
 
-        if result in self._open:
-            actor.load += 1
-            actor.handle.draw.remote(*self._open[result]).future().add_done_callback(arrive)
+        actor.load += 1
+        actor.handle.draw.remote(*self._open[result]).future().add_done_callback(arrive)
 
 
 def _connect(address: str) -> Any:

@@ -16,7 +16,7 @@ from qsample.exporter.source import loading
 from qsample.params import SamplingParams
 
 _TOKENIZER_FILES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-_THEIR_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+THEIR_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _UNSUPPORTED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": []}
 
 
@@ -43,7 +43,7 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generation:
     stated = checkpoint.read_json("generation_config.json")
-    defaults: dict[str, Any] = {name: stated.get(_THEIR_NAMES.get(name, name)) for name in DEFAULT_NAMES}
+    defaults: dict[str, Any] = {name: stated.get(THEIR_NAMES.get(name, name)) for name in DEFAULT_NAMES}
     defaults = {name: value for name, value in defaults.items() if value is not None}
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0

@@ -114,8 +114,9 @@ def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
     """The module that a bundle was exported from."""
     model = load_model(find_source(manifest), manifest.options.dtype)
     model = load_mtp(model) if manifest.kind == MTP else model
-    hidden = any(port.name == "hidden_states" for port in manifest.signature.outputs)
-    return SamplingLM(model, sampler, max_context=manifest.max_context, hidden_states=hidden)
+    return SamplingLM(
+        model, sampler, max_context=manifest.max_context, hidden_states=manifest.signature.has_hidden_states
+    )
 
 
 def find_source(manifest: Manifest) -> Checkpoint:

@@ -20,8 +20,7 @@ def shared_names(bundle: Bundle) -> list[str]:
 
 
 def has_head(bundle: Bundle) -> bool:
-    outputs = bundle.manifest.signature.outputs
-    return bundle.manifest.kind != MTP and any(port.name == "hidden_states" for port in outputs)
+    return bundle.manifest.kind != MTP and bundle.manifest.signature.has_hidden_states
 
 
 def hub_id(source: Source | None) -> str | None:

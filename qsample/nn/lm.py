@@ -134,7 +134,7 @@ class SamplingLM(nn.Module):
             inputs["input_ids"], inputs["start_position"], sampled_positions(inputs), caches, **extra
         )
         outputs = {str(port.output): cache for port, cache in zip(self.cache_ports, step.caches, strict=True)}
-        if self.signature.outputs[-1].name == "hidden_states":
+        if self.signature.has_hidden_states:
             outputs["hidden_states"] = step.hidden[0].float()
         return {"logits": logits} | outputs
 

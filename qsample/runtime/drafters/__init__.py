@@ -33,7 +33,7 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
     if speculate == "lookup":
         return LookupDrafter()
     if speculate == MTP:
-        if not any(port.name == "hidden_states" for port in target.manifest.signature.outputs):
+        if not target.manifest.signature.has_hidden_states:
             raise ParameterError("speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head")
         return MtpDrafter(backend, Bundle(target.path / MTP).of_kind(MTP), setup)
     draft = locate(speculate).of_kind("model")
