@@ -17,9 +17,19 @@ if TYPE_CHECKING:
     from qsample.runtime.llm import LLM
     from qsample.runtime.logits_sampler import LogitsSampler
     from qsample.runtime.request import Completion
+    from qsample.runtime.transcriber import Transcriber
 
-__version__ = "0.2.0"
-__all__ = ["LLM", "Completion", "LogitsSampler", "QsampleError", "SamplingParams", "export", "export_sampler"]
+__version__ = "0.3.0"
+__all__ = [
+    "LLM",
+    "Completion",
+    "LogitsSampler",
+    "QsampleError",
+    "SamplingParams",
+    "Transcriber",
+    "export",
+    "export_sampler",
+]
 
 # ONNX Runtime's Linux wheels report usage unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -28,6 +38,7 @@ _LAZY = {
     "LLM": "qsample.runtime.llm",
     "Completion": "qsample.runtime.request",
     "LogitsSampler": "qsample.runtime.logits_sampler",
+    "Transcriber": "qsample.runtime.transcriber",
     "export": "qsample.exporter.pipeline",
     "export_sampler": "qsample.exporter.pipeline",
     # These load torch, so they stay out of __all__, where `import *` would ask for them.

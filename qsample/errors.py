@@ -2,10 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class QsampleError(Exception):
-    """Something the user can act on. The command line prints it without a traceback."""
+    """Something the user can act on. The command line prints it without a traceback.
+
+    `field` is the argument or parameter at fault, and `code` the kind of fault. They are for programs, which must
+    never read the message.
+    """
+
+    def __init__(self, message: str = "", *, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field, self.code = field, code
+
+    def at(self, where: str) -> Self:
+        """The same error, with the place where it was found before its message."""
+        return type(self)(f"{where}: {self}", field=self.field, code=self.code)
 
 
 class ParameterError(QsampleError, ValueError):

@@ -3,26 +3,32 @@
 Axes in comments: B slots, S tokens fed, T positions sampled, V vocabulary, K shortlist, C cache length.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntEnum, StrEnum
+from itertools import count
+from typing import Any, NamedTuple
+
+from qsample.limits import TOP_LOGPROBS
+from qsample.params import BIAS_AXIS, PORTS, STOP_AXIS
 
 BATCH = "batch_size"
 SEQUENCE = "sequence_length"
 POSITIONS = "sampled_positions"
-BIASES = "num_biases"
-STOPS = "num_stop_tokens"
+BIASES = BIAS_AXIS
+STOPS = STOP_AXIS
 MASKS = "num_masks"
 
-HISTORY = ("repetition_state", "presence_state", "frequency_state")  # the first of the retained state
+STEP_STATUS = "step_status"  # the input by which a dense graph learns which rows are PENDING
+TARGET_IDS = "target_ids"  # the input of a scoring graph that is not one of the step's tensors
+FEATURES, NO_SPEECH = "features", "no_speech_prob"  # a speech model's: the encoder's input, and an output of a step
+STAGE_INPUT, STAGE_OUTPUT = "stage_input", "stage_output"  # the hidden state between two stages of a split model
+COLLECTIVE = "DistCollective"  # the operator by which a stage's shards exchange a tensor
 
-TOP_LOGPROBS = 20
 MAX_CHUNK = 256  # most tokens a row may bring to one step
-MAX_LIST = 1024  # most entries in logit_bias, and in stop_token_ids
 MAX_DRAFTS = 32
 MAX_TOP_K = 3839  # TensorRT's TopK stops at 3840
-MAX_VOCAB = 1 << 22
-MAX_POSITION = 1 << 24  # integers above this are inexact on OpenVINO
 
 
 class Status(IntEnum):
@@ -31,6 +37,16 @@ class Status(IntEnum):
     INVALID_LOGITS = 2  # NaN or +inf
     ALL_MASKED = 3
     TRUNCATED = 4  # without control flow only: a token was drawn, but from the top max_top_k alone
+    PENDING = 5  # from a step that has a dense graph beside it: that graph has this row's outputs
+
+
+class Role(StrEnum):
+    """What a tensor of retained state holds."""
+
+    HISTORY = "history"  # which tokens the penalties have seen
+    CACHE = "cache"  # a layer's keys or values: an entry for each position
+    RECURRENT = "recurrent"  # a summary of every position so far
+    FIXED = "fixed"  # written when a request starts, and only read after that
 
 
 @dataclass(frozen=True)
@@ -42,8 +58,52 @@ class Port:
     shape: tuple[int | str, ...]
     doc: str = ""
     neutral: float | None = None
-    output: str | None = None  # retained state: the output that becomes this input at the next step
+    output: str | None = None  # retained state: the output that becomes this input, unless it is only read
     alias: str | None = None  # "required" or "cpu": where that pair shares one buffer
+    role: str | None = None  # retained state: a Role
+    time_axis: int | None = None  # of a cache: the axis that counts positions
+    window: int | None = None  # of a cache: how many of the latest positions are read, if not all
+    time_step: int = 1  # of a cache: the positions at each index of its time axis
+    ring: int | None = None  # of a cache whose time axis wraps round: how many positions a slot can go back
+
+
+class Cache(NamedTuple):
+    """One layer's keys, and its values."""
+
+    heads: int
+    length: int
+    size: int  # of a head
+    window: int | None = None
+
+    @property
+    def tensors(self) -> int:
+        return 2
+
+
+class Recurrent(NamedTuple):
+    """What one layer has made of all the positions so far."""
+
+    name: str
+    shape: tuple[int, ...]  # of a slot's
+
+    @property
+    def tensors(self) -> int:
+        return 1
+
+
+class Heard(NamedTuple):
+    """One layer's keys of a window of audio, and its values."""
+
+    heads: int
+    length: int
+    size: int
+
+    @property
+    def tensors(self) -> int:
+        return 2
+
+
+LayerState = Cache | Recurrent | Heard
 
 
 @dataclass(frozen=True)
@@ -51,6 +111,7 @@ class Signature:
     inputs: tuple[Port, ...]
     state: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    handover: tuple[Port, ...] = ()  # outputs that stay on the device, for the dense graph to read
 
     @property
     def graph_inputs(self) -> tuple[Port, ...]:
@@ -58,31 +119,64 @@ class Signature:
 
     @property
     def graph_outputs(self) -> tuple[Port, ...]:
-        return self.outputs + tuple(Port(str(port.output), port.dtype, port.shape) for port in self.state)
+        written = tuple(Port(port.output, port.dtype, port.shape) for port in self.state if port.output)
+        return self.outputs + self.handover + written
 
     @property
     def has_hidden_states(self) -> bool:
         return any(port.name == "hidden_states" for port in self.outputs)
 
-    def in_float32(self) -> "Signature":
-        """This signature with float32 caches, as a CPU runs a half-precision bundle."""
-        return replace(self, state=tuple(replace(p, dtype="float32") if "float" in p.dtype else p for p in self.state))
+    @property
+    def is_recurrent(self) -> bool:
+        return any(port.role == Role.RECURRENT for port in self.state)
 
-    def fixed(self, sizes: dict[str, int]) -> "Signature":
+    def in_float32(self) -> "Signature":
+        """This signature as a CPU runs a half-precision bundle."""
+        inputs = (replace(port, dtype="float32") if "float" in port.dtype else port for port in self.inputs)
+        state = (replace(port, dtype="float32") if "float" in port.dtype else port for port in self.state)
+        return replace(self, inputs=tuple(inputs), state=tuple(state))
+
+    def with_caches(self, **changes: Any) -> "Signature":
+        state = (replace(port, **changes) if port.role == Role.CACHE else port for port in self.state)
+        return replace(self, state=tuple(state))
+
+    def fixed(self, sizes: Mapping[str, int]) -> "Signature":
         """This signature with some dynamic axes given a size."""
 
         def fix(ports: tuple[Port, ...]) -> tuple[Port, ...]:
             return tuple(replace(p, shape=tuple(sizes.get(str(axis), axis) for axis in p.shape)) for p in ports)
 
-        return Signature(fix(self.inputs), fix(self.state), fix(self.outputs))
+        return Signature(fix(self.inputs), fix(self.state), fix(self.outputs), fix(self.handover))
 
 
 def _per_slot(name: str, dtype: str, neutral: float, doc: str) -> Port:
     return Port(name, dtype, (BATCH, 1), doc, neutral)
 
 
-def _retained(name: str, dtype: str, shape: tuple[int, ...], alias: str, doc: str) -> Port:
-    return Port(name, dtype, (BATCH, *shape), doc, 0, f"{name}_out", alias)
+def _parameter_ports() -> list[Port]:
+    """The seed, then those of one value a slot, then the lists."""
+    ordered = sorted(PORTS.values(), key=lambda port: (isinstance(port.width, str), port.name != "seed"))
+    return [Port(port.name, port.dtype, (BATCH, port.width), port.doc, port.neutral) for port in ordered]
+
+
+def _history(name: str, dtype: str, vocab: int, doc: str) -> Port:
+    return Port(name, dtype, (BATCH, vocab), doc, 0, f"{name}_out", "cpu", Role.HISTORY)
+
+
+def _cache(kind: str, layer: int, dtype: str, cache: Cache) -> Port:
+    name, doc = f"{kind}_cache_{layer}", f"A layer's {kind}s: heads, length, head size."
+    shape = (BATCH, cache.heads, cache.length, cache.size)
+    return Port(name, dtype, shape, doc, 0, f"{name}_out", "required", Role.CACHE, time_axis=2, window=cache.window)
+
+
+def _recurrent(number: int, state: Recurrent) -> Port:
+    name, doc = f"{state.name}_{number}", "What a layer keeps of all the row's tokens so far."
+    return Port(name, "float32", (BATCH, *state.shape), doc, 0, f"{name}_out", "cpu", Role.RECURRENT)
+
+
+def _heard(kind: str, layer: int, dtype: str, heard: Heard) -> Port:
+    doc = f"A layer's {kind}s of the audio, from the encoder graph."
+    return Port(f"encoder_{kind}_{layer}", dtype, (BATCH, *heard), doc, 0, role=Role.FIXED)
 
 
 def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = False) -> Signature:
@@ -95,26 +189,14 @@ def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = Fa
         _per_slot("num_tokens", "int32", 0, "How many of `input_ids` are real. 0 makes the row idle."),
         _per_slot("prompt_length", "int32", 0, "Tokens before this position are prompt, the rest are output."),
         _per_slot("reset", "bool", 0, "Forget the slot's penalty state first. Set on a request's first step."),
-        Port("seed", "int32", (BATCH, 8), "The 64-bit seed as eight bytes (0 to 255), lowest first.", 0),
-        _per_slot("temperature", "float32", 1, "0 is greedy."),
-        _per_slot("top_k", "int32", 0, "0, -1 or at least the vocabulary size is off. 1 is greedy."),
-        _per_slot("top_p", "float32", 1, "0 is greedy."),
-        _per_slot("min_p", "float32", 0, "Relative to the most likely token."),
-        _per_slot("repetition_penalty", "float32", 1, "Applies to prompt and output tokens."),
-        _per_slot("presence_penalty", "float32", 0, "Applies to output tokens, once."),
-        _per_slot("frequency_penalty", "float32", 0, "Applies to output tokens, for each occurrence."),
-        _per_slot("min_tokens", "int32", 0, "`stop_token_ids` are forbidden until the output is this long."),
-        _per_slot("logprobs", "bool", 0, "Compute the three log-probability outputs for this row."),
-        Port("stop_token_ids", "int32", (BATCH, STOPS), "Ids that end the request, padded with -1.", -1),
-        Port("logit_bias_ids", "int32", (BATCH, BIASES), "Ids to bias, padded with -1.", -1),
-        Port("logit_bias_values", "float32", (BATCH, BIASES), "What to add to each. -inf forbids the token.", 0),
+        *_parameter_ports(),
         Port("token_masks", "bool", (MASKS, vocab), "A table of masks, true where a token is allowed.", 1),
         Port("mask_index", "int32", sampled, "The row of `token_masks` for each position, or -1 for none.", -1),
     ]
     state = (
-        _retained("repetition_state", "bool", (vocab,), "cpu", "True for ids in the prompt or the output."),
-        _retained("presence_state", "bool", (vocab,), "cpu", "True for ids in the output."),
-        _retained("frequency_state", "int32", (vocab,), "cpu", "How often each id is in the output."),
+        _history("repetition_state", "bool", vocab, "True for ids in the prompt or the output."),
+        _history("presence_state", "bool", vocab, "True for ids in the output."),
+        _history("frequency_state", "int32", vocab, "How often each id is in the output."),
     )
     outputs = [
         Port("tokens", "int32", sampled, "The sampled id, or -1 where there is none."),
@@ -131,6 +213,20 @@ def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = Fa
     return Signature(tuple(inputs), state, tuple(outputs))
 
 
+def scorer_signature(vocab: int) -> Signature:
+    each, best = (BATCH, SEQUENCE), (BATCH, SEQUENCE, TOP_LOGPROBS)
+    inputs = (
+        Port("logits", "float32", (*each, vocab), "The model's output after each of `input_ids`.", 0),
+        Port(TARGET_IDS, "int32", each, "The token that follows each of the step's `input_ids`.", 0),
+    )
+    outputs = (
+        Port("target_logprobs", "float32", each, "Its log-probability."),
+        Port("scored_ids", "int32", best, "The likeliest ids in its place, best first."),
+        Port("scored_logprobs", "float32", best, "Their log-probabilities."),
+    )
+    return Signature(inputs, (), outputs)
+
+
 def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signature:
     """For a model that has a multi-token-prediction head, and (`as_input`) for that head."""
     shape = (BATCH, SEQUENCE, width)
@@ -139,12 +235,42 @@ def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signa
     return Signature((*model.inputs, *[given] * as_input), model.state, (*model.outputs, made))
 
 
-def model_signature(sampler: Signature, caches: Sequence[tuple[int, int, int]], dtype: str) -> Signature:
-    """A model followed by `sampler`. `caches` gives each layer's (heads, length, head size)."""
-    cache_ports = tuple(
-        _retained(f"{kind}_cache_{layer}", dtype, shape, "required", f"A layer's {kind}s: heads, length, head size.")
-        for layer, shape in enumerate(caches)
-        for kind in ("key", "value")
+def stage_signature(model: Signature, kept: Container[str], width: int) -> Signature:
+    """A stage's part of `model`. `kept` names the inputs and outputs that its graph has."""
+    shape = (BATCH, SEQUENCE, width)
+    inputs = (*model.inputs, Port(STAGE_INPUT, "float32", shape, "The `stage_output` of the stage before.", 0))
+    outputs = (*model.outputs, Port(STAGE_OUTPUT, "float32", shape, "The hidden state after the stage's layers."))
+    return Signature(*(tuple(port for port in ports if port.name in kept) for ports in (inputs, model.state, outputs)))
+
+
+def with_speech_rules(model: Signature) -> Signature:
+    inputs = (
+        _per_slot("task", "int32", -1, "The task's token. -1 switches all the rules off."),
+        _per_slot("language", "int32", -1, "The language's token, or -1 to detect it."),
+        _per_slot("timestamps", "bool", 0, "Whether the output has timestamps."),
     )
+    state = _recurrent(0, Recurrent("timestamp_state", (2,)))
+    output = Port(NO_SPEECH, "float32", (BATCH, 1), "In the step that ends a prompt: the chance that nothing is said.")
+    return Signature((*model.inputs, *inputs), (*model.state, state), (*model.outputs, output))
+
+
+def encoder_signature(step: Signature, features: tuple[int, int]) -> Signature:
+    """For one slot of this step."""
+    given = Port(FEATURES, "float32", (1, *features), "A window's log-mel spectrogram.", 0)
+    fixed = (port for port in step.state if port.role == Role.FIXED)
+    return Signature((given,), (), tuple(Port(port.name, port.dtype, (1, *port.shape[1:])) for port in fixed))
+
+
+def model_signature(sampler: Signature, states: Sequence[LayerState], dtype: str) -> Signature:
+    """A model with these layers, followed by `sampler`. Each kind of state is numbered from 0."""
+    ports: list[Port] = []
+    numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
+    for state in states:
+        if isinstance(state, Cache):
+            ports += [_cache(kind, next(numbers[kind]), dtype, state) for kind in ("key", "value")]
+        elif isinstance(state, Heard):
+            ports += [_heard(kind, next(numbers[f"encoder {kind}"]), dtype, state) for kind in ("key", "value")]
+        else:
+            ports.append(_recurrent(next(numbers[state.name]), state))
     inputs = tuple(port for port in sampler.inputs if port.name != "logits")
-    return Signature(inputs, sampler.state + cache_ports, sampler.outputs)
+    return Signature(inputs, (*sampler.state, *ports), sampler.outputs)

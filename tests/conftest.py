@@ -1,9 +1,14 @@
+import functools
+import gc
 import itertools
 import os
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from hypothesis import HealthCheck, settings
 
 import qsample
@@ -13,21 +18,51 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def shared_folder(config):
+    """For the whole run, which the workers share. Runs of one commit can share `QSAMPLE_TEST_SHARED`."""
+    return Path(os.environ.get("QSAMPLE_TEST_SHARED") or Path(config.option.basetemp).parent)
+
+
 def pytest_configure(config):
     """Give each xdist worker a core of its own. Thread pools that spin are many times slower when they share one."""
     if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[int(config.workerinput["workerid"][2:]) % len(cores)]})
         torch.set_num_threads(1)
+        for core in sorted(os.sched_getaffinity(0)):  # by a lock, since several runs may be under way
+            lock = FileLock(shared_folder(config) / f"core-{core}.lock", blocking=False)
+            with suppress(Timeout):
+                lock.acquire()
+                config.add_cleanup(lock.release)
+                os.sched_setaffinity(0, {core})
+                break
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared(request, tmp_path_factory):
-    """A folder for the whole run, which the workers share."""
-    base = tmp_path_factory.getbasetemp()
-    base = base.parent if hasattr(request.config, "workerinput") else base
+    is_alone = not hasattr(request.config, "workerinput") and "QSAMPLE_TEST_SHARED" not in os.environ
+    base = tmp_path_factory.getbasetemp() if is_alone else shared_folder(request.config)
     os.environ["QSAMPLE_CACHE"] = str(base / "cache")
     return base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_table_of_operators():
+    """torch would parse the source of all its translations again for each export, which takes a tenth of one."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible_children():
+    """A shell's background job ignores Ctrl-C, and so would the commands that tests start and then interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_imports():
+    """Spare the collector the millions of objects that the imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 def once_a_run(shared, kind, build):
@@ -67,6 +102,6 @@ def llm(bundle):
 @pytest.fixture(scope="session")
 def smollm2(shared):
     """The real checkpoint, exported on first use as `--model smollm2` does it."""
-    from qsample.runtime.locate import locate
+    from qsample.store.locate import locate
 
     return locate("smollm2").path

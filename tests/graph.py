@@ -5,19 +5,23 @@ import json
 import numpy as np
 import onnxruntime as ort
 
-VARIANTS = ("portable", "onnxruntime")
+from qsample import kernels
+
+VARIANTS = ("portable", "onnxruntime", "native")
 
 
 def one_thread():
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    options.register_custom_ops_library(str(kernels.library()))
     return options
 
 
 class Graph:
     def __init__(self, bundle, variant="portable"):
         manifest = json.loads((bundle / "qsample.json").read_text())
-        self.signature, self.num_valid = manifest["signature"], manifest["num_valid"]
+        own = manifest["graph_details"][variant] if variant not in VARIANTS[:2] else manifest
+        self.signature, self.num_valid = own["signature"], manifest["num_valid"]
         self.session = ort.InferenceSession(bundle / manifest["graphs"][variant][0], one_thread())
         self.state = {}
         self.own = {}  # inputs of a model that the sampler was attached to
@@ -36,7 +40,7 @@ class Graph:
         assert not given, f"not inputs: {list(given)}"
         names = [output.name for output in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(None, feeds), strict=True))
-        self.state = {port["name"]: outputs[port["output"]] for port in self.signature["state"]}
+        self.state = {port["name"]: outputs[port["output"]] for port in self.signature["state"] if port["output"]}
         return outputs
 
 

@@ -26,7 +26,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["model.onnxruntime.onnx", "tokenizer.json"])
+@pytest.mark.parametrize("name", ["model.native.onnx", "tokenizer.json"])
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
@@ -44,7 +44,7 @@ def test_a_damaged_file_is_named(copy, name, spoil, reason):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m | {"format_version": 2, "kind": ["new", "shape"]}, "format version 2.*Upgrade"),
+        (lambda m: m | {"format_version": 3, "kind": ["new", "shape"]}, "format version 3.*Upgrade"),
         (lambda m: m | {"vocab_size": "many"}, "damaged.*vocab_size must be int"),
         (lambda m: {k: v for k, v in m.items() if k != "signature"}, "damaged.*lacks signature"),
         (lambda m: m | {"graphs": {"portable": ["../model.onnx"]}}, "damaged.*not a plain file name"),

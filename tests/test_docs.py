@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from qsample.signature import model_signature, sampler_signature, with_hidden_states
+from qsample.signature import Cache, model_signature, sampler_signature, with_hidden_states
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def signature_rows():
     sampler = sampler_signature("V", speculative=False, probs=True)
-    model = model_signature(sampler, [("heads", "C", "head size")], "the model's")
+    model = model_signature(sampler, [Cache("heads", "C", "head size")], "the model's")
     for port in (sampler.inputs[0], *model.inputs, *model.state, *model.outputs):
         name, shape = port.name.replace("_0", "_N"), ", ".join(map(str, port.shape))
         extra = [f"`{name}_out`"] if port.output else [] if port.neutral is None else [f"{port.neutral:g}"]

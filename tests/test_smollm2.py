@@ -1,6 +1,7 @@
 """One real checkpoint, end to end."""
 
 import json
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -8,12 +9,15 @@ import torch
 import transformers
 from click.testing import CliRunner
 
-from qsample import LLM, SamplingParams
+from qsample import LLM, SamplingParams, verify
 from qsample.cli import main
+from qsample.store.checkpoint import find
 from tests.runtime.test_constraints import SCHEMAS
+from tests.text.test_tools import TOOLS, check_calls
 
-HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Il était une fois, à 東京 😀", "1, 2, 3, 5, 8,"]
+SETTINGS = [{"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}, {"top_p": 0.9}, {}]
+SEEDED = [SamplingParams(seed=i, max_tokens=8 + 2 * i, **SETTINGS[i % 3]) for i in range(8)]
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +27,9 @@ def real(smollm2):
 
 @pytest.fixture(scope="module")
 def source():
-    model = transformers.AutoModelForCausalLM.from_pretrained(HUB_ID, dtype=torch.float32)
-    return transformers.AutoTokenizer.from_pretrained(HUB_ID), model
+    folder = find("smollm2").folder
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoTokenizer.from_pretrained(folder), model
 
 
 def test_greedy_output_equals_transformers(real, source):
@@ -72,15 +77,28 @@ def test_two_hundred_outputs_under_bounded_schemas_parse_and_validate(smollm2):
     assert len({each.text for each in done}) > 60
 
 
-def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_every_cpu_back_end(smollm2, real):
-    settings = [{"temperature": 0.8, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.1}, {"top_p": 0.9}, {}]
-    params = [SamplingParams(seed=i, max_tokens=8 + 2 * i, **settings[i % 3]) for i in range(8)]
-    expected = real.generate(PROMPTS * 2, params)
-    assert LLM(smollm2, slots=1).generate(PROMPTS * 2, params) == expected
-    assert LLM(smollm2, slots=8, backend="torch").generate(PROMPTS * 2, params) == expected
-    assert LLM(smollm2, slots=3, backend="openvino").generate(PROMPTS[:3], params[:3]) == expected[:3]
+def test_a_special_tokens_name_is_text_in_a_grammar_and_can_stop_the_output(real):
+    name = "<|im_end|>"
+    params = [SamplingParams(choices=[name]), SamplingParams(json_schema={"const": name})]
+    params.append(SamplingParams(logit_bias={1: 100}, stop=["<|im_start|>"], max_tokens=9))
+    done = real.generate(["Hi"] * 3, params)
+    assert [(each.text, each.finish_reason) for each in done] == [(name, "stop"), (f'"{name}"', "stop"), ("", "stop")]
+    assert done[2].token_ids == [1]
 
 
+def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_torch(smollm2, real):
+    expected = real.generate(PROMPTS * 2, SEEDED)
+    assert LLM(smollm2, slots=1).generate(PROMPTS * 2, SEEDED) == expected
+    assert LLM(smollm2, slots=8, backend="torch").generate(PROMPTS * 2, SEEDED) == expected
+
+
+@pytest.mark.openvino
+def test_seeded_output_is_the_same_on_openvino(smollm2, real):
+    expected = real.generate(PROMPTS[:3], SEEDED[:3])
+    assert LLM(smollm2, slots=3, backend="openvino").generate(PROMPTS[:3], SEEDED[:3]) == expected
+
+
+@pytest.mark.tensorrt
 def test_the_alias_generates_and_compiles(smollm2):
     command = ["generate", "--model", "smollm2", "--prompt", PROMPTS[0], "--temperature", "0", "--max-tokens", "1"]
     assert CliRunner().invoke(main, command).stdout == " Paris\n"
@@ -91,3 +109,24 @@ def test_the_alias_generates_and_compiles(smollm2):
 def test_it_passes_verify(smollm2):
     result = CliRunner().invoke(main, ["verify", "--model", str(smollm2), "--tokens", "128"])
     assert result.exit_code == 0, result.output
+
+
+def test_prompt_logprobs_equal_transformers_across_chunks_and_from_the_prefix_cache(real, source):
+    tokenizer, model = source
+    ids = tokenizer((Path(verify.__file__).parent / "prose.txt").read_text()).input_ids[:300]
+    for prompt, reused in ((ids, 0), ([*ids[:280], *ids[:10]], 279)):
+        with real._runner.running(real._runner.jobs(prompt, SamplingParams(prompt_logprobs=0, max_tokens=1))) as (job,):
+            found = job.result.result().prompt_logprobs
+        with torch.no_grad():
+            logprobs = model(torch.tensor([prompt])).logits[0, :-1].double().log_softmax(-1)
+        expected = logprobs.gather(1, torch.tensor(prompt[1:])[:, None])[:, 0].tolist()
+        assert job.request.reused == reused and found == pytest.approx([None, *expected], abs=1e-3)
+
+
+def test_two_hundred_required_tool_calls_validate(smollm2):
+    llm, asked = LLM(smollm2, slots=50), [{"role": "user", "content": "Do something."}]
+    keywords = {"tool_choice": "required", "parallel_tool_calls": False}
+    prompts = [llm.chat_prompt(asked, tools=tools, **keywords) for tools in (TOOLS, TOOLS[:1], TOOLS[2:3], TOOLS[3:])]
+    done = llm.generate(prompts, SamplingParams(seed=0, n=50))
+    assert [(each.finish_reason, len(check_calls(each))) for each in done] == [("tool_calls", 1)] * 200
+    assert len({str(each.tool_calls[0]["function"]) for each in done}) > 60

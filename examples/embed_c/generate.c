@@ -2,6 +2,8 @@
  *
  *   cc generate.c -I$HEADERS -L$LIBRARIES -lonnxruntime -lcjson -o generate
  *   ./generate BUNDLE seed=7 temperature=0.8 max_tokens=32 6403 1980 253 655
+ *
+ * With kernels=FILE, the library that `qsample env` names, it runs the native graph in place of model.onnx.
  */
 #include <cjson/cJSON.h>
 #include <onnxruntime_c_api.h>
@@ -14,8 +16,9 @@
 #define FAIL(...) (fprintf(stderr, __VA_ARGS__), fputc('\n', stderr), exit(1))
 #define ORT(call) check(ort->call)
 #define GET cJSON_GetObjectItemCaseSensitive
+#define KERNELS "kernels="
 
-enum { IDLE = 1, MAX_RANK = 4 }; /* IDLE: the status of a row that is still inside its prompt */
+enum { IDLE = 1, MAX_RANK = 5 }; /* IDLE: the status of a row that is still inside its prompt */
 
 static const OrtApi *ort;
 static OrtAllocator *allocator;
@@ -95,7 +98,12 @@ int main(int argc, char **argv) {
     cJSON *manifest = read_json(path);
     const cJSON *generation = GET(manifest, "generation"), *eos = GET(generation, "eos_token_ids"), *item;
     int max_context = GET(manifest, "max_context")->valueint, max_chunk = GET(manifest, "max_chunk")->valueint;
-    signature = GET(manifest, "signature");
+    const char *kernels = NULL;
+    for (int i = 2; i < argc; i++) {
+        if (!strncmp(argv[i], KERNELS, strlen(KERNELS))) kernels = argv[i] + strlen(KERNELS);
+    }
+    signature = GET(kernels ? GET(GET(manifest, "graph_details"), "native") : manifest, "signature");
+    if (!signature) FAIL("%s has no native graph", argv[1]);
 
     OrtEnv *env;
     OrtSessionOptions *options;
@@ -103,7 +111,8 @@ int main(int argc, char **argv) {
     if (!(ort = OrtGetApiBase()->GetApi(ORT_API_VERSION))) FAIL("ONNX Runtime is older than its headers");
     ORT(CreateEnv(ORT_LOGGING_LEVEL_ERROR, "generate", &env));
     ORT(CreateSessionOptions(&options));
-    snprintf(path, sizeof path, "%s/model.onnx", argv[1]);
+    snprintf(path, sizeof path, "%s/%s", argv[1], kernels ? "model.native.onnx" : "model.onnx");
+    if (kernels) ORT(RegisterCustomOpsLibrary_V2(options, kernels));
     ORT(CreateSession(env, path, options, &session));
     ORT(CreateIoBinding(session, &binding));
     ORT(GetAllocatorWithDefaultOptions(&allocator));
@@ -123,6 +132,7 @@ int main(int argc, char **argv) {
         else feed(item->string, 1, item->valuedouble);
     }
     for (int i = 2; i < argc; i++) {
+        if (!strncmp(argv[i], KERNELS, strlen(KERNELS))) continue;
         char *value = strchr(argv[i], '=');
         if (value) *value++ = '\0';
         double given = number(value ? value : argv[i]);

@@ -1,69 +1,78 @@
-// A bundle on onnxruntime-web: token ids in, token ids out. Nothing here touches the page.
-import * as ort from "onnxruntime-web";
+// Token ids in, token ids out. Nothing here touches the page.
+import { proxy, wrap } from "./node_modules/comlink/dist/esm/comlink.min.mjs";
+import { download } from "./bundle.js";
 
 const IDLE = 1; // the status of a row that is still inside its prompt
-const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array };
 
-ort.env.wasm.proxy = true; // run the graph in a worker, so that the page stays responsive
+export class Model {
+  #slot;
+  #cached = []; // the ids whose keys and values the cache holds
 
-export async function download(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(`cannot load ${url}: HTTP ${response.status}`);
-  return response;
-}
-
-export async function load(bundle) {
-  const manifest = await (await download(`${bundle}/qsample.json`)).json();
-  const other = manifest.signature.state.find((port) => !(port.dtype in ARRAYS));
-  if (other) throw new Error(`${other.name} is ${other.dtype}: export with --dtype float32`);
-  const files = manifest.graphs.portable.map(async (path) => {
-    const response = await download(`${bundle}/${path}`);
-    return { path, data: new Uint8Array(await response.arrayBuffer()) };
-  });
-  const [graph, ...externalData] = await Promise.all(files);
-  return { manifest, session: await ort.InferenceSession.create(graph.data, { externalData }) };
-}
-
-// A tensor for one slot. A number fills it; an array is its one row.
-function tensor(port, value = port.neutral) {
-  const Typed = ARRAYS[port.dtype];
-  if (Array.isArray(value)) return new ort.Tensor(port.dtype, Typed.from(value), [1, value.length]);
-  const shape = port.shape.map((axis) => (typeof axis === "number" ? axis : 1));
-  return new ort.Tensor(port.dtype, new Typed(shape.reduce((a, b) => a * b)).fill(value), shape);
-}
-
-// Yield the ids that follow `prompt`. `seed` is a BigInt; `sampling` holds graph inputs, such as temperature and top_p.
-export async function* generate({ manifest, session }, prompt, { seed, max_tokens, ...sampling }) {
-  const { signature, max_context, max_chunk, generation } = manifest;
-  if (prompt.length < 1 || prompt.length >= max_context) {
-    throw new Error(`the prompt must have 1 to ${max_context - 1} tokens, got ${prompt.length}`);
+  // `onProgress` is told what percentage of the files has arrived.
+  static async load(url, onProgress) {
+    const manifest = await (await download(`${url}/qsample.json`)).json();
+    if (manifest.kind !== "model") throw new Error(`${url} holds no model: make one with qsample export`);
+    if (manifest.options.batch_size > 1 || manifest.options.prefill_length) {
+      throw new Error("the bundle has a static axis: export without --batch-size and --prefill-length");
+    }
+    const worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
+    const opened = await new Promise((resolve, reject) => {
+      worker.onerror = (event) => reject(new Error(event.message ?? "cannot load worker.js"));
+      wrap(worker)(new URL(url, location.href).href, manifest, proxy(onProgress)).then(resolve, reject);
+    });
+    const model = new Model();
+    model.#slot = opened.slot;
+    return Object.assign(model, { manifest, device: await opened.device, whyNotWebGpu: await opened.whyNotWebGpu });
   }
-  const eos = generation.eos_token_ids;
-  const request = {
-    ...generation.defaults,
-    ...sampling,
-    prompt_length: prompt.length,
-    seed: Array.from({ length: 8 }, (_, i) => Number((seed >> BigInt(8 * i)) & 255n)),
-    stop_token_ids: eos.length ? eos : -1,
-  };
 
-  const ids = [...prompt];
-  let outputs = {};
-  for (let fed = 0; ids.length < Math.min(prompt.length + max_tokens, max_context); ) {
-    const chunk = ids.slice(fed, fed + max_chunk);
-    const values = { ...request, input_ids: chunk, num_tokens: chunk.length, start_position: fed, reset: fed === 0 };
-    // The worker takes over the buffers that it is given, so each step makes its inputs anew.
-    const feeds = {};
-    for (const port of signature.inputs) feeds[port.name] = tensor(port, values[port.name]);
-    for (const port of signature.state) feeds[port.name] = outputs[port.output] ?? tensor(port);
-    outputs = await session.run(feeds);
-    fed += chunk.length;
+  // How many ids at the start of `prompt` need not be read again. The last always is, to give logits.
+  reusable(prompt) {
+    return prompt.findIndex((id, position) => id !== this.#cached[position] || position === prompt.length - 1);
+  }
 
-    const [token, status] = [outputs.tokens.data[0], outputs.status.data[0]];
-    if (status === IDLE) continue;
-    if (token < 0) throw new Error(`no token could be drawn: status ${status}`);
-    ids.push(token);
-    yield token;
-    if (eos.includes(token)) return;
+  // Yield `{token, isDense}` for each id that follows `prompt`, until `signal` aborts.
+  // `seed` is a BigInt, and `sampling` holds graph inputs, such as temperature and top_p.
+  async *generate(prompt, { seed, max_tokens, signal, ...sampling }) {
+    const { max_context, max_chunk, generation } = this.manifest;
+    if (prompt.length < 1 || prompt.length >= max_context) {
+      throw new Error(`the prompt must have 1 to ${max_context - 1} tokens, got ${prompt.length}`);
+    }
+    const eos = generation.eos_token_ids;
+    const request = {
+      ...generation.defaults,
+      ...sampling,
+      prompt_length: prompt.length,
+      seed: Array.from({ length: 8 }, (_, i) => Number((seed >> BigInt(8 * i)) & 255n)),
+      stop_token_ids: eos.length ? eos : -1,
+    };
+
+    const ids = [...prompt];
+    const end = Math.min(prompt.length + max_tokens, max_context);
+    this.#cached = prompt.slice(0, this.reusable(prompt));
+    await this.#slot.begin(this.#cached);
+    while (ids.length < end) {
+      const chunk = ids.slice(this.#cached.length, this.#cached.length + max_chunk);
+      const { token, status, isDense } = await this.#feed(chunk, request);
+      if (signal?.aborted) return;
+      if (status === IDLE) continue;
+      ids.push(token);
+      yield { token, isDense };
+      if (eos.includes(token)) return;
+    }
+  }
+
+  async #feed(chunk, request) {
+    try {
+      const place = { input_ids: chunk, num_tokens: chunk.length, start_position: this.#cached.length };
+      const result = await this.#slot.step({ ...request, ...place });
+      const hasFailed = result.token < 0 && result.status !== IDLE;
+      if (hasFailed) throw new Error(`no token could be drawn: status ${result.status}`);
+      this.#cached.push(...chunk);
+      return result;
+    } catch (error) {
+      this.#cached = [];
+      await this.#slot.clear();
+      throw error;
+    }
   }
 }

@@ -58,6 +58,8 @@ class Driver:
 class Device:
     """Owns what it allocates until it is collected. Use it inside `current()`. All work goes to one stream."""
 
+    has_offsets = True
+
     def __init__(self) -> None:
         self._call = Driver()
         # TensorRT and ONNX Runtime use the primary context too, and may outlive us, so it is never released.

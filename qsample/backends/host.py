@@ -2,34 +2,26 @@
 
 import math
 import mmap
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (teaches numpy "bfloat16")
 import numpy as np
 import psutil
 
-from qsample.backends import Arrays, Setup
-from qsample.bundle import Manifest
-from qsample.errors import QsampleError
-from qsample.signature import HISTORY, POSITIONS, SEQUENCE, Port
+from qsample.backends import Arrays, Setup, Step
+from qsample.backends.exposed import read_by_scorer
+from qsample.backends.pending import pending_rows, read_by, take_rows
+from qsample.backends.state import ArrayBackend
+from qsample.bundle import Bundle, Manifest, Runtime
+from qsample.bundle.layout import Layout, row_bytes, row_shape
+from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP
+from qsample.signature import FEATURES, POSITIONS, SEQUENCE, STEP_STATUS, TARGET_IDS, Port
 
-SCRATCH_ROWS = 3  # float32 copies of a row of logits that a step holds at once
-
-
-def row_bytes(port: Port) -> int:
-    return math.prod(int(size) for size in port.shape[1:]) * np.dtype(port.dtype).itemsize
-
-
-def check_fits(state: Sequence[Port], slots: int, free: int, where: str) -> None:
-    vocab = int(state[0].shape[1])
-    per_slot = sum(map(row_bytes, state)) + SCRATCH_ROWS * 4 * vocab
-    if slots * per_slot > free:
-        raise QsampleError(
-            f"{slots} slots need {slots * per_slot / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of {where} memory is "
-            f"free: {free // per_slot} slots would fit. Use fewer, or export with a smaller --max-context."
-        )
+SIZING = ("input_ids", "mask_index")  # the inputs that give a run its shape, whether or not its graph reads them
 
 
 def free_memory() -> int:
@@ -46,43 +38,82 @@ def output_ports(manifest: Manifest, setup: Setup) -> tuple[Port, ...]:
     return (*outputs, Port("logits", "float32", (*outputs[0].shape, manifest.vocab_size))) if setup.logits else outputs
 
 
-def empty_outputs(ports: Sequence[Port], inputs: Arrays) -> dict[str, np.ndarray]:
-    """For a run with these `inputs`."""
+def shape_in_run(port: Port, inputs: Arrays) -> tuple[int, ...]:
     rows, width = inputs["input_ids"].shape
     sizes: dict[int | str, int] = {SEQUENCE: width, POSITIONS: inputs["mask_index"].shape[1]}
-
-    def shape(port: Port) -> list[int]:
-        return [rows, *(sizes.get(size) or int(size) for size in port.shape[1:])]
-
-    return {port.name: np.zeros(shape(port), port.dtype) for port in ports}
+    return (rows, *(sizes.get(size) or int(size) for size in port.shape[1:]))
 
 
-class HostState:
-    """One array for each state tensor, with a row for each slot."""
+def empty_outputs(ports: Sequence[Port], inputs: Arrays) -> dict[str, np.ndarray]:
+    """For a run with these `inputs`."""
+    return {port.name: np.zeros(shape_in_run(port, inputs), port.dtype) for port in ports}
 
-    def __init__(self, ports: Sequence[Port], slots: int) -> None:
-        check_fits(ports, slots, free_memory(), "host")
-        self.ports = ports
-        self.state = {port.name: _untouched(port, slots) for port in ports}
 
-    def rows(self, port: Port, rows: range) -> np.ndarray:
-        return self.state[port.name][rows.start : rows.stop]
+class HostBackend(ArrayBackend):
+    def __init__(self, bundle: Bundle, runtime: Runtime, setup: Setup) -> None:
+        self.graphs = bundle.best_graphs(runtime)
+        self.outputs, self.has_decode_graph = output_ports(bundle.manifest, setup), DECODE in self.graphs
+        self._prefill_length = bundle.manifest.options.prefill_length
+        self.exposed, self.can_score = read_by_scorer(self.graphs), SCORE in self.graphs
+        self._exposed_memory = {  # which every binding shares
+            port.name: _untouched(replace(port, shape=(1, bundle.manifest.max_chunk, port.shape[2])), setup.slots)
+            for port in self.exposed
+        }
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        for array in self.state.values():
-            live = (slice(None), slice(length)) if array.ndim == 4 else ()
-            array[(target, *live)] = array[(source, *live)]
+    def allocate(self, state: Sequence[Port], setup: Setup) -> None:
+        self.layout = Layout(tuple(state))
+        if not setup.brief:  # a few steps touch next to nothing of a long cache
+            self.layout.check_fits(setup.slots, free_memory(), "host")
+        self.state = {port.name: _untouched(port, setup.slots) for port in state}
 
-    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
-        for name, row in zip(HISTORY, history, strict=True):
-            self.state[name][slot] = row
+    @abstractmethod
+    def bind_graph(self, purpose: str, rows: range, inputs: Arrays, outputs: Arrays) -> Step:
+        """As `bind`, for one graph, which writes to `outputs`."""
 
-    def clear(self, slot: int) -> None:
-        for array in self.state.values():
-            array[slot] = 0
+    def bind(self, rows: range, inputs: Arrays) -> Step:
+        is_decoding = self.has_decode_graph and inputs["input_ids"].shape[1] != self._prefill_length
+        purpose = DECODE if is_decoding else STEP
+        own = self.graphs[purpose].signature  # a decode graph's hidden states are narrower than the manifest's
+        written = empty_outputs([*self.outputs, *own.outputs, *own.handover], inputs)
+        for port in self.exposed if purpose == STEP else ():
+            shape = shape_in_run(port, inputs)
+            written[port.name] = self._exposed_memory[port.name].reshape(-1)[: math.prod(shape)].reshape(shape)
+        step = self._bind_sampling(purpose, rows, read_by(own, inputs), written)
+        if TARGET_IDS not in inputs:
+            return step
+
+        signature = self.graphs[SCORE].signature
+        score = self.bind_graph(
+            SCORE, rows, read_by(signature, {**inputs, **written}), empty_outputs(signature.outputs, inputs)
+        )
+        return lambda moving: {**step(moving), **score({})}
+
+    def encode(self, slot: int, features: np.ndarray) -> None:
+        rows = range(slot, slot + 1)
+        outputs = {port.name: self.rows(port, rows) for port in self.graphs[ENCODER].signature.outputs}
+        self.bind_graph(ENCODER, rows, {FEATURES: features[None]}, outputs)({})
+
+    def _bind_sampling(self, purpose: str, rows: range, inputs: Arrays, written: Arrays) -> Step:
+        """The step, and then its dense graph if a row needs it."""
+        step = self.bind_graph(purpose, rows, inputs, written)
+        if DENSE not in self.graphs:
+            return step
+
+        signature, outputs = self.graphs[DENSE].signature, {port.name: written[port.name] for port in self.outputs}
+        given = read_by(signature, {**inputs, **written, STEP_STATUS: written["status"]})
+        dense = self.bind_graph(DENSE, rows, given, empty_outputs(signature.outputs, inputs))
+
+        def both(moving: Arrays) -> Arrays:
+            step(moving)
+            pending = pending_rows(outputs)
+            if len(pending):
+                take_rows(outputs, dense(read_by(signature, moving)), pending)
+            return outputs
+
+        return both
 
 
 def _untouched(port: Port, slots: int) -> np.ndarray:
     """Zeros that take memory only where written. numpy's own would ask for huge pages, and commit the whole cache."""
     memory = mmap.mmap(-1, slots * row_bytes(port), access=mmap.ACCESS_COPY)
-    return np.frombuffer(memory, port.dtype).reshape(slots, *(int(size) for size in port.shape[1:]))
+    return np.frombuffer(memory, port.dtype).reshape(slots, *row_shape(port))

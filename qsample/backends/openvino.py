@@ -1,14 +1,22 @@
-"""OpenVINO on the CPU, running `model.onnx`. The caches are its own tensors, which it updates where they lie."""
+"""OpenVINO. State lies in host arrays that its tensors share, so on the CPU a cache is updated where it lies."""
 
 import sys
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qsample.backends import Arrays, Setup, Step
-from qsample.backends.host import HostState, empty_outputs, output_ports
-from qsample.bundle import Bundle
-from qsample.errors import QsampleError, first_line
+from qsample.backends.host import HostBackend
+from qsample.backends.openvino_paging import page_attention
+from qsample.bundle import Bundle, Runtime
+from qsample.bundle.manifest import DENSE, ENCODER, SCORE, STEP
+from qsample.errors import ParameterError, QsampleError, first_line
+from qsample.signature import Port
+
+CPU, NPU = "CPU", "NPU"
+ACTIVATION_BLOCK = 32  # activations that share a scale: it divides every block of int8 or int4 weights
 
 
 def import_openvino() -> Any:
@@ -28,48 +36,111 @@ def import_openvino() -> Any:
     return openvino
 
 
-def compile_for_cpu(model: Any, threads: int | None = None) -> Any:
-    # Left alone it computes in bfloat16 where the CPU has that, the sampler included.
-    config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    return import_openvino().Core().compile_model(model, "CPU", config | {"INFERENCE_NUM_THREADS": threads or 0})
+def find_device(name: str) -> str:
+    """`name` as OpenVINO spells it. GPU stands for the first of GPU.0 and GPU.1."""
+    devices = import_openvino().Core().available_devices
+    for device in devices:
+        if str(name).upper() in (device, device.partition(".")[0]):
+            return device
+    message = f"device must be one that OpenVINO finds here ({', '.join(devices)}), got {name!r:.60}"
+    raise ParameterError(message, field="device")
 
 
-class OpenVinoBackend(HostState):
+def compile_for_cpu(model: Any, threads: int | None = None, rounds_activations: bool = False) -> Any:
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",  # left alone it is bfloat16 where the CPU has that, the sampler included
+        "KV_CACHE_PRECISION": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_BLOCK if rounds_activations else 0,
+        "INFERENCE_NUM_THREADS": threads or 0,
+    }
+    return import_openvino().Core().compile_model(model, CPU, config)
+
+
+class _Compiled:
+    """One graph on a device. One request serves every binding: each would hold its own scratch memory."""
+
+    def __init__(self, compiled: Any, state: Sequence[Port]) -> None:
+        self.request, self.state = compiled.create_infer_request(), tuple(state)
+        self.bound: object = None
+
+
+class OpenVinoBackend(HostBackend):
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
-        self.ov = import_openvino()
-        super().__init__(bundle.manifest.signature.state, setup.slots)
-        self.outputs, graph = output_ports(bundle.manifest, setup), bundle.graph()
+        self.ov, self.device = import_openvino(), find_device(setup.device or CPU)
+        is_npu = self.device.startswith(NPU)
+        super().__init__(bundle, Runtime("openvino", self.ov.__version__, "npu" if is_npu else "openvino"), setup)
+        self.target = bundle.manifest.graph_details[self.graphs[STEP].name].target
+        if is_npu and self.target != "npu":
+            message = (
+                "an NPU computes in float16, where this graph would draw wrong tokens: export for --target npu alone"
+            )
+            raise ParameterError(message, field="device")
+
+        self._setup = setup
+        self.compiled = self._load_paged(setup) or self._load(setup, paged=False)
+        signature, state = self.graphs[STEP].signature, self.compiled[STEP].state
+        self.allocate(state, setup)
+        self.paged = set(state) - set(signature.state)
+
+    def _load_paged(self, setup: Setup) -> dict[str, _Compiled] | None:
+        if self.device != CPU or self.target != "openvino":  # each device lays its blocks out in its own way
+            return None
         try:
-            model = self.ov.Core().read_model(graph)
-            if setup.logits:
+            return self._load(setup, paged=True)
+        except QsampleError as error:  # the operator's inputs change between releases, and some CPUs lack it
+            warnings.warn(f"running without paged attention, and so more slowly: {error}", stacklevel=2)
+            return None
+
+    def _load(self, setup: Setup, paged: bool) -> dict[str, _Compiled]:
+        return {purpose: self._compile(purpose, setup, paged) for purpose in self.graphs if purpose != SCORE}
+
+    def _compile(self, purpose: str, setup: Setup, paged: bool) -> _Compiled:
+        graph, is_npu = self.graphs[purpose], self.device.startswith(NPU)
+        signature = graph.signature
+        try:
+            model = self.ov.Core().read_model(graph.path)
+            if (
+                setup.logits
+                and purpose != ENCODER
+                and all(port.name != "logits" for port in (*signature.inputs, *signature.handover))
+            ):
                 model.add_outputs("logits")
-            self.request = compile_for_cpu(model, setup.threads).create_infer_request()
+            if purpose == STEP and self.exposed:
+                model.add_outputs([port.name for port in self.exposed])
+            model, state = page_attention(self.ov, model, signature.state) if paged else (model, signature.state)
+            if self.device == CPU or (is_npu and purpose == DENSE):  # the dense graph needs float32
+                return _Compiled(compile_for_cpu(model, setup.threads, self.target == "openvino"), state)
+            config = {} if is_npu else {"INFERENCE_PRECISION_HINT": "f32"}
+            return _Compiled(self.ov.Core().compile_model(model, self.device, config), state)
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[-1] if str(error).strip() else first_line(error)
-            raise QsampleError(f"OpenVINO {self.ov.__version__} cannot load {graph}: {reason}") from error
-        self._bound: object = None
+            raise QsampleError(f"OpenVINO {self.ov.__version__} cannot load {graph.path}: {reason}") from error
 
-    def bind(self, rows: range, inputs: Arrays) -> Step:
-        outputs = empty_outputs(self.outputs, inputs)
-        state = {port: self.rows(port, rows) for port in self.ports}
+    def bind_graph(self, purpose: str, rows: range, inputs: Arrays, outputs: Arrays) -> Step:
+        if purpose not in self.compiled:  # few callers score, and it takes memory
+            self.compiled[purpose] = self._compile(purpose, self._setup._replace(logits=False), paged=False)
+        graph = self.compiled[purpose]
+        request, copied = graph.request, {}
         tensors = {name: self._share(array) for name, array in {**inputs, **outputs}.items()}
-        for port, array in state.items():
-            tensors[port.name] = self._share(array)
-            if port.alias == "required":
-                tensors[str(port.output)] = self._share(array)
+        for port in graph.state:
+            array = self.rows(port, rows)
+            tensors[port.name] = self._share(array.reshape(-1, *array.shape[2:]) if port in self.paged else array)
+            if port.output and port.alias == "required":
+                tensors[port.output] = self._share(array)
+            elif port.output:
+                copied[port.output] = array
 
         def step(moving: Arrays) -> Arrays:
-            if self._bound is not tensors:  # one request serves every binding: each would hold its own scratch memory
+            if graph.bound is not tensors:
                 for name, tensor in tensors.items():
-                    self.request.set_tensor(name, tensor)
-                self._bound = tensors
+                    request.set_tensor(name, tensor)
+                graph.bound = tensors
             for name, array in moving.items():
-                self.request.set_tensor(name, self.ov.Tensor(array))
-            self.request.start_async()  # `infer` would copy every output, caches included
-            self.request.wait()
-            for port, array in state.items():
-                if port.alias != "required":
-                    array.view(np.uint8)[:] = self.request.get_tensor(port.output).data.view(np.uint8)
+                request.set_tensor(name, self.ov.Tensor(array))
+            request.start_async()  # `infer` would copy every output, caches included
+            request.wait()
+            for name, array in copied.items():
+                array.view(np.uint8)[:] = request.get_tensor(name).data.view(np.uint8)
             return outputs
 
         return step

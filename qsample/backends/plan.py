@@ -1,9 +1,10 @@
-"""A bundle's TensorRT plan, and the record of what it was built for."""
+"""A bundle's TensorRT plans, and the record of what they were built for."""
 
 import importlib
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,38 +12,23 @@ from typing import Any
 import xxhash
 
 from qsample.backends.cuda import Driver
-from qsample.bundle import PORTABLE, Bundle, Manifest, checksum
-from qsample.errors import QsampleError, first_line
+from qsample.bundle import Bundle, Runnable, Runtime, checksum
+from qsample.bundle.manifest import DENSE, ENCODER, SCORE, STEP
+from qsample.errors import ParameterError, QsampleError, first_line
+from qsample.options import PORTABLE
 from qsample.params import check_int
-from qsample.signature import BATCH, BIASES, MASKS, MAX_LIST, POSITIONS, SEQUENCE, STOPS
 from qsample.staging import staged_file
 
 PLAN = "model.plan"
+# By the purpose of their graphs.
+PLANS = {STEP: PLAN, DENSE: "model.plan.dense", SCORE: "model.plan.score", ENCODER: "model.plan.encoder"}
 PLAN_RECORD = "model.plan.json"
+RUNTIME_CACHE = "model.plan.cache"
+CHECKSUMS = {purpose: f"{purpose}_xxh3_128" for purpose in PLANS} | {STEP: "xxh3_128"}  # their keys in the record
 REFUSED = 3  # the builder's exit status when it has printed a reason
-PREFILL, DECODE = 0, 1  # the optimization profiles
 RECORD_VERSION = 1
 ANY_GPU = "any that tensorrt_rtx supports"  # it builds without looking at one, and finishes compiling at load
-Shape = tuple[int, ...]
-
-
-def profiles(manifest: Manifest, max_slots: int) -> list[dict[str, tuple[Shape, ...]]]:
-    """For PREFILL and DECODE, each dynamic input's least, typical and greatest shape. One profile if they are equal."""
-    chunk, positions = manifest.max_chunk, manifest.options.speculative_tokens + 1
-    lists = {BIASES: (1, 1, MAX_LIST), STOPS: (1, 1, MAX_LIST), MASKS: (1, 1, max_slots * positions)}
-
-    def shapes(sizes: dict[str, Shape]) -> dict[str, tuple[Shape, ...]]:
-        return {
-            port.name: tuple(zip(*(sizes[a] if isinstance(a, str) else (a,) * 3 for a in port.shape), strict=True))
-            for port in manifest.signature.graph_inputs
-            if any(isinstance(axis, str) for axis in port.shape)
-        }
-
-    prefill = shapes(
-        {BATCH: (1, 1, max_slots), SEQUENCE: (1, min(128, chunk), chunk), POSITIONS: (1, 1, positions), **lists}
-    )
-    decode = shapes({BATCH: (1, max_slots, max_slots), SEQUENCE: (1, 1, 1), POSITIONS: (1, 1, 1), **lists})
-    return [prefill] if prefill == decode else [prefill, decode]
+WITH_TURING = ["SM75", "SM80", "SM86", "SM89", "SM120"]  # of its ComputeCapability; its default is the last four
 
 
 def has_gpu() -> bool:
@@ -55,6 +41,14 @@ def has_gpu() -> bool:
 
 def is_rtx(trt: Any) -> bool:
     return trt.__name__ == "tensorrt_rtx"
+
+
+def source_graphs(trt: Any, bundle: Bundle) -> dict[str, Runnable]:
+    """What the plans are built from, by purpose: the tensorrt target's graphs, or else `model.onnx`."""
+    runtime = Runtime("tensorrt-rtx" if is_rtx(trt) else "tensorrt", trt.__version__, target="tensorrt")
+    graphs = bundle.best_graphs(runtime)
+    wanted = [STEP, ENCODER] if graphs[STEP].name == PORTABLE else PLANS  # scoring would add to its released outputs
+    return {purpose: graph for purpose, graph in graphs.items() if purpose in wanted}
 
 
 def import_tensorrt() -> ModuleType:
@@ -90,34 +84,55 @@ def make_logger(trt: Any) -> Any:
     return Logger()
 
 
-def compile_bundle(bundle: Bundle, *, max_slots: int = 16, progress: bool = False) -> Path:
-    """Build in a child process: TensorRT can crash on a graph that it dislikes, and a build does not heed Ctrl-C."""
+def compile_bundle(bundle: Bundle, *, max_slots: int = 16, turing: bool = False, progress: bool = False) -> Path:
     check_int("max_slots", max_slots, 1, 4096)
     max_slots = bundle.manifest.options.batch_size or max_slots
     trt = import_tensorrt()
+    graphs, capabilities = source_graphs(trt, bundle), _with_turing(trt, bundle) if turing else []
     try:
         facts = {"format_version": RECORD_VERSION, **built_for(trt, bundle), "max_slots": max_slots}
     except QsampleError as error:
         raise QsampleError(
             f"`tensorrt` builds a plan for the GPU at hand (`tensorrt-rtx` needs none): {error}"
         ) from error
-    with staged_file(bundle.path / PLAN_RECORD) as record, staged_file(bundle.path / PLAN) as partial:
-        partial.touch()
-        arguments = [bundle.path, partial, max_slots, int(progress)]
-        command = [sys.executable, "-P", "-m", "qsample.backends.plan_builder", *map(str, arguments)]
-        child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        if child.returncode:
-            crash = f"{trt.__name__} died while building a plan of {bundle.path} (status {child.returncode})"
-            raise QsampleError(child.stdout.strip() if child.returncode == REFUSED else crash)
-        record.write_text(json.dumps(facts | {"xxh3_128": checksum(partial).xxh3_128}, indent=1) + "\n")
+    with ExitStack() as staged:
+        record = staged.enter_context(staged_file(bundle.path / PLAN_RECORD))
+        for purpose, graph in graphs.items():
+            partial = staged.enter_context(staged_file(bundle.path / PLANS[purpose]))
+            partial.touch()
+            _run_builder(trt, bundle, [graph.name, partial, max_slots, int(progress), *capabilities])
+            facts[CHECKSUMS[purpose]] = checksum(partial).xxh3_128
+        record.write_text(json.dumps(facts, indent=1) + "\n")
+        (bundle.path / RUNTIME_CACHE).unlink(missing_ok=True)
     return bundle.path / PLAN
+
+
+def _with_turing(trt: Any, bundle: Bundle) -> list[str]:
+    if not is_rtx(trt):
+        raise ParameterError("--turing is for `tensorrt-rtx`: `tensorrt` builds for the GPU at hand", field="turing")
+    options = bundle.manifest.options
+    if options.dtype == "bfloat16" or options.quantize in ("int4", "fp8"):
+        message = "Turing has no bfloat16, int4 or fp8: export in float16 or float32, and quantize only to int8"
+        raise ParameterError(message, field="turing")
+    return WITH_TURING
+
+
+def _run_builder(trt: Any, bundle: Bundle, arguments: list[object]) -> None:
+    """In a child process: TensorRT can crash on a graph that it dislikes, and a build does not heed Ctrl-C."""
+    command = [sys.executable, "-P", "-m", "qsample.backends.plan_builder", str(bundle.path), *map(str, arguments)]
+    child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if child.returncode:
+        crash = f"{trt.__name__} died while building a plan of {bundle.path} (status {child.returncode})"
+        raise QsampleError(child.stdout.strip() if child.returncode == REFUSED else crash)
 
 
 def built_for(trt: Any, bundle: Bundle) -> dict[str, Any]:
     """What a plan depends on."""
-    graph = [bundle.manifest.files[name].xxh3_128 for name in bundle.manifest.graphs[PORTABLE]]
+    manifest = bundle.manifest
+    files = [name for graph in source_graphs(trt, bundle).values() for name in manifest.graphs[graph.name]]
+    checksums = " ".join(manifest.files[name].xxh3_128 for name in files)
     gpu = ANY_GPU if is_rtx(trt) else str(Driver().gpus()[0])
-    return {"library": f"{trt.__name__} {trt.__version__}", "gpu": gpu, "graph": " ".join(graph)}
+    return {"library": f"{trt.__name__} {trt.__version__}", "gpu": gpu, "graph": checksums}
 
 
 def recompile(bundle: Bundle, problem: str, flags: str = "") -> QsampleError:
@@ -136,6 +151,9 @@ def check_plan(trt: Any, bundle: Bundle, slots: int) -> dict[str, Any]:
             raise recompile(bundle, f"was built {preposition} {record[key]}, and this machine has {here[key]}")
     if record["graph"] != here["graph"]:
         raise recompile(bundle, "was built from another graph")
+    for name in map(PLANS.__getitem__, source_graphs(trt, bundle)):
+        if not (bundle.path / name).is_file():
+            raise recompile(bundle, f"lacks its {name}")
     if slots > record["max_slots"]:
         raise recompile(bundle, f"takes at most {record['max_slots']} slots, not {slots}", f" --max-slots {slots}")
     if is_rtx(trt):
@@ -143,16 +161,20 @@ def check_plan(trt: Any, bundle: Bundle, slots: int) -> dict[str, Any]:
     return record
 
 
-def read_plan(bundle: Bundle, record: dict[str, Any]) -> bytes:
-    content = _read(bundle)
-    if xxhash.xxh3_128_hexdigest(content) != record["xxh3_128"]:
+def max_slots(bundle: Bundle) -> int:
+    return int(_read_record(bundle)["max_slots"])
+
+
+def read_plan(bundle: Bundle, record: dict[str, Any], purpose: str = STEP) -> bytes:
+    content = _read(bundle, PLANS[purpose])
+    if xxhash.xxh3_128_hexdigest(content) != record.get(CHECKSUMS[purpose]):
         raise recompile(bundle, "is damaged: it does not match its checksum")
     return content
 
 
-def _read(bundle: Bundle, size: int = -1) -> bytes:
+def _read(bundle: Bundle, name: str, size: int = -1) -> bytes:
     try:
-        with (bundle.path / PLAN).open("rb") as file:
+        with (bundle.path / name).open("rb") as file:
             return file.read(size)
     except OSError as error:
         raise recompile(bundle, f"cannot be read: {error.strerror}") from error
@@ -178,10 +200,12 @@ def _check_portable(trt: Any, bundle: Bundle) -> None:
         runtime = trt.Runtime(logger)
     except (TypeError, RuntimeError) as error:
         raise QsampleError(f"{trt.__name__} cannot start: {logger.errors()}") from error
-    header = _read(bundle, runtime.engine_header_size)
+    header = _read(bundle, PLAN, runtime.engine_header_size)
     if len(header) < runtime.engine_header_size:
         raise recompile(bundle, "is damaged: it is cut short")
     validity, diagnostics = runtime.get_engine_validity(header)
     if validity == trt.EngineValidity.INVALID:
         cause = f"{trt.__name__} diagnostics {int(diagnostics):#x}; `tensorrt` supports more GPUs"
-        raise recompile(bundle, f"is damaged, or cannot run on {Driver().gpus()[0]} with this driver ({cause})")
+        gpu = Driver().gpus()[0]
+        flags = " --turing" if gpu.capability == (7, 5) else ""
+        raise recompile(bundle, f"is damaged, or cannot run on {gpu} with this driver ({cause})", flags)

@@ -1,27 +1,39 @@
-"""The process that builds a plan from a bundle's `model.onnx`. With tensorrt-rtx it needs no GPU."""
+"""The process that builds a plan from one of a bundle's graphs. With tensorrt-rtx it needs no GPU."""
 
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qsample.backends.plan import REFUSED, import_tensorrt, make_logger, profiles
-from qsample.bundle import Bundle, Manifest
+from qsample.backends.exposed import read_by_scorer
+from qsample.backends.plan import REFUSED, import_tensorrt, is_rtx, make_logger, source_graphs
+from qsample.backends.plan_attention import attend_by_lengths
+from qsample.backends.plan_profiles import Shapes, profiles
+from qsample.bundle import Bundle
+from qsample.bundle.manifest import STEP
 from qsample.errors import QsampleError
+from qsample.options import PORTABLE
 from qsample.progress import make_bar
 
 
-def build(bundle: Bundle, target: Path, max_slots: int, progress: bool) -> None:
+def build(bundle: Bundle, name: str, target: Path, max_slots: int, progress: bool, capabilities: Sequence[str]) -> None:
     trt = import_tensorrt()
-    logger = make_logger(trt)
+    logger, graph = make_logger(trt), bundle.graph(name)
     try:
         builder = trt.Builder(logger)
     except (TypeError, RuntimeError) as error:
         raise QsampleError(
             f"{trt.__name__} cannot start ({logger.errors()}). `tensorrt` needs an NVIDIA GPU; `tensorrt-rtx` does not."
         ) from error
-    network, _parser = _parse(trt, builder, logger, bundle.graph())  # the parser owns the weights
-    config = _configure(trt, builder, network, bundle.manifest, max_slots)
+    network, _parser = _parse(trt, builder, logger, graph)  # the parser owns the weights
+    if is_rtx(trt) and name != PORTABLE:
+        attend_by_lengths(trt, network)
+    if name == (graphs := source_graphs(trt, bundle))[STEP].name:
+        _expose(network, [port.name for port in read_by_scorer(graphs)])
+    config = _configure(trt, builder, network, profiles(bundle.manifest, max_slots, name), capabilities)
+    if bundle.manifest.options.sparsity:
+        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     monitor = _monitor(trt, progress)
     config.progress_monitor = monitor
     try:
@@ -29,9 +41,9 @@ def build(bundle: Bundle, target: Path, max_slots: int, progress: bool) -> None:
     finally:
         monitor.bar.close()
     if plan is None or plan.nbytes == 0:
-        raise QsampleError(f"TensorRT built no plan from {bundle.graph()}: {logger.errors()}")
+        raise QsampleError(f"TensorRT built no plan from {graph}: {logger.errors()}")
     if unused := [text for _, text in logger.messages if "Unused Input" in text]:
-        raise QsampleError(f"TensorRT ignores an input of {bundle.graph()}, so the plan would be wrong: {unused[0]}")
+        raise QsampleError(f"TensorRT ignores an input of {graph}, so the plan would be wrong: {unused[0]}")
     try:
         target.write_bytes(plan)
     except OSError as error:
@@ -50,11 +62,22 @@ def _parse(trt: Any, builder: Any, logger: Any, graph: Path) -> tuple[Any, Any]:
     return network, parser
 
 
-def _configure(trt: Any, builder: Any, network: Any, manifest: Manifest, max_slots: int) -> Any:
+def _expose(network: Any, names: list[str]) -> None:
+    made = [layer.get_output(index) for layer in network for index in range(layer.num_outputs)]
+    for tensor in made:
+        if tensor.name in names:
+            network.mark_output(tensor)
+
+
+def _configure(trt: Any, builder: Any, network: Any, ranges: list[Shapes], capabilities: Sequence[str]) -> Any:
     config = builder.create_builder_config()
     if hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round float32 products to 10 bits
-    for shapes in filter(None, profiles(manifest, max_slots)):  # a graph with no dynamic axis needs none
+    if capabilities:
+        config.num_compute_capabilities = len(capabilities)
+        for index, capability in enumerate(capabilities):
+            config.set_compute_capability(getattr(trt.ComputeCapability, capability), index)
+    for shapes in filter(None, ranges):  # a graph with no dynamic axis needs none
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
             if tensor.name in shapes:
@@ -91,8 +114,9 @@ def _monitor(trt: Any, visible: bool) -> Any:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    folder, graph_name, output, slots, shows_progress, *gpus = sys.argv[1:]
     try:
-        build(Bundle(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "1")
+        build(Bundle(folder), graph_name, Path(output), int(slots), shows_progress == "1", gpus)
     except QsampleError as refusal:
         print(refusal)
         sys.exit(REFUSED)

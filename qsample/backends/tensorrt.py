@@ -1,24 +1,22 @@
 """A bundle's plan on TensorRT 10, 11 or TensorRT-RTX."""
 
+import weakref
 from collections import Counter, OrderedDict
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from qsample.backends import Setup
+from qsample.backends import Arrays, Setup, nccl, plan
 from qsample.backends.cuda import Device
 from qsample.backends.device import DeviceBackend, Launch
-from qsample.backends.plan import (
-    DECODE,
-    PREFILL,
-    check_plan,
-    import_tensorrt,
-    is_rtx,
-    make_logger,
-    read_plan,
-    recompile,
-)
-from qsample.bundle import Bundle
+from qsample.backends.leak_check import refuse_leaks
+from qsample.backends.plan_profiles import DECODE, PREFILL, PREFILL_ROWS, profile_sizes
+from qsample.bundle import RANK, Bundle
+from qsample.bundle.manifest import DENSE, SCORE, STEP
 from qsample.errors import QsampleError
-from qsample.signature import SEQUENCE
+from qsample.options import PORTABLE
+from qsample.signature import TARGET_IDS
+from qsample.staging import staged_file
 
 CAPTURE_AT = 3  # a decode launch is captured when it runs for this time, so that a passing one costs no capture
 MAX_GRAPHS = 32
@@ -27,20 +25,24 @@ MAX_GRAPHS = 32
 class _Context:
     """An execution context, fixed to one profile."""
 
-    def __init__(self, backend: "TensorRTBackend", profile: int) -> None:
+    def __init__(self, backend: "TensorRTBackend", purpose: str, profile: int) -> None:
         trt, self.logger, self.stream = backend.trt, backend.logger, backend.device.stream
-        allocation = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if is_rtx(trt) and backend.capturable and profile == backend.decode_profile:
-            # RTX replaces its kernels as it specializes them for a shape, so only it knows when to capture.
-            self.config = backend.engine.create_runtime_config()  # must live as long as the context
+        engine, allocation = backend.engines[purpose], trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if plan.is_rtx(trt):
+            self.config = engine.create_runtime_config()  # must live as long as the context
             self.config.set_execution_context_allocation_strategy(allocation)
-            self.config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            self.context = backend.engine.create_execution_context(self.config)
+            self.config.set_runtime_cache(backend.kernels)
+            if backend.capturable and purpose == STEP and profile == backend.decode_profile:
+                # RTX replaces its kernels as it specializes them for a shape, so only it knows when to capture.
+                self.config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            self.context = engine.create_execution_context(self.config)
         else:
-            self.context = backend.engine.create_execution_context(allocation)
+            self.context = engine.create_execution_context(allocation)
         self._check(self.context is not None, "create an execution context")
         self._check(self.context.set_optimization_profile_async(profile, self.stream), f"select profile {profile}")
-        self.context.set_device_memory(*backend.workspace)
+        if backend.communicator is not None and purpose != DENSE:  # every shard comes here at the same time
+            self._check(self.context.set_communicator(backend.communicator.capsule), "take the NCCL communicator")
+        self.context.set_device_memory(*backend.workspaces[purpose])
         self._key: object = None
 
     def run(self, launch: Launch) -> None:
@@ -62,32 +64,87 @@ class _Context:
         self.logger.messages.clear()
 
 
-class TensorRTBackend(DeviceBackend):
+class TensorRTBackend(DeviceBackend[Device]):
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
-        signature, self.trt = bundle.manifest.signature, import_tensorrt()
-        device, self.logger = Device(), make_logger(self.trt)
-        record = check_plan(self.trt, bundle, setup.slots)
-        with device.current():
-            self.runtime = self.trt.Runtime(self.logger)
-            self.engine = self.runtime.deserialize_cuda_engine(read_plan(bundle, record))
-            if self.engine is None:
-                raise recompile(bundle, f"does not load ({self.logger.errors()})")
-            size = self.engine.device_memory_size_v2
-            self.workspace = device.allocate(size), size  # runs never overlap, so every context uses this one
-            self.decode_profile = min(DECODE, self.engine.num_optimization_profiles - 1)
-            self.capturable = not bundle.manifest.options.control_flow  # If and Loop wait for the host to decide
-            self.device = device
-            self._contexts = {profile: _Context(self, profile) for profile in sorted({PREFILL, self.decode_profile})}
-        self._one_width = not any(SEQUENCE in port.shape for port in signature.inputs)
+        self.trt, manifest = plan.import_tensorrt(), bundle.manifest
+        graphs = plan.source_graphs(self.trt, bundle)
+        signature = graphs[STEP].signature
+        self.device = device = Device()
+        self.logger = plan.make_logger(self.trt)
+        record = plan.check_plan(self.trt, bundle, setup.slots)
+        self._bundle, self._record = bundle, record
+        self._profiles = profile_sizes(manifest, record["max_slots"], graphs[STEP].name)
+        self.decode_profile = min(DECODE, len(self._profiles) - 1)
+        # If and Loop wait for the host to decide. Shards would all have to capture, or give up, at the same step.
+        self.capturable = (graphs[STEP].name != PORTABLE or not manifest.options.control_flow) and not setup.group
         self._graphs: OrderedDict[object, tuple[Any, _Context]] = OrderedDict()
         self._uses: Counter[object] = Counter()
+
+        with device.current():
+            self.communicator = None if setup.group is None else nccl.Communicator(setup.group)
+            self.runtime = self.trt.Runtime(self.logger)
+            self.engines: dict[str, Any] = {}
+            self.workspaces: dict[str, tuple[int, int]] = {}
+            self._load([purpose for purpose in graphs if purpose != SCORE])
+            if plan.is_rtx(self.trt):
+                self.kernels = self._open_runtime_cache(bundle.path / plan.RUNTIME_CACHE)
+            self._contexts = [_Context(self, STEP, profile) for profile in range(len(self._profiles))]
+            self._companions = {each: _Context(self, each, PREFILL) for each in self.engines if each != STEP}
+
         # The plan knows which outputs it writes in place: the caches, unless older operators update them.
-        aliased = {p.name for p in signature.state if self.engine.get_aliased_input_tensor(p.output) == p.name}
-        super().__init__(device, signature, signature.outputs, setup.slots, aliased)
+        engine = self.engines[STEP]
+        aliased = {p.name for p in signature.state if p.output and engine.get_aliased_input_tensor(p.output) == p.name}
+        positions = manifest.options.speculative_tokens + 1
+        super().__init__(device, graphs, signature.outputs, setup.slots, aliased, positions)
+
+        self.may_leak = plan.is_rtx(self.trt) and graphs[STEP].name != PORTABLE and manifest.kind != "sampler"
+        if manifest.kind != RANK:  # only all of the ranks together can show it
+            refuse_leaks(self, manifest)
+
+    def _load(self, purposes: list[str]) -> None:
+        """Runs never overlap, so these share a workspace. The slots must then fit in what it leaves."""
+        engines = {}
+        for purpose in purposes:
+            engines[purpose] = self.runtime.deserialize_cuda_engine(plan.read_plan(self._bundle, self._record, purpose))
+            if engines[purpose] is None:
+                raise plan.recompile(self._bundle, f"does not load ({self.logger.errors()})")
+        size = max(engine.device_memory_size_v2 for engine in engines.values())
+        self.workspaces |= dict.fromkeys(purposes, self._allocate_workspace(size, self._record["max_slots"]))
+        self.engines |= engines
+
+    def _allocate_workspace(self, size: int, max_slots: int) -> tuple[int, int]:
+        free = self.device.free_memory()
+        if size > free:
+            raise QsampleError(
+                f"the plan's workspace for {max_slots} slots needs {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
+                "of GPU memory is free. Compile with a smaller --max-slots, or export with a smaller --max-context.",
+                field="slots",
+            )
+        return self.device.allocate(size), size
+
+    def _open_runtime_cache(self, path: Path) -> Any:
+        """The kernels that RTX compiles for this GPU, kept from one start to the next."""
+        config = self.engines[STEP].create_runtime_config()
+        kernels = config.create_runtime_cache()
+        with suppress(OSError):
+            kernels.deserialize(path.read_bytes())  # it refuses those of another GPU, driver or release
+        weakref.finalize(self, _save_runtime_cache, self.device, kernels, path.resolve())
+        return kernels
+
+    def most_rows(self, rows: range, inputs: Arrays) -> int:
+        if TARGET_IDS in inputs and not self._bundle.manifest.options.batch_size:
+            return PREFILL_ROWS
+        width = inputs["input_ids"].shape[1]
+        return max(sizes.rows[-1] for sizes in self._profiles if sizes.takes(1, width))
 
     def execute(self, launch: Launch) -> None:
-        if not self._one_width and launch.inputs["input_ids"].shape[1] > 1:
-            self._contexts[PREFILL].run(launch)
+        if launch.purpose not in self.engines:  # few callers score, and it takes memory
+            self._load([SCORE])
+            self._companions[SCORE] = _Context(self, SCORE, PREFILL)
+        if launch.purpose != STEP:
+            self._companions[launch.purpose].run(launch)
+        elif (profile := self._narrowest_profile(launch)) != self.decode_profile:
+            self._contexts[profile].run(launch)
         elif launch.key in self._graphs:
             self._graphs.move_to_end(launch.key)
             self.device.replay(self._graphs[launch.key][0])
@@ -96,8 +153,13 @@ class TensorRTBackend(DeviceBackend):
         else:
             self._contexts[self.decode_profile].run(launch)
 
+    def _narrowest_profile(self, launch: Launch) -> int:
+        rows, width = launch.inputs["input_ids"].shape
+        order = [*range(DECODE, len(self._profiles)), PREFILL]
+        return next((index for index in order if self._profiles[index].takes(rows, width)), PREFILL)
+
     def _due_for_capture(self, launch: Launch) -> bool:
-        if not self.capturable or is_rtx(self.trt):
+        if not self.capturable or plan.is_rtx(self.trt):
             return False
         if len(self._uses) > 32 * MAX_GRAPHS:
             self._uses.clear()
@@ -108,7 +170,7 @@ class TensorRTBackend(DeviceBackend):
         """A graph is valid only while its context keeps its shapes and addresses, so each gets a context to itself."""
         del self._uses[launch.key]
         try:
-            context = _Context(self, self.decode_profile)
+            context = _Context(self, STEP, self.decode_profile)
         except QsampleError:  # no memory for another
             self.capturable = False
             self._contexts[self.decode_profile].run(launch)
@@ -121,3 +183,11 @@ class TensorRTBackend(DeviceBackend):
         self._graphs[launch.key] = graph, context
         if len(self._graphs) > MAX_GRAPHS:
             self.device.discard(self._graphs.popitem(last=False)[1][0])
+
+
+def _save_runtime_cache(device: Device, kernels: Any, path: Path) -> None:
+    """A bundle in a folder that cannot be written only starts more slowly."""
+    with suppress(QsampleError), device.current():
+        if (content := kernels.serialize()) is not None:
+            with staged_file(path) as partial:
+                partial.write_bytes(content)

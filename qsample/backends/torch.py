@@ -1,24 +1,31 @@
 """The exported torch modules, run eagerly on the source checkpoint: the reference that graphs are compared with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from qsample.backends import Arrays, Setup, Step
-from qsample.backends.host import check_fits, free_memory, output_ports
+from qsample.backends.host import free_memory, output_ports
+from qsample.backends.state import ArrayBackend
 from qsample.bundle import Bundle
+from qsample.bundle.layout import Layout, row_shape
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.modules import make_sampler
-from qsample.signature import HISTORY
+from qsample.nn.scorer import Scorer
+from qsample.signature import TARGET_IDS, Port
 
 
-class TorchBackend:
+class TorchBackend(ArrayBackend):
     device = "cpu"
 
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         manifest, slots = bundle.manifest, setup.slots
-        self.signature, self.threads, self.outputs = manifest.signature, setup.threads, output_ports(manifest, setup)
+        if manifest.speech is not None:
+            raise QsampleError("the torch back ends run text models only", field="backend")
+        self.layout = Layout(manifest.signature.state)
+        self.threads, self.outputs = setup.threads, output_ports(manifest, setup)
         self.check_fits(slots)
         sampler = make_sampler(manifest.vocab_size, manifest.num_valid, manifest.options)
         self.module: torch.nn.Module = sampler
@@ -27,44 +34,45 @@ class TorchBackend:
 
             self.module = reload_lm(manifest, sampler)
         self.module.to(self.device)
+        self.can_score, self._scorer = manifest.source is not None, Scorer(manifest.vocab_size, manifest.num_valid)
         self.check_fits(slots)  # again, now that the weights have taken their share
         self.state = {
-            port.name: torch.zeros(
-                slots, *map(int, port.shape[1:]), dtype=getattr(torch, port.dtype), device=self.device
-            )
-            for port in self.signature.state
+            port.name: torch.zeros(slots, *row_shape(port), dtype=getattr(torch, port.dtype), device=self.device)
+            for port in self.layout.ports
         }
 
     def check_fits(self, slots: int) -> None:
-        check_fits(self.signature.state, slots, free_memory(), "host")
+        self.layout.check_fits(slots, free_memory(), "host")
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
-        state = {name: tensor[rows.start : rows.stop] for name, tensor in self.state.items()}
+        state = {port.name: self.rows(port, rows) for port in self.layout.ports}
 
         @torch.no_grad()
         def step(moving: Arrays) -> Arrays:
             if self.threads:
                 torch.set_num_threads(self.threads)
             fed = {name: torch.tensor(array, device=self.device) for name, array in {**inputs, **moving}.items()}
+            scores = self._scores(fed, state) if TARGET_IDS in fed else {}
             results = self.module(fed | state)
-            for port in self.signature.state:
+            for port in self.layout.ports:
                 if results[port.output] is not state[port.name]:
                     state[port.name].copy_(results[port.output])
-            return {port.name: results[port.name].cpu().numpy() for port in self.outputs}
+            wanted = {port.name: results[port.name] for port in self.outputs} | scores
+            return {name: tensor.cpu().numpy() for name, tensor in wanted.items()}
 
         return step
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        for tensor in self.state.values():
-            tensor[target] = tensor[source]
+    def _scores(self, fed: dict[str, torch.Tensor], state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """By a pass of its own over every position."""
+        lm: Any = self.module
+        ids, caches = fed["input_ids"], [state[port.name].clone() for port in lm.cache_ports]
+        every = torch.arange(ids.shape[1], device=self.device).expand_as(ids)
+        return self._scorer(
+            fed | {"logits": lm.decoder(ids, fed["start_position"], fed["num_tokens"], every, caches)[0]}
+        )
 
-    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
-        for name, row in zip(HISTORY, history, strict=True):
-            self.state[name][slot] = torch.from_numpy(row)
-
-    def clear(self, slot: int) -> None:
-        for tensor in self.state.values():
-            tensor[slot] = 0
+    def write_rows(self, rows: Mapping[Port, np.ndarray], slot: int) -> None:
+        super().write_rows({port: torch.from_numpy(row) for port, row in rows.items()}, slot)
 
 
 class TorchCudaBackend(TorchBackend):
@@ -81,4 +89,4 @@ class TorchCudaBackend(TorchBackend):
 
     def check_fits(self, slots: int) -> None:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        check_fits(self.signature.state, slots, torch.cuda.mem_get_info(self.device)[0] + cached, "GPU")
+        self.layout.check_fits(slots, torch.cuda.mem_get_info(self.device)[0] + cached, "GPU")

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from qsample.errors import QsampleError
-from qsample.exporter.checkpoint import Checkpoint
+from qsample.store.checkpoint import Checkpoint
 
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gemma3_text": gguf.MODEL_ARCH.GEMMA3}
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gemma3_text": gguf.MODEL_ARCH.GEMMA3, "lfm2": gguf.MODEL_ARCH.LFM2}
 _KINDS = gguf.GGMLQuantizationType
 # Projections, then the embedding and the head, which llama.cpp's own Q4_0 also keeps more precise.
 FORMATS = {"float32": (_KINDS.F32, _KINDS.F32), "int8": (_KINDS.Q8_0, _KINDS.Q8_0), "int4": (_KINDS.Q4_0, _KINDS.Q8_0)}
@@ -48,10 +48,15 @@ def _describe(writer: Any, config: Any) -> None:
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type == "lfm2":
+        writer.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+    else:
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     # Rotary scaling is left out: it changes the angles and not the work.
     writer.add_rope_freq_base(config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"])
     if config.model_type == "gemma3_text":
@@ -59,6 +64,8 @@ def _describe(writer: Any, config: Any) -> None:
 
 
 def _as_llama_cpp_expects(name: str, weight: np.ndarray, config: Any) -> np.ndarray:
+    if config.model_type == "lfm2":
+        return weight[:, 0] if weight.ndim == 3 else weight
     if config.model_type == "gemma3_text":
         return weight + 1 if name.endswith("norm.weight") else weight  # Gemma stores a norm's scale less one
     if ".q_proj." in name or ".k_proj." in name:

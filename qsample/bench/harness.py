@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -76,9 +76,6 @@ class Bench:
         return self.run(cell, model, {each.name: Entry(each, load) for each in (QSAMPLE, *peers)})
 
     def run(self, cell: Cell, model: Model, entries: dict[str, Entry]) -> Cell:
-        load = entries[OURS].load
-        if entries[OURS].build is None:
-            model = replace(model, batched=load.slots > 1 or max(load.new_tokens) == 1)
         if options := export_options(model):
             cell.notes[OURS] = " ".join(f"{name}={value}" for name, value in options.items())
         vocab = Bundle((entries[OURS].build or QSAMPLE.build)(model)).manifest.num_valid

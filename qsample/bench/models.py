@@ -7,16 +7,42 @@ import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from qsample.bench.settings import MAX_CONTEXT
 from qsample.bundle import TOKENIZER, Bundle, is_bundle
 from qsample.errors import QsampleError
-from qsample.exporter.checkpoint import Checkpoint, find
-from qsample.exporter.recipe import Recipe
-from qsample.runtime.locate import cache_entry, cached_export
 from qsample.staging import staged_folder
+from qsample.store.checkpoint import Checkpoint, find
+from qsample.store.locate import cache_entry, locate
+from qsample.store.recipe import Recipe
 
-SMOLLM2, GEMMA_SHAPE = "smollm2", "gemma-shape"
+SMOLLM2 = "smollm2"
+# Timed with random weights: Gemma 3 270M and LFM2-350M.
+SHAPES: dict[str, dict[str, Any]] = {
+    "gemma-shape": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "max_position_embeddings": 32768,
+    },
+    "lfm2-shape": {
+        "model_type": "lfm2",
+        "vocab_size": 65536,
+        "hidden_size": 1024,
+        "intermediate_size": 4608,
+        "block_auto_adjust_ff_dim": False,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
+}
 _find = cache(find)  # each call asks the hub
 
 
@@ -27,11 +53,10 @@ class Model:
     checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone
     revision: str | None = None
     bundle: Path | None = None  # the user's own
-    batched: bool = False  # whether the work has many tokens to a step
 
     @property
     def random(self) -> bool:
-        return self.name == GEMMA_SHAPE
+        return self.name in SHAPES
 
     @property
     def title(self) -> str:
@@ -40,13 +65,13 @@ class Model:
     def find(self) -> Checkpoint:
         if self.checkpoint is None:
             raise QsampleError("the checkpoint that the bundle was exported from cannot be found")
-        return _find(gemma_shape() if self.random else self.checkpoint, revision=self.revision)
+        return _find(random_checkpoint(self.name) if self.random else self.checkpoint, revision=self.revision)
 
 
 def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
     """What `--model` names, at each precision. A bundle has only its own."""
     if not is_bundle(name):
-        if name != GEMMA_SHAPE:
+        if name not in SHAPES:
             find(name)
         return [Model(name, precision, name) for precision in precisions]
     bundle = Bundle(name).of_kind("model")
@@ -61,46 +86,32 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
 
 
 def export_options(model: Model) -> dict[str, object]:
-    """qsample's best settings, as the peers have theirs."""
+    """The defaults, as a user has them. Random weights have nothing to be calibrated to."""
     if model.precision == "float32" or model.bundle:
         return {}
     options: dict[str, object] = {"quantize": model.precision}
-    if model.batched:
-        options["tune"] = "throughput"
-    elif model.precision == "int4":
-        options["coarse_head"] = True  # onnxruntime-genai's head has 4 bits too
     if model.precision == "int4" and model.random:
         options["calibration"] = "none"
     return options
 
 
-def qsample_model(model: Model, max_context: int = MAX_CONTEXT, speculative_tokens: int = 0) -> Path:
-    source = gemma_shape() if model.random else model.name
+def qsample_model(model: Model, max_context: int | None = None, speculative_tokens: int = 0) -> Path:
+    source = random_checkpoint(model.name) if model.random else model.name
     options = export_options(model) | {"max_context": max_context, "speculative_tokens": speculative_tokens}
-    return model.bundle or cached_export(source, **options)
+    return model.bundle or locate(source, **options).path
 
 
-def gemma_shape() -> Path:
-    """A checkpoint of seeded random weights in the shape of Gemma 3 270M, whose own weights are gated."""
-    folder = cache_entry(Checkpoint(GEMMA_SHAPE, "seed 0", Path(), "gemma3_text", Recipe()), None)
+def random_checkpoint(name: str) -> Path:
+    """Seeded, in one of the SHAPES, and in bfloat16 as those models are."""
+    folder = cache_entry(Checkpoint(name, "seed 0, bfloat16", Path(), SHAPES[name]["model_type"], Recipe()), None)
     if not folder.exists():
         import torch
         import transformers
 
-        config = transformers.Gemma3TextConfig(
-            vocab_size=262144,
-            hidden_size=640,
-            intermediate_size=2048,
-            num_hidden_layers=18,
-            num_attention_heads=4,
-            num_key_value_heads=1,
-            head_dim=256,
-            sliding_window=512,
-            max_position_embeddings=32768,
-        )
+        config = transformers.AutoConfig.for_model(**SHAPES[name])
         torch.manual_seed(0)
         with staged_folder(folder) as partial:
-            transformers.Gemma3ForCausalLM(config).save_pretrained(partial)
+            transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(partial)
     return folder
 
 

@@ -11,4 +11,4 @@ class Settings(NamedTuple):
 
 
 SETTINGS = {"chat": Settings(0.8, 50, 0.95, 1.1), "nucleus": Settings(top_p=0.95), "plain": Settings()}
-MAX_CONTEXT = 1024
+MAX_CONTEXT = 2048

@@ -48,14 +48,11 @@ def cells(bench: Bench) -> Iterator[Cell]:
     model = bench.models[0][0]
     if not logits.can_read(model) or (model.bundle and not Bundle(model.bundle).manifest.options.speculative_tokens):
         return
-    tunings = [model]
-    if model.bundle is None and model.precision != "float32":
-        tunings.append(replace(model, batched=True))
-    for tuned, task in itertools.product(tunings, TASKS):
-        yield _cell(replace(bench, rounds=LOOKUP_ROUNDS * bench.rounds), "lookup", tuned, task, "lookup")
+    for task in TASKS:
+        yield _cell(replace(bench, rounds=LOOKUP_ROUNDS * bench.rounds), "lookup", model, task, "lookup")
     if model.name == SMOLLM2:
         for task in TASKS:
-            larger = replace(tunings[-1], name=LARGER, checkpoint=LARGER)
+            larger = replace(model, name=LARGER, checkpoint=LARGER)
             yield _cell(bench, f"drafted by {SMOLLM2}", larger, task, qsample_model(model))
 
 
@@ -70,5 +67,5 @@ def _cell(bench: Bench, drafter: str, model: Model, task: str, speculate: str | 
         )
 
     entries = {OURS: entry(speculate, DEFAULT_DRAFTS), "no speculation": entry(None)}
-    title = f"{drafter}, {task}, {model.title}{' for throughput' * model.batched}"
+    title = f"{drafter}, {task}, {model.title}"
     return bench.run(Cell(title, RATE, against_itself=True), model, entries)

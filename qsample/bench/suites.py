@@ -14,12 +14,13 @@ from qsample.bench.generators import Work
 from qsample.bench.harness import Bench, Entry, Load, excusing
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import qsample_model
-from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, Cell, Sample, Timer
+from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, STEP_RATE, Cell, Sample, Timer
 from qsample.bench.settings import SETTINGS, Settings
 from qsample.bench.speculation import cells as speculation_cells
 from qsample.exporter.pipeline import export_sampler
 
 HISTORY, TURN = 500, 16  # tokens in a chat so far, and in one message
+LONG = 1800  # tokens of context
 
 
 def sampler(bench: Bench) -> Iterator[Cell]:
@@ -48,7 +49,7 @@ def mixed(bench: Bench) -> Iterator[Cell]:
     # Log-uniform from 8 to 80: most requests are short and a few are long, as in a server's traffic.
     lengths, random = np.geomspace(8, 80, 64).round().astype(int), np.random.default_rng(0)
     load = Load(16, random.permutation(lengths).tolist(), random.permutation(lengths).tolist())
-    for model in bench.models[0]:
+    for model in bench.every_model:
         yield bench.against_peers(Cell(f"64 mixed requests, {model.title}, 16 slots", RATE), model, load)
 
 
@@ -61,6 +62,12 @@ def plain(bench: Bench) -> Iterator[Cell]:
 def prefill(bench: Bench) -> Iterator[Cell]:
     for model in bench.every_model:
         yield bench.against_peers(Cell(f"prefill 512, {model.title}", FIRST_TOKEN), model, Load.even(1, 512, 1))
+
+
+def long(bench: Bench) -> Iterator[Cell]:
+    for model in bench.every_model:
+        cell = Cell(f"decode after {LONG} tokens, {model.title}", STEP_RATE)
+        yield bench.against_peers(cell, model, Load.even(1, LONG, 64))
 
 
 def chat(bench: Bench) -> Iterator[Cell]:

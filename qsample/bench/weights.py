@@ -4,7 +4,12 @@ import json
 import math
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
+
+from qsample.backends import on_cpu
 from qsample.bundle import Bundle
+from qsample.options import NATIVE
 
 _READERS = (
     "MatMul",
@@ -18,8 +23,31 @@ _READERS = (
 )
 
 
-def in_bundle(bundle: Path) -> int:
-    return _in_onnx(Bundle(bundle).graph("onnxruntime"))
+def in_bundle(folder: Path) -> int:
+    bundle = Bundle(folder)
+    if on_cpu(bundle) != NATIVE:
+        return _in_onnx(bundle.graph("onnxruntime"))
+    import onnx_ir as ir
+
+    from qsample.exporter.passes.editing import inputs, size
+
+    total = 0
+    for chain in ir.load(bundle.graph(NATIVE)).graph:
+        given = {name: attribute.value for name, attribute in chain.attributes.items()}
+        linears = [step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "linear"]
+        places = [given.get(f"{step}.{part}") for step in linears for part in ("weight", "scales")]
+        for step in (step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "experts"):
+            chosen = range(size(inputs(chain)[given[f"{step}.chosen"]], 1))  # as many as one token reads
+            places += [given.get(f"{step}.{part}.{expert}") for expert in chosen for part in ("weight", "scales")]
+        read = [chain.inputs[place] for place in places if place is not None]
+        total += sum(_as_kept(value.const_value.numpy()) for value in read if value and value.const_value)
+    return total
+
+
+def _as_kept(weights: np.ndarray) -> int:
+    """The native kernels keep float32 in 16 bits where that loses nothing."""
+    halves = (ml_dtypes.bfloat16, np.float16) if weights.dtype == np.float32 else ()
+    return weights.nbytes // (1 + any(np.array_equal(weights.astype(half), weights) for half in halves))
 
 
 def in_genai(folder: Path) -> int:

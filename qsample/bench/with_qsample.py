@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from qsample.backends import on_cpu
 from qsample.backends.host import empty_outputs
 from qsample.bench.generators import Generator, Work
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
 from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
 from qsample.bench.settings import Settings
+from qsample.bundle import Bundle
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
 from qsample.runtime.llm import LLM
 from qsample.runtime.logits_sampler import LogitsSampler
 from qsample.runtime.request import Request
-
-BACKEND = "onnxruntime"  # the peers run on the CPU
 
 
 class QsampleGenerator(Generator):
@@ -30,7 +30,8 @@ class QsampleGenerator(Generator):
         super().__init__(model, slots, threads)
 
     def load(self) -> None:
-        self.llm = LLM(self.model, backend=BACKEND, slots=self.slots, threads=self.threads, **self.options)
+        backend = on_cpu(Bundle(self.model))  # as the peers are
+        self.llm = LLM(self.model, backend=backend, slots=self.slots, threads=self.threads, **self.options)
         self.engine: Any = self.llm._runner.worker.engine
 
     def generate(self, work: Work) -> list[list[int]]:
@@ -73,7 +74,7 @@ class QsampleGenerator(Generator):
     def reply(self, message: str, opening: str, seed: int, tokens: int) -> Sample:
         """The whole call is timed, prompt included."""
         prompt = self.llm.chat_prompt([{"role": "user", "content": message}])
-        prompt += self.llm._runner.needs_tokenizer().encode_plain(opening)
+        prompt += self.llm._runner.preparation.needs_tokenizer().encode_plain(opening)
         start = time.perf_counter()
         (done,) = self.llm.generate(prompt, SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens))
         sample = {RATE: len(done.token_ids) / (time.perf_counter() - start), PEAK: peak_mebibytes()}
@@ -106,7 +107,8 @@ class QsampleGenerator(Generator):
 
 class QsampleSampler(TimedSampler):
     def start(self, settings: Sequence[Settings]) -> Step:
-        sampler = LogitsSampler(self.folder / "sampler", backend=BACKEND, slots=len(settings), threads=self.threads)
+        bundle = Bundle(self.folder / "sampler")
+        sampler = LogitsSampler(bundle.path, backend=on_cpu(bundle), slots=len(settings), threads=self.threads)
         for slot, own in enumerate(settings):
             sampler.admit(slot, SamplingParams(seed=slot, **own._asdict()), PROMPT)
         return lambda logits: timed(sampler.step, logits)

@@ -1,17 +1,21 @@
 """The command line. Commands import what they need when they run, so that `--help` is instant."""
 
+import io
+import sys
 import warnings
 from typing import Any
 
 import click
 
 from qsample import __version__
-from qsample.cli import bench, dataset, env, export, generate, push, serve, verify
+from qsample.cli import bench, chat, dataset, env, export, generate, push, serve, transcribe, triton, verify
 from qsample.errors import QsampleError, needing_the_full_install
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for what the terminal's encoding lacks
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
             try:
@@ -35,7 +39,10 @@ for command in (
     push.push,
     verify.verify,
     generate.generate,
+    chat.chat,
+    transcribe.transcribe,
     serve.serve,
+    triton.triton,
     dataset.dataset,
     bench.bench,
     env.env,

@@ -8,7 +8,10 @@ import click
 
 from qsample.errors import QsampleError
 
-SUITES = ("sampler", "decode", "mixed", "plain", "prefill", "chat", "host", "scaling", "context", "speculation")
+SUITES = (
+    *("sampler", "decode", "mixed", "plain", "prefill", "long"),
+    *("chat", "host", "scaling", "context", "speculation"),
+)
 
 
 def _usable_cores() -> int:
@@ -22,8 +25,8 @@ def _usable_cores() -> int:
     multiple=True,
     default=("smollm2", "gemma-shape"),
     show_default=True,
-    help="An alias, hub id, checkpoint folder or bundle; gemma-shape is Gemma 3 270M with random weights. Repeatable: "
-    "decode and prefill run every model, plain the last, and the other suites the first.",
+    help="An alias, hub id, checkpoint folder or bundle. gemma-shape and lfm2-shape have random weights. "
+    "Repeatable: decode, mixed, prefill and long run every model, plain the last, and the other suites the first.",
 )
 @click.option(
     "--precision",

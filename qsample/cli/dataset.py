@@ -1,6 +1,7 @@
 """`qsample dataset`."""
 
 import math
+import warnings
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any
 
 import click
 
-from qsample.backends import check_settings
+from qsample.backends import check_settings, default_slots
 from qsample.cli import options
+from qsample.cli.export_flags import on_demand
+from qsample.cli.prompt_file import read_and_tell
+from qsample.cli.sampling import distribution
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
 
@@ -33,17 +37,29 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("--max-tokens", type=int, default=1024, show_default=True, help="Most tokens in a sample.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Sample i has this seed plus i.")
 @click.option("--shard-tokens", callback=_count, default="1e6", metavar="N", show_default=True, help="Tokens a file.")
-@click.option("--input", "path", metavar="PROMPTS", help="Text, JSON Lines, CSV or Parquet.  [default: start from BOS]")
-@click.option("--column", help="Of --input.  [default: prompt, messages or text]")
+@click.option("--input", "path", metavar="PROMPTS", help="As for generate.  [default: start from BOS]")
+@options.column
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@options.template_kwargs
+@click.option(
+    "--max-failed",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.5,
+    show_default=True,
+    help="Stop once more than this share of the samples has failed.",
+)
 @click.option("--push-to-hub", "repo", metavar="REPO", help="Upload each shard to this Hugging Face dataset.")
 @click.option("--private", is_flag=True, help="If that dataset is new, make it private.")
-@click.option("--ray", "address", metavar="ADDRESS|local", help="Spread the work over a Ray cluster.")
+@click.option(
+    "--ray", "address", metavar="ADDRESS|local", help="Spread the work, or a split model's ranks, over a Ray cluster."
+)
 @click.option("--workers", type=click.IntRange(1), help="With --ray: engines.  [default: one a GPU, or one a machine]")
 @click.option("--slots", type=int, help=f"Samples at once in each engine.  [default: {DEFAULT_SLOTS}]")
 @options.backend
+@options.device
 @options.threads
-@options.distribution
+@distribution
+@on_demand
 def dataset(
     model: str,
     output: Path,
@@ -52,13 +68,17 @@ def dataset(
     path: str | None,
     column: str | None,
     chat: bool,
+    chat_template_kwargs: Any,
+    max_failed: float,
     repo: str | None,
     private: bool,
     address: str | None,
     workers: int | None,
     slots: int | None,
     backend: str,
+    device: str | None,
     threads: int | None,
+    export_options: dict[str, Any],
     **sampling: Any,
 ) -> None:
     """Sample a corpus into Parquet shards. The same command resumes it, and a larger total extends it.
@@ -76,44 +96,51 @@ def dataset(
         if value and not given:
             raise click.UsageError(f"{flag} needs {needed}")
     params = SamplingParams(**sampling)
-    check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads)
+    local_device = None if address and backend == "openvino" else device  # a worker knows its own
+    check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads, local_device)
     if not find_spec("pyarrow"):
         raise QsampleError("this command needs pyarrow: install the extra `dataset`")
 
-    from qsample.dataset import folder, job, plan, pools, prompts, shards
-    from qsample.runtime.locate import locate
+    from qsample.dataset import folder, job, plan, pools, shards
+    from qsample.runtime.runner import bundle_for
 
     if repo:
         from qsample.dataset import uploads
+        from qsample.store.hub.upload import check_repo
 
-        uploads.check_repo(repo)
-    given_prompts = [] if path is None else prompts.read_prompts(path, column)
-    bundle, output = locate(model).of_kind("model"), output.expanduser()
-    planned = plan.make_plan(bundle, params, given_prompts, chat)
+        check_repo(repo)
+    given_prompts = [] if path is None else read_and_tell(path, column)
+    bundle, output = bundle_for(model, backend, export_options), output.expanduser()
+    if workers and bundle.manifest.ranks:
+        raise click.UsageError("a split model is one engine, whose ranks are the workers: leave out --workers")
+    planned = plan.make_plan(bundle, params, given_prompts, chat, chat_template_kwargs)
     goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(given_prompts))
-    engine: dict[str, Any] = {"backend": backend, "threads": threads}
-    engine["slots"] = slots or bundle.manifest.options.batch_size or DEFAULT_SLOTS
+    engine: dict[str, Any] = {"backend": backend, "device": device, "threads": threads}
+    engine["slots"] = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
 
     def open_pool() -> pools.Pool:
-        if address is None:
-            return pools.LocalPool(str(bundle.path), **engine)
+        if address is None or bundle.manifest.ranks:
+            return pools.LocalPool(str(bundle.path), ray=address, **engine)
         from qsample.dataset.ray_pool import RayPool
 
         name = str(bundle.path) if address == "local" or Path(model).expanduser().exists() else model
-        return RayPool(address, workers, name, plan.describe_model(bundle), **engine)
+        return RayPool(address, workers, name, export_options, plan.describe_model(bundle), **engine)
 
-    with folder.claim(output, planned.settings):
+    with folder.claim(output, planned.settings) as format_version:
+        schema = shards.schema_of(format_version, with_prompts=bool(path))
         sender = uploads.Uploads(output, repo, private) if repo else None
-        with closing(shards.Shards(output, shard_tokens, bool(path), sender.add if sender else lambda _: None)) as kept:
+        with closing(shards.Shards(output, shard_tokens, schema, sender.add if sender else lambda _: None)) as kept:
             try:
                 kept.recover(lambda: goal.is_met(kept))
                 if not goal.is_met(kept):
                     with closing(open_pool()) as pool:
-                        job.fill(kept, goal, planned, pool)
+                        job.fill(kept, goal, planned, pool, max_failed)
                 kept.seal(even_if_short=True)
                 if sender:
                     sender.finish()
             except KeyboardInterrupt:
                 click.echo(f"Stopped with {kept.tokens:,} tokens kept. The same command goes on from there.", err=True)
                 raise SystemExit(130) from None
+    if kept.failures:
+        warnings.warn(f"{kept.failures:,} samples failed: their finish_reason is error", stacklevel=1)
     click.echo(f"{output} holds {kept.rows:,} samples and {kept.tokens:,} tokens.")

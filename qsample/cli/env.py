@@ -17,6 +17,7 @@ PACKAGES = (
 )
 # Title: (the module that must be installed, code that prints what it finds).
 PROBES = {
+    "native kernels": ("qsample", "import qsample.kernels as k; print(k.instruction_set(), k.library(), sep=', ')"),
     "ONNX Runtime providers": ("onnxruntime", "import onnxruntime as o; print(', '.join(o.get_available_providers()))"),
     "OpenVINO devices": ("openvino", "import openvino as o; print(', '.join(o.Core().available_devices))"),
     "torch CUDA": (
@@ -31,7 +32,7 @@ PROBES = {
         "f'driver for CUDA {v // 1000}.{v % 1000 // 10}', sep='; ')",
     ),
 }
-VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS")
+VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "OMP_NUM_THREADS", "QSAMPLE_ISA")
 TIMEOUT = 60
 # Importing openvino brings in its model converter, which reports usage. It does without if that import fails.
 _PRELUDE = "import sys; sys.modules['openvino.tools.ovc'] = None; sys.excepthook = lambda k, e, _: print(str(e) or k)\n"

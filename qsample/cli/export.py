@@ -1,95 +1,78 @@
-"""The commands that make bundles and plans."""
+"""The commands that make bundles, and compile them."""
 
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from qsample.cli import options
+from qsample.cli.export_flags import export_flags, on_demand
+from qsample.options import ATTACH, SAMPLER, check_combination, read_options
 
-sampler_options = options.together(
-    click.option("--max-top-k", type=int, default=512, show_default=True, help="A larger top_k is clipped to this."),
-    click.option("--return-probs", is_flag=True, help="Also output each token's whole distribution. Slow."),
-    click.option("--no-control-flow", is_flag=True, help="No If or Loop: samples among the top --max-top-k only."),
-)
-compiler_options = options.together(
-    click.option("--opset", type=click.Choice([18, 24]), default=24, show_default=True, help="The ONNX opset."),
-    click.option("--batch-size", type=int, help="Make the batch axis static."),
-    click.option("--prefill-length", type=int, help="Make the sequence axis static, and add a graph for length 1."),
-    click.option("--compile", "then_compile", is_flag=True, help="Then build a TensorRT plan."),
-)
+_then_compile = click.option("--compile", "then_compile", is_flag=True, help="Then do as `qsample compile` does.")
 
 
 @click.command()
 @click.option("--model", required=True, help="An alias (smollm2, gemma), a hub id or a checkpoint folder.")
 @click.option("-o", "--output", metavar="DIR", help="The bundle to write.  [default: ./NAME-qsample]")
-@click.option("--revision", help="A branch, tag or commit of a hub model.")
-@click.option("--recipe", metavar="FILE", help="A recipe of your own, over the built-in one.")
-@click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="[default: float32]")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the weights in fewer bits.")
-@click.option(
-    "--calibration",
-    metavar="FILE|self|none",
-    help="Text to fit the quantization to; self has the model write it.  [default: self for int4 and --coarse-head]",
-)
-@click.option("--coarse-head", is_flag=True, help="With --quantize: a 4-bit head, whose best logits are rescored.")
-@click.option(
-    "--tune",
-    type=click.Choice(["latency", "throughput"]),
-    default="latency",
-    show_default=True,
-    help="With --quantize: 8-bit CPU kernels for one slot, or for many slots and long prompts.",
-)
-@click.option(
-    "--max-context", type=int, help="Most tokens of prompt and output.  [default: 2048, or the model's limit]"
-)
-@click.option("--speculative-tokens", type=int, default=0, help="Let the graph verify up to this many drafts a step.")
-@sampler_options
-@compiler_options
+@export_flags()
+@_then_compile
 @click.option("--push-to-hub", metavar="REPO", help="Then publish the bundle, as `qsample push` does.")
 @click.option("--private", is_flag=True, help="With --push-to-hub: create the repo as private.")
-def export(then_compile: bool, push_to_hub: str | None, private: bool, **arguments: Any) -> None:
+def export(
+    model: str,
+    output: str | None,
+    export_options: dict[str, Any],
+    then_compile: bool,
+    push_to_hub: str | None,
+    private: bool,
+) -> None:
     """Export a model and the sampler as one graph."""
     from qsample.bundle import Bundle
     from qsample.exporter import pipeline
 
-    if push_to_hub is None:
-        if private:
-            raise click.UsageError("--private applies only with --push-to-hub")
-        _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
-        return
+    repo = None
+    if push_to_hub is not None:
+        from qsample.store.hub.upload import Repo
 
-    from qsample.hub.upload import Repo
-
-    repo = Repo(push_to_hub, private=private)  # say now, not after the export, that it cannot be used
-    folder = _make(lambda: pipeline.export(**arguments, progress=True), then_compile)
-    click.echo(repo.push(Bundle(folder)))
+        repo = Repo(push_to_hub, private=private)  # say now, not after the export, that it cannot be used
+    elif private:
+        raise click.UsageError("--private applies only with --push-to-hub")
+    folder = _make(
+        lambda: pipeline.export(model, output, progress=True, **export_options), export_options, then_compile
+    )
+    if repo is not None:
+        click.echo(repo.push(Bundle(folder)))
 
 
 @click.command("export-sampler")
 @click.option("--vocab-size", type=int, required=True, help="How many logits a row has.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="The bundle to write.")
-@sampler_options
-@compiler_options
-def export_sampler(then_compile: bool, **arguments: Any) -> None:
+@export_flags(SAMPLER)
+@_then_compile
+def export_sampler(vocab_size: int, output: str, export_options: dict[str, Any], then_compile: bool) -> None:
     """Export the sampler alone: logits in, tokens out."""
     from qsample.exporter import pipeline
 
-    _make(lambda: pipeline.export_sampler(**arguments), then_compile)
+    _make(lambda: pipeline.export_sampler(vocab_size, output, **export_options), export_options, then_compile)
 
 
 @click.command()
-@click.argument("model", metavar="MODEL.onnx", type=click.Path(path_type=Path))
+@click.argument("model", metavar="FOLDER|MODEL.onnx", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", required=True, help="Where to write.")
 @click.option("--logits", help="The output that holds the logits, if that is not clear.")
 @click.option("--vocab-size", type=int, help="Its width, if the model does not state it.")
-@sampler_options
-def attach(model: Path, output: Path, logits: str | None, vocab_size: int | None, **arguments: Any) -> None:
-    """Append the sampler to an ONNX decoder that was exported elsewhere."""
+@export_flags(ATTACH)
+def attach(
+    model: Path, output: Path, logits: str | None, vocab_size: int | None, export_options: dict[str, Any]
+) -> None:
+    """Append the sampler to an ONNX decoder that was exported elsewhere, with the tokenizer beside it."""
     from qsample.exporter.destination import check_destination
-    from qsample.exporter.pipeline import graph_options
 
-    chosen = graph_options(**arguments)
+    chosen = read_options(export_options, ATTACH)
+    check_combination(chosen)
     check_destination(output)
 
     from qsample.exporter.attach import attach
@@ -101,20 +84,37 @@ def attach(model: Path, output: Path, logits: str | None, vocab_size: int | None
 @click.command("compile")
 @options.model
 @click.option("--max-slots", type=int, default=16, show_default=True, help="The largest batch that the plan takes.")
-def compile_(model: str, max_slots: int) -> None:
-    """Build a TensorRT plan, and write it into the bundle."""
-    from qsample.backends import plan
-    from qsample.runtime.locate import locate
+@click.option("--turing", is_flag=True, help="With tensorrt-rtx: also serve Turing GPUs (RTX 20).")
+@click.option("--soc-model", type=int, help="QNN's number for the Snapdragon.  [default: this machine's, or 60]")
+@click.option(
+    "--gpu-memory",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="GIB",
+    help="Suggest a split if the model will not fit in this.  [default: this machine's GPU]",
+)
+@on_demand
+def compile_(
+    model: str,
+    max_slots: int,
+    turing: bool,
+    soc_model: int | None,
+    gpu_memory: float | None,
+    export_options: dict[str, Any],
+) -> None:
+    """Build a TensorRT plan, or Qualcomm's context binary for --target npu, and write it into the bundle."""
+    from qsample.backends import installs
+    from qsample.bundle import is_bundle
+    from qsample.store.locate import locate_with_source
 
-    plan.import_tensorrt()
-    _compile(locate(model).path, max_slots)
+    if not is_bundle(model) and not installs.version("onnxruntime-qnn"):  # a bundle on the Hub may be for the NPU
+        _import_compilers(export_options.get("target") or ())
+    folder = locate_with_source(model, export_options).bundle.path
+    _compile(folder, max_slots, turing, soc_model, gpu_memory)
 
 
-def _make(make_bundle: Any, then_compile: bool) -> Path:
-    from qsample.backends import plan
-
+def _make(make_bundle: Callable[[], Path], export_options: dict[str, Any], then_compile: bool) -> Path:
     if then_compile:
-        plan.import_tensorrt()  # say now, not after the export, that it is missing
+        _import_compilers(export_options.get("target") or ())
     folder = make_bundle()
     click.echo(folder)
     if then_compile:
@@ -122,9 +122,37 @@ def _make(make_bundle: Any, then_compile: bool) -> Path:
     return folder
 
 
-def _compile(folder: Path, max_slots: int = 16) -> None:
-    from qsample.backends import plan
-    from qsample.bundle import MTP, Bundle, is_bundle
+def _wants_plan(targets: Sequence[str]) -> bool:
+    return "tensorrt" in targets or "npu" not in targets
 
-    for path in filter(is_bundle, (folder, folder / MTP)):
-        click.echo(plan.compile_bundle(Bundle(path), max_slots=max_slots, progress=True))
+
+def _import_compilers(targets: Sequence[str]) -> None:
+    """Say now, not after the export, that one is missing."""
+    from qsample.backends import plan, qnn_context
+
+    if _wants_plan(targets):
+        plan.import_tensorrt()
+    if "npu" in targets:
+        qnn_context.import_qnn()
+
+
+def _compile(
+    folder: Path,
+    max_slots: int = 16,
+    turing: bool = False,
+    soc_model: int | None = None,
+    gpu_memory: float | None = None,
+) -> None:
+    from qsample.backends import plan, qnn_context
+    from qsample.backends.plan_memory import suggest_split
+    from qsample.bundle import MTP, Bundle
+
+    whole = Bundle(folder)
+    targets = whole.manifest.options.targets
+    if _wants_plan(targets) and (advice := suggest_split(whole, max_slots, gpu_memory)):
+        warnings.warn(advice, stacklevel=1)
+    for bundle in [*whole.ranks, *([Bundle(folder / MTP)] if MTP in whole.inner_folders else [])]:
+        if _wants_plan(targets):
+            click.echo(plan.compile_bundle(bundle, max_slots=max_slots, turing=turing, progress=True))
+        if "npu" in targets:
+            click.echo(qnn_context.compile_context(bundle, soc_model))

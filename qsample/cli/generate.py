@@ -1,46 +1,64 @@
 """`qsample generate`."""
 
 import json
+import time
 import warnings
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from qsample.cli import options
+from qsample.cli import options, pace
+from qsample.cli.export_flags import on_demand
 from qsample.cli.prompt_file import Entry, at, read_entries
+from qsample.cli.sampling import every_parameter
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
+
+if TYPE_CHECKING:
+    from qsample.runtime.llm import Stream
 
 
 @click.command()
 @options.model
 @click.option("--prompt", help="Text to continue. The output is streamed.")
-@click.option("--input", "path", metavar="FILE", help="A prompt a line, or JSON Lines with parameters; - is stdin.")
+@click.option("--input", "path", metavar="FILE", help="Text, JSON, JSON Lines, CSV, TSV or Parquet; - is stdin.")
+@options.column
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@options.template_kwargs
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.backend
+@options.device
 @options.threads
 @options.speculate
-@options.sampling
+@options.ray
+@every_parameter
+@on_demand
 def generate(
     model: str,
     prompt: str | None,
     path: str | None,
+    column: str | None,
     chat: bool,
+    chat_template_kwargs: Any,
     as_json: bool,
     slots: int | None,
     backend: str,
+    device: str | None,
     threads: int | None,
     speculate: str | None,
+    ray: str | None,
+    export_options: dict[str, Any],
     **sampling: Any,
 ) -> None:
     """Generate text. A sampling option left out takes the checkpoint's default, or else is neutral."""
     if (prompt is None) == (path is None):
         raise click.UsageError("give exactly one of --prompt and --input")
+    if column and not path:
+        raise click.UsageError("--column needs --input")
     params = SamplingParams(**sampling)
-    entries = [Entry("", prompt, None, params)] if path is None else read_entries(path, params)
+    entries = [Entry("", prompt, params)] if path is None else read_entries(path, column, params)
     count = sum(entry.params.n for entry in entries)
 
     from qsample.runtime.llm import Stream
@@ -49,27 +67,37 @@ def generate(
     beams = max(entry.params.num_beams for entry in entries)
     if slots is None and (count == 1 or beams > DEFAULT_SLOTS):
         slots = beams
-    runner = Runner(model, backend=backend, slots=slots, threads=threads, speculate=speculate)
+    runner = Runner(
+        model,
+        backend=backend,
+        device=device,
+        slots=slots,
+        threads=threads,
+        speculate=speculate,
+        ray=ray,
+        export_options=export_options,
+    )
     jobs, places = [], []
-    for where, text, messages, own in entries:
+    for where, value, own in entries:
         with at(where):
-            if chat and isinstance(text, str):
-                messages = [{"role": "user", "content": text}]
-            jobs += runner.jobs(text if messages is None else runner.needs_tokenizer().encode_chat(messages), own)
+            jobs += runner.jobs(runner.preparation.encode_record(value, chat, chat_template_kwargs), own)
             places += [where] * own.n
     if not as_json:
-        runner.needs_tokenizer()
+        runner.preparation.needs_tokenizer()
 
+    began = time.monotonic()
     if count == 1 and not as_json:
         with Stream(runner.worker, jobs[0]) as stream:
-            for piece in stream:
-                click.echo(piece, nl=False, color=True)
+            print_stream(stream)
         click.echo()
     else:
         with runner.running(jobs):
             for job in jobs:
                 done = job.result.result()
+                if done.reasoning and not as_json:
+                    click.secho(done.reasoning, err=True, dim=True)
                 click.echo(json.dumps(asdict(done)) if as_json else done.text, color=True)
+    pace.report(jobs, began, runner.manifest.max_context)
     if speculate is not None:
         drafted, accepted = sum(job.request.drafted for job in jobs), sum(job.request.accepted for job in jobs)
         click.echo(f"Accepted {accepted} of {drafted} drafted tokens ({accepted / max(drafted, 1):.0%}).", err=True)
@@ -78,3 +106,13 @@ def generate(
     if failed := [(where, job.request.error) for where, job in zip(places, jobs, strict=True) if job.request.error]:
         with at(failed[0][0]):
             raise QsampleError(f"{failed[0][1]} ({len(failed)} of {count} requests failed)")
+
+
+def print_stream(stream: "Stream") -> None:
+    """Reasoning goes to standard error."""
+    is_reasoning = False
+    for piece in stream.parts():
+        if piece.reasoning or is_reasoning:
+            is_reasoning = not piece.text
+            click.secho(piece.reasoning + "\n\n" * bool(piece.text), nl=False, err=True, dim=True)
+        click.echo(piece.text, nl=False, color=True)

@@ -1,12 +1,14 @@
 """`qsample serve`."""
 
 import warnings
+from typing import Any
 
 import click
 
 from qsample.cli import options
+from qsample.cli.export_flags import on_demand
 from qsample.errors import QsampleError
-from qsample.server.limits import Limits
+from qsample.server.limits import MAX_AUDIO_BYTES, Limits
 
 
 @click.command()
@@ -17,8 +19,10 @@ from qsample.server.limits import Limits
 @click.option("--served-name", help="What requests call the model.  [default: --model, as typed]")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.backend
+@options.device
 @options.threads
 @options.speculate
+@options.ray
 @click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt, so that timing tells no caller of another's.")
 @click.option(
     "--max-queue",
@@ -30,10 +34,9 @@ from qsample.server.limits import Limits
 @click.option(
     "--max-body-bytes",
     type=click.IntRange(1),
-    default=Limits.max_body_bytes,
-    show_default=True,
-    help="A larger request gets a 413.",
+    help=f"A larger request gets a 413.  [default: {Limits.max_body_bytes}, or {MAX_AUDIO_BYTES} for a speech model]",
 )
+@on_demand
 def serve(
     model: str,
     host: str,
@@ -42,11 +45,14 @@ def serve(
     served_name: str | None,
     slots: int | None,
     backend: str,
+    device: str | None,
     threads: int | None,
     speculate: str | None,
+    ray: str | None,
     no_prefix_cache: bool,
     max_queue: int,
-    max_body_bytes: int,
+    max_body_bytes: int | None,
+    export_options: dict[str, Any],
 ) -> None:
     """Serve a model with OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
@@ -56,15 +62,26 @@ def serve(
         from qsample.server.app import make_app
     except ModuleNotFoundError as error:
         raise QsampleError(f"serving needs {error.name}: install the extra `serve`") from error
-    from qsample.runtime.runner import Runner
+    from qsample.bundle import SPEECH
+    from qsample.runtime.runner import TEXT, Runner
 
     with listener.listen(host, port) as socket:  # first, so that a busy port shows before a long export
         loopback = listener.is_loopback(socket)
         if not loopback and api_key is None:
             warnings.warn(f"anyone who can reach {host} can use this server; set QSAMPLE_API_KEY", stacklevel=1)
         runner = Runner(
-            model, backend=backend, slots=slots, threads=threads, prefix_cache=not no_prefix_cache, speculate=speculate
+            model,
+            backend=backend,
+            device=device,
+            slots=slots,
+            threads=threads,
+            prefix_cache=not no_prefix_cache,
+            speculate=speculate,
+            ray=ray,
+            export_options=export_options,
+            kinds=(*TEXT, SPEECH),
         )
+        usual = Limits.max_body_bytes if runner.manifest.speech is None else MAX_AUDIO_BYTES
         name = served_name or model
-        app = make_app(runner, name, Limits(max_queue, max_body_bytes), api_key, loopback)
+        app = make_app(runner, name, Limits(max_queue, max_body_bytes or usual), api_key, loopback)
         listener.run(app, socket, ready=lambda: click.echo(f"Serving {name} at {listener.url(socket)}/v1"))

@@ -4,23 +4,30 @@ from typing import Any
 
 import click
 
+from qsample.backends import check_settings
 from qsample.cli import options
+from qsample.cli.export_flags import on_demand
 
 
 @click.command()
 @options.model
 @options.backend
+@options.device
 @options.threads
 @click.option("--source", "checkpoint", help="The checkpoint to compare with.  [default: the one the bundle names]")
 @click.option("--text", metavar="FILE", help="Text to score.  [default: built-in English prose]")
 @click.option("--tokens", type=click.IntRange(16, 8192), default=1024, show_default=True, help="Most tokens to score.")
 @click.option("--max-kl", type=click.FloatRange(0), help="Largest mean KL that passes.  [default: by precision]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
-def verify(model: str, as_json: bool, **arguments: Any) -> None:
+@on_demand
+def verify(model: str, as_json: bool, export_options: dict[str, Any], **arguments: Any) -> None:
     """Compare a bundle with its source checkpoint. The exit status is 1 if any check fails."""
-    from qsample.runtime.locate import locate
+    check_settings(arguments["backend"], 1, arguments["threads"], arguments["device"])  # before a long export
 
-    bundle = locate(model)
+    from qsample.bundle import SPEECH
+    from qsample.runtime.runner import TEXT, bundle_for
+
+    bundle = bundle_for(model, arguments["backend"], export_options, kinds=(*TEXT, SPEECH))
 
     from qsample.verify import checks
 

@@ -7,10 +7,10 @@ from transformers import GenerationConfig
 
 from qsample.bundle import TOKENIZER, Bundle
 from qsample.compat.settings import FIELDS
-from qsample.exporter.assets import THEIR_NAMES
-from qsample.exporter.checkpoint import Checkpoint
 from qsample.exporter.source import loading
-from qsample.runtime.tokenizer import Tokenizer
+from qsample.params import TRANSFORMERS_NAMES
+from qsample.store.checkpoint import Checkpoint
+from qsample.text.tokenizer import Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -31,7 +31,7 @@ def generation_config(bundle: Bundle, checkpoint: Checkpoint | None) -> Any:
 
 def _from_manifest(bundle: Bundle) -> dict[str, Any]:
     generation = bundle.manifest.generation
-    values: dict[str, Any] = {THEIR_NAMES.get(name, name): value for name, value in generation.defaults.items()}
+    values: dict[str, Any] = {TRANSFORMERS_NAMES.get(name, name): value for name, value in generation.defaults.items()}
     filters: dict[str, Any] = {name: values.pop(name) for name in _FILTERS if name in values}
     if filters.get("temperature") == 0:
         values["do_sample"] = False

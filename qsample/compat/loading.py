@@ -1,29 +1,28 @@
 """The keywords of `from_pretrained`, sorted into those for the Hub, for the export and for `LLM`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from qsample.bundle import Bundle
 from qsample.errors import ParameterError
-from qsample.exporter.pipeline import export
+from qsample.options import OPTIONS
 from qsample.params import unknown_name
 from qsample.runtime.llm import LLM
 
 ACCESS = ("token", "local_files_only")
-_EXPORT = tuple(name for name in export.__kwdefaults__ or () if name != "progress")
+_EXPORT = tuple(OPTIONS)
 _ENGINE = tuple(LLM.__init__.__kwdefaults__ or ())
 _RENAMED = {"torch_dtype": "dtype", "max_batch_size": "slots", "max_output_length": "max_context"}
+_RENAMED |= {"tp": "tensor_parallel", "pp": "pipeline_parallel"}
 # Remote code is never run, whatever is allowed. The others steer how another library loads or computes.
 _HARMLESS = (
     *("trust_remote_code", "low_cpu_mem_usage", "use_safetensors", "weights_only", "attn_implementation"),
     *("use_cache", "use_cuda_graph", "max_prompt_length"),
 )
-_NEUTRAL = {"tp": 1, "pp": 1, "subfolder": ""} | dict.fromkeys(("force_download", "load_in_8bit", "load_in_4bit"), 0)
+_NEUTRAL = {"subfolder": ""} | dict.fromkeys(("force_download", "load_in_8bit", "load_in_4bit"), 0)
 _ADVICE = {
     **dict.fromkeys(("load_in_8bit", "load_in_4bit", "quantization_config"), ': use quantize="int8" or "int4"'),
     "cache_dir": ": set HF_HUB_CACHE and QSAMPLE_CACHE",
-    **dict.fromkeys(("tp", "pp", "subfolder", "force_download", "config", "state_dict", "max_memory", "gguf_file"), ""),
+    **dict.fromkeys(("subfolder", "force_download", "config", "state_dict", "max_memory", "gguf_file"), ""),
 }
 
 
@@ -50,16 +49,3 @@ def sort_keywords(keywords: Mapping[str, Any]) -> Keywords:
         if name in _ADVICE and value != _NEUTRAL.get(name):
             raise ParameterError(f"{name} is not supported by qsample{_ADVICE[name]}")
     return Keywords(*({name: given[name] for name in names if name in given} for names in (ACCESS, _EXPORT, _ENGINE)))
-
-
-def check_exported_with(bundle: Bundle, options: Mapping[str, Any]) -> None:
-    """A bundle is already exported, so an option can only agree with it."""
-    manifest = bundle.manifest
-    actual = asdict(manifest.options)
-    actual |= {"max_context": manifest.max_context, "no_control_flow": not manifest.options.control_flow}
-    for name, value in options.items():
-        if name != "revision" and value != actual.get(name):
-            raise ParameterError(
-                f"{name} is {value!r}, but this bundle was exported with {actual.get(name)!r}. "
-                "Leave it out, or load the checkpoint."
-            )

@@ -14,17 +14,18 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from qsample import backends
 from qsample.compat import padding
 from qsample.compat.configs import GENERATION_CONFIG, generation_config
-from qsample.compat.loading import check_exported_with, dtype_name, sort_keywords
+from qsample.compat.loading import dtype_name, sort_keywords
 from qsample.compat.settings import Settings, resolve, sampling_params
 from qsample.errors import ParameterError, QsampleError
 from qsample.exporter.destination import new_bundle
-from qsample.hub.contents import contents
-from qsample.hub.upload import Repo
 from qsample.params import SamplingParams
 from qsample.runtime.llm import LLM
-from qsample.runtime.locate import Located, locate_with_source
 from qsample.runtime.request import Completion
-from qsample.runtime.runner import DEFAULT_DRAFTS
+from qsample.runtime.runner import TEXT, implied_options
+from qsample.store.hub.contents import contents
+from qsample.store.hub.download import hub_access
+from qsample.store.hub.upload import Repo
+from qsample.store.locate import Located, locate_with_source
 
 
 class Requests(NamedTuple):
@@ -79,11 +80,11 @@ class AutoModelForCausalLM:
         if len(places) != 1:
             raise ParameterError(f"device_map must name one device, got {device_map!r:.60}")
         device = None if (place := places.pop()) in (None, "auto") else _device("device_map", place)
-        drafts = {"speculative_tokens": DEFAULT_DRAFTS} if "speculate" in engine else {}
-        located = locate_with_source(pretrained_model_name_or_path, drafts | options, **access)
-        if located.checkpoint is None:
-            check_exported_with(located.bundle, options)
-        return cls(located, **engine).to(device)
+        backends.check_settings(engine.get("backend", "auto"), 1, None, engine.get("device"))  # before a long export
+        implied = implied_options(engine.get("backend", "auto"), "speculate" in engine, options)
+        with hub_access(access):
+            located = locate_with_source(pretrained_model_name_or_path, options, implied=implied, kinds=TEXT)
+            return cls(located, **engine).to(device)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
         """Each padded prompt with its output, [rows, length], as the same kind of array as the prompts."""
@@ -123,7 +124,7 @@ class AutoModelForCausalLM:
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(torch, self._bundle.manifest.options.dtype)
+        return getattr(torch, str(self._bundle.manifest.options.dtype))
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Moves nothing: the type was fixed by the export, and the device by the back end."""

@@ -1,14 +1,13 @@
 """From transformers' GenerationConfig to SamplingParams. Each field is honoured, cannot matter, or is refused."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import GenerationConfig
 
 from qsample.errors import ParameterError
-from qsample.params import SamplingParams, check_int, check_list, unknown_name
-from qsample.signature import MAX_LIST, MAX_VOCAB
+from qsample.limits import MAX_LIST, MAX_VOCAB
+from qsample.params import TRANSFORMERS_NAMES, SamplingParams, check_int, check_list, unknown_name
 
 Settings = dict[str, Any]
 DEFAULT_NEW_TOKENS = 20
@@ -54,15 +53,15 @@ _ARGUMENTS = (
     *("streamer", "negative_prompt_ids", "negative_prompt_attention_mask", "custom_generate"),
     *("inputs_embeds", "past_key_values", "position_ids"),
 )
-_THEIR_NAMES = {"bad_words": "bad_words_ids", "stop": "stop_strings", "logit_bias": "sequence_bias"}
-_THEIR_NAMES |= {"n": "num_return_sequences", "stop_token_ids": "eos_token_id"}
 
 
 def stated(config: Any) -> Settings:
     if config is None:
         return {}
     if not isinstance(config, GenerationConfig):
-        raise ParameterError(f"generation_config must be a GenerationConfig, got {config!r:.60}")
+        raise ParameterError(
+            f"generation_config must be a GenerationConfig, got {config!r:.60}", field="generation_config"
+        )
     return {name: value for name in FIELDS if (value := getattr(config, name, None)) is not None}
 
 
@@ -71,11 +70,13 @@ def resolve(model_config: Any, call_config: Any, keywords: Mapping[str, Any]) ->
     settings = HONOURED | stated(model_config) | stated(call_config) | dict(keywords)
     for name, value in settings.items():
         if name not in FIELDS and name not in _ARGUMENTS:
-            raise ParameterError(unknown_name(name, FIELDS, "generation argument"))
+            raise ParameterError(
+                unknown_name(name, FIELDS, "generation argument"), field=name, code="unknown_parameter"
+            )
         if name in HONOURED or name in SPEED_ONLY or (name in _BEAMS_ONLY and settings["num_beams"] in (None, 1)):
             continue
         if value is not None and (hasattr(value, "shape") or value not in _NEUTRAL.get(name, ())):
-            raise ParameterError(f"{name} is not supported by qsample, got {value!r:.60}")
+            raise ParameterError(f"{name} is not supported by qsample, got {value!r:.60}", field=name)
     return settings
 
 
@@ -102,11 +103,13 @@ def sampling_params(settings: Settings, width: int) -> SamplingParams:
     beams, rows = count("num_beams", 1, 1), count("num_return_sequences", 1, 1)
     sample = get("do_sample", False)
     if not isinstance(sample, bool):
-        raise ParameterError(f"do_sample must be True or False, got {sample!r:.60}")
+        raise ParameterError(f"do_sample must be True or False, got {sample!r:.60}", field="do_sample")
     if sample and beams > 1:
-        raise ParameterError("do_sample cannot be combined with num_beams")
+        raise ParameterError("do_sample cannot be combined with num_beams", field="do_sample")
+    if settings["stop_strings"] and beams > 1:
+        raise ParameterError("stop_strings cannot be combined with num_beams", field="stop_strings")
     if rows > 1 and not sample and beams == 1:
-        raise ParameterError("num_return_sequences above 1 needs do_sample or num_beams")
+        raise ParameterError("num_return_sequences above 1 needs do_sample or num_beams", field="num_return_sequences")
     try:
         return SamplingParams(
             temperature=get("temperature", 1.0) if sample else 0,
@@ -130,7 +133,10 @@ def sampling_params(settings: Settings, width: int) -> SamplingParams:
             length_penalty=settings["length_penalty"] if beams > 1 else None,
         )
     except ParameterError as error:
-        raise ParameterError(re.sub(r"\w+", lambda word: _THEIR_NAMES.get(word[0], word[0]), str(error))) from None
+        their_name = TRANSFORMERS_NAMES.get(error.field or "")
+        if their_name is None:
+            raise
+        raise ParameterError(f"{their_name}: {error}", field=their_name, code=error.code) from None
 
 
 def pad_id(settings: Settings) -> int:
@@ -145,4 +151,5 @@ def _biases(given: Any) -> dict[int, float] | None:
     try:
         return {token: bias for (token,), bias in pairs}
     except (TypeError, ValueError):
-        raise ParameterError(f"sequence_bias takes only single ids, as in [[[5], -1.0]], got {given!r:.60}") from None
+        message = f"sequence_bias takes only single ids, as in [[[5], -1.0]], got {given!r:.60}"
+        raise ParameterError(message, field="sequence_bias") from None

@@ -9,7 +9,7 @@ from qsample.compat.model import AutoModelForCausalLM, Requests
 from qsample.compat.settings import FIELDS, Settings, resolve, stated
 from qsample.compat.tokenizer import AutoTokenizer, bundle_tokenizer
 from qsample.errors import ParameterError, first_line
-from qsample.runtime.chat import check_messages
+from qsample.text.messages import has_parts, read_messages, text_of
 
 TASK = "text-generation"
 _DEFAULTS = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 256}  # transformers', for this pipeline
@@ -44,7 +44,7 @@ def pipeline(
     if tokenizer is None and model._checkpoint is None:
         tokenizer = bundle_tokenizer(model._bundle)
     elif tokenizer is None and model._checkpoint:
-        tokenizer = AutoTokenizer.from_pretrained(model._checkpoint.folder)
+        tokenizer = AutoTokenizer.from_pretrained(model._checkpoint.tokenizer_folder or model._checkpoint.folder)
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = AutoTokenizer.from_pretrained(
             tokenizer, **{key: keywords[key] for key in ACCESS if key in keywords}
@@ -89,12 +89,22 @@ class TextGenerationPipeline:
         return resolve(self.model.generation_config, config, defaults | keywords | stops)
 
     def _encode(self, prompt: Any, options: Settings, max_length: int | None) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenize(prompt, options, max_length)
+        messages = read_messages(prompt)
+        try:
+            return self._tokenize(messages, options, max_length)
+        except ParameterError:
+            if not has_parts(messages):
+                raise
+        return self._tokenize([each | {"content": text_of(each)} for each in messages], options, max_length)
+
+    def _tokenize(self, prompt: Any, options: Settings, max_length: int | None) -> list[int]:
         arguments = {"truncation": options["truncation"], "max_length": max_length} if "truncation" in options else {}
         arguments |= options.get("tokenizer_encode_kwargs", {})
         if isinstance(prompt, str):
             arguments.setdefault("add_special_tokens", options.get("add_special_tokens", True))
             return self.tokenizer(options.get("prefix", "") + prompt, **arguments)["input_ids"]
-        check_messages(prompt)
         continues = _continues(prompt, options)
         arguments |= {name: options.get(name) for name in ("tools", "documents")}
         try:
@@ -118,7 +128,7 @@ class TextGenerationPipeline:
         if isinstance(prompt, str):
             return {"generated_text": prompt + text}
         if _continues(prompt, options):
-            last = {"role": prompt[-1]["role"], "content": prompt[-1]["content"] + text}
+            last = {"role": prompt[-1]["role"], "content": text_of(prompt[-1]) + text}
             return {"generated_text": [*prompt[:-1], last]}
         reply = {"role": "assistant", "content": text}
         if parses:

@@ -5,13 +5,14 @@ from typing import Any
 
 import transformers
 
-from qsample.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle, is_bundle
+from qsample.bundle import TOKENIZER, Bundle, is_bundle
+from qsample.bundle.folder import template_name
 from qsample.compat.loading import ACCESS
 from qsample.errors import QsampleError
-from qsample.exporter.recipe import aliases
 from qsample.exporter.source import loading
-from qsample.hub.download import is_published
-from qsample.runtime.locate import locate_with_source
+from qsample.store.hub.download import hub_access, is_published
+from qsample.store.locate import locate_with_source
+from qsample.store.recipe import aliases
 
 
 class AutoTokenizer:
@@ -21,10 +22,11 @@ class AutoTokenizer:
         name, revision = os.fspath(pretrained_model_name_or_path), keywords.pop("revision", None)
         access = {key: keywords.pop(key) for key in ACCESS if key in keywords}
         keywords.pop("trust_remote_code", None)
-        if name in aliases() and not os.path.isdir(name):
-            name, revision = str(aliases()[name].hub_id), revision or aliases()[name].revision
-        elif is_bundle(name) or (not os.path.isdir(name) and is_published(name, revision, **access)):
-            return bundle_tokenizer(locate_with_source(name, {"revision": revision}, **access).bundle, **keywords)
+        with hub_access(access):
+            if name in aliases() and not os.path.isdir(name):
+                name, revision = str(aliases()[name].hub_id), revision or aliases()[name].revision
+            elif is_bundle(name) or (not os.path.isdir(name) and is_published(name, revision)):
+                return bundle_tokenizer(locate_with_source(name, {"revision": revision}).bundle, **keywords)
         with loading(f"the tokenizer of {name}"):
             return transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=False, **access, **keywords
@@ -38,7 +40,9 @@ def bundle_tokenizer(bundle: Bundle, **keywords: Any) -> Any:
     special = {
         name: text for name, text in bundle.manifest.generation.special_tokens.items() if name.endswith("_token")
     }
-    template = bundle.file(CHAT_TEMPLATE).read_text("utf-8") if CHAT_TEMPLATE in files else None
+    named = {template_name(name): name for name in files}
+    templates = {name: bundle.file(file).read_text("utf-8") for name, file in named.items() if name is not None}
+    template = templates if templates.keys() - {"default"} else templates.get("default")
     settings = {**special, "chat_template": template, **keywords}
     with loading(f"the tokenizer of {bundle.path}"):
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(bundle.file(TOKENIZER)), **settings)

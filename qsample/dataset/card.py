@@ -3,23 +3,16 @@
 import json
 
 from qsample.dataset.plan import Settings
+from qsample.store.hub.card import as_code, dataset_card
 
-_TEXT = """---
-configs:
-- config_name: default
-  data_files:
-  - split: train
-    path: data/*.parquet
-tags:
-- synthetic
----
-
+_TEXT = """\
 # Samples from {model}
 
 A language model wrote every row, through `qsample dataset`. The model's own terms may apply to its output.
 
 Row `id` was drawn with the seed {seed} + `id`, and starts from {start}. `token_ids` and `text` are the output alone.
-`tokens` is the length of `token_ids`, which includes the token that ended the sample.
+`tokens` is the length of `token_ids`, which includes the token that ended the sample. A sample that failed has the
+`finish_reason` `error`.
 
 | Setting | Value |
 |---|---|
@@ -27,8 +20,10 @@ Row `id` was drawn with the seed {seed} + `id`, and starts from {start}. `token_
 """
 
 
-def card(settings: Settings) -> str:
+def card(settings: Settings, data_files: str) -> str:
     start = "prompt number `prompt_index`" if "prompts" in settings else "the BOS token"
-    values = {name: json.dumps(value, ensure_ascii=False).replace("|", "\\|") for name, value in settings.items()}
-    rows = "\n".join(f"| {name} | `` {value} `` |" for name, value in values.items())
-    return _TEXT.format(model=settings["model"], seed=settings["seed"], start=start, rows=rows)
+    rows = "\n".join(
+        f"| {name} | {as_code(json.dumps(value, ensure_ascii=False))} |" for name, value in settings.items()
+    )
+    text = _TEXT.format(model=as_code(settings["model"]), seed=settings["seed"], start=start, rows=rows)
+    return dataset_card(text, data_files)

@@ -11,15 +11,18 @@ from filelock import FileLock, Timeout
 from qsample.dataset.card import card
 from qsample.dataset.plan import Settings
 from qsample.errors import QsampleError, first_line
+from qsample.options import Options, identity
 from qsample.staging import staged_file
+from qsample.store.hub.card import CARD
 
-FORMAT_VERSION = 1
-SETTINGS, CARD, DATA = "qsample-dataset.json", "README.md", "data"
+FORMAT_VERSION = 2  # its shards have the column `error`. A folder stays in the format that it began in.
+SETTINGS = "qsample-dataset.json"
+DATA = "data"
 
 
 @contextmanager
-def claim(folder: Path, settings: Settings) -> Iterator[None]:
-    """Make `folder` a dataset with these settings, or check that it is one, and hold it."""
+def claim(folder: Path, settings: Settings) -> Iterator[int]:
+    """Make `folder` a dataset with these settings, or check that it is one, and hold it. Gives its format."""
     try:
         if not (folder / SETTINGS).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
             raise QsampleError(
@@ -28,7 +31,7 @@ def claim(folder: Path, settings: Settings) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
             _settle(folder, json.loads(json.dumps(settings)))
-            yield
+            yield _read(folder / SETTINGS)[0]
     except Timeout:
         raise QsampleError(f"another job is writing {folder}") from None
     except OSError as error:
@@ -37,12 +40,9 @@ def claim(folder: Path, settings: Settings) -> Iterator[None]:
 
 def _settle(folder: Path, settings: Settings) -> None:
     if (folder / SETTINGS).exists():
-        stored = _read_settings(folder / SETTINGS)
-        if names := [name for name in stored | settings if stored.get(name) != settings.get(name)]:
-            changes = (f"{name} was {_show(stored.get(name))} and is now {_show(settings.get(name))}" for name in names)
-            raise QsampleError(f"{folder} was made with other settings: {'; '.join(changes)}")
+        _check_unchanged(folder, settings)
     content = json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=1) + "\n"
-    for name, text in ((SETTINGS, content), (CARD, card(settings))):
+    for name, text in ((SETTINGS, content), (CARD, card(settings, f"{DATA}/*.parquet"))):
         if not (folder / name).exists():  # the card is the user's to edit
             with staged_file(folder / name) as partial:
                 partial.write_text(text, encoding="utf-8")
@@ -51,15 +51,26 @@ def _settle(folder: Path, settings: Settings) -> None:
         leftover.unlink()
 
 
+def _check_unchanged(folder: Path, settings: Settings) -> None:
+    stored = identity(Options()) | _read(folder / SETTINGS)[1]  # an option added since was at its default
+    changes = [
+        f"{name} was {_show(stored.get(name))} and is now {_show(settings.get(name))}"
+        for name in stored | settings
+        if stored.get(name) != settings.get(name)
+    ]
+    if changes:
+        raise QsampleError(f"{folder} was made with other settings: {'; '.join(changes)}")
+
+
 def _show(value: Any) -> str:
     return "unset" if value is None else f"{value!r:.100}"
 
 
-def _read_settings(path: Path) -> Settings:
+def _read(path: Path) -> tuple[int, Settings]:
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] > FORMAT_VERSION:
             raise QsampleError(f"{path} has format version {content['format_version']}. Upgrade qsample to add to it.")
-        return dict(content["settings"])
+        return content["format_version"], dict(content["settings"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise QsampleError(f"{path} is damaged: {first_line(error)}") from error

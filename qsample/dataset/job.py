@@ -15,6 +15,7 @@ from qsample.errors import QsampleError
 from qsample.runtime.request import Completion
 
 REFRESH, STALL = 0.5, 10.0  # seconds
+FIRST_ROWS = 100  # a share of failures is of this many rows at least
 MARGIN = 0.95  # of the tokens expected from samples in flight: falling short would leave a last one to run alone
 
 
@@ -28,7 +29,7 @@ class Goal(NamedTuple):
         return shards.tokens >= self.tokens or shards.rows >= self.rows
 
 
-def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool) -> None:
+def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool, max_failed: float) -> None:
     total = int(goal.tokens) if goal.tokens < float("inf") else None
     with tqdm(total=total, initial=shards.tokens, unit=" tokens", unit_scale=True, smoothing=0.02) as bar:
         for row in _rows(shards.rows, shards.tokens, goal, plan, pool, bar):
@@ -36,6 +37,11 @@ def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool) -> None:
             shards.seal()
             if goal.is_met(shards):
                 break
+            if row["error"] and shards.failures > max_failed * max(shards.rows, FIRST_ROWS):
+                raise QsampleError(
+                    f"{shards.failures} of {shards.rows} samples have failed, which is more than --max-failed "
+                    f"({max_failed:g}) allows. The last: {row['error']}"
+                )
         bar.update(min(shards.tokens, goal.tokens) - bar.n)
 
 
@@ -74,8 +80,6 @@ def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm
 
 
 def _row(index: int, done: Completion, plan: Plan) -> Row:
-    if done.error:
-        raise QsampleError(f"sample {index} failed: {done.error}")
     return {
         "id": index,
         "seed": done.seed,
@@ -85,4 +89,5 @@ def _row(index: int, done: Completion, plan: Plan) -> Row:
         "tokens": len(done.token_ids),
         "token_ids": done.token_ids,
         "finish_reason": done.finish_reason,
+        "error": done.error,
     } | ({"prompt_index": index % len(plan.prompts)} if plan.prompts else {})

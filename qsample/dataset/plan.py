@@ -8,24 +8,15 @@ from typing import Any
 
 import xxhash
 
-from qsample.bundle import PORTABLE, TOKENIZER, Bundle
-from qsample.dataset.prompts import Prompt
-from qsample.errors import ParameterError, QsampleError
-from qsample.params import SamplingParams, check_int, with_defaults
-from qsample.runtime.request import check_ids, make_requests
-from qsample.runtime.tokenizer import Tokenizer
+from qsample.bundle import Bundle, Manifest
+from qsample.errors import QsampleError
+from qsample.options import identity
+from qsample.params import NEUTRAL_DEFAULTS, SamplingParams, check_int, with_defaults
+from qsample.runtime.preparation import Preparation
+from qsample.runtime.request import make_requests
+from qsample.text.prompts import Prompt
+from qsample.text.turn import ChatPrompt
 
-# Stated outright, so that no default of the checkpoint's own applies.
-NEUTRAL = {
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "min_tokens": 0,
-}
 MAX_SEED = 2**62  # so that every sample's seed fits the int64 column
 Settings = dict[str, Any]
 
@@ -41,8 +32,10 @@ class Plan:
         return prompt, replace(self.params, seed=(self.params.seed or 0) + index)
 
 
-def make_plan(bundle: Bundle, params: SamplingParams, prompts: Sequence[Prompt], chat: bool) -> Plan:
-    manifest, params = bundle.manifest, with_defaults(params, NEUTRAL)
+def make_plan(
+    bundle: Bundle, params: SamplingParams, prompts: Sequence[Prompt], chat: bool, template_kwargs: Any = None
+) -> Plan:
+    manifest, params = bundle.manifest, with_defaults(params, NEUTRAL_DEFAULTS)
     check_int("seed", params.seed, 0, MAX_SEED)
     if not manifest.options.control_flow and not 0 < (params.top_k or 0) <= manifest.options.max_top_k:
         raise QsampleError(
@@ -52,11 +45,14 @@ def make_plan(bundle: Bundle, params: SamplingParams, prompts: Sequence[Prompt],
         raise QsampleError("this model has no BOS token to start from: give it prompts with --input")
     make_requests([0], params, manifest)  # refuses what the bundle cannot do, before any folder is made
 
-    tokenizer = Tokenizer(bundle) if prompts and TOKENIZER in manifest.files else None
+    preparation = Preparation(bundle)
     encoded, digest = [], xxhash.xxh3_128()
-    for where, value in prompts:
+    for where, value, _ in prompts:
         try:
-            encoded.append(check_ids("the prompt", _encode(value, tokenizer, chat), manifest.vocab_size))
+            if not value:
+                raise QsampleError("a prompt must not be empty")
+            ids = preparation.encode_record(value, as_message=chat, template_kwargs=template_kwargs)
+            encoded.append(ChatPrompt(ids) if isinstance(ids, ChatPrompt) else ids)  # a row keeps its reasoning
             make_requests(encoded[-1], params, manifest)
         except QsampleError as error:
             raise QsampleError(f"{where}: {error}") from error
@@ -75,22 +71,12 @@ def describe_model(bundle: Bundle) -> Settings:
     assert source is not None
     found: Settings = {"model": source.model, "revision": source.revision}
     if source.revision is None:  # a folder: its path is private and may change, and only its weights identify it
-        graph, *weights = manifest.graphs[PORTABLE]
-        digest = xxhash.xxh3_64_hexdigest(
-            " ".join(manifest.files[name].xxh3_128 for name in weights or [graph]).encode()
-        )
+        checksums = " ".join(_checksums_of_weights(rank.manifest) for rank in bundle.ranks)
+        digest = xxhash.xxh3_64_hexdigest(checksums.encode())
         found = {"model": Path(source.model).name, "revision": f"weights {digest}"}
-    options = {
-        name: getattr(manifest.options, name) for name in ("dtype", "quantize", "calibration", "coarse_head", "tune")
-    }
-    return found | options | {"max_top_k": manifest.options.max_top_k, "max_context": manifest.max_context}
+    return found | identity(manifest.options)
 
 
-def _encode(value: Any, tokenizer: Tokenizer | None, chat: bool) -> Any:
-    if isinstance(value, list) and not isinstance(value[0], dict):
-        return value
-    if tokenizer is None:
-        raise ParameterError("this model came without a tokenizer, so it takes token ids only")
-    if isinstance(value, str) and not chat:
-        return tokenizer.encode(value)
-    return tokenizer.encode_chat([{"role": "user", "content": value}] if isinstance(value, str) else value)
+def _checksums_of_weights(manifest: Manifest) -> str:
+    graph, *weights = next(iter(manifest.graphs.values()))
+    return " ".join(manifest.files[name].xxh3_128 for name in weights or [graph])

@@ -3,7 +3,6 @@
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from qsample.errors import QsampleError
 from qsample.params import SamplingParams
 from qsample.runtime.request import Completion
 from qsample.runtime.runner import Runner
@@ -37,8 +36,8 @@ class LocalPool:
 
     def submit(self, prompt: list[int], params: SamplingParams) -> Future[Completion]:
         (job,) = self._runner.jobs(prompt, params)
-        if job.request.error:
-            raise QsampleError(job.request.error)
+        if job.request.failure:
+            raise job.request.failure
         self._jobs.add(job)
         job.result.add_done_callback(lambda _: self._jobs.discard(job))
         self._runner.worker.submit([job])

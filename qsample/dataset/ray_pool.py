@@ -1,19 +1,18 @@
 """Samples drawn on a Ray cluster, by actors with an engine each. Ray places, restarts and retries them."""
 
 import asyncio
-import logging
-import os
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
+from qsample.backends import cluster
 from qsample.dataset.plan import Settings, describe_model
 from qsample.dataset.pools import LocalPool, with_backlog
 from qsample.errors import QsampleError, first_line
 from qsample.params import SamplingParams
 from qsample.runtime.request import Completion
+from qsample.store.locate import Keywords
 
 RETRIES = 8  # of a sample whose actor died
 
@@ -21,13 +20,14 @@ RETRIES = 8  # of a sample whose actor died
 class Drawer:
     """Runs in an actor. It loads the model at the first sample, so that a failure to load is that sample's error."""
 
-    def __init__(self, model: str, expected: Settings, options: dict[str, Any]) -> None:
+    def __init__(self, model: str, export_options: Keywords, expected: Settings, options: dict[str, Any]) -> None:
         self._model, self._expected, self._options = model, expected, options
+        self._export_options = export_options
         self._pool: LocalPool | None = None
 
     async def draw(self, prompt: list[int], params: SamplingParams) -> Completion:
         if self._pool is None:
-            pool = LocalPool(self._model, **self._options)
+            pool = LocalPool(self._model, export_options=self._export_options, **self._options)
             if describe_model(pool.bundle) != self._expected:
                 raise QsampleError(f"on one of the cluster's machines, {self._model} is another model")
             self._pool = pool
@@ -41,23 +41,28 @@ class _Actor:
 
 
 class RayPool:
-    def __init__(self, address: str, workers: int | None, model: str, expected: Settings, **options: Any) -> None:
-        self._ray = ray = _connect(address)
-        resources = ray.cluster_resources()
-        gpus = 0 if options["backend"] in ("onnxruntime", "openvino", "torch") else int(resources.get("GPU", 0))
-        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        workers = workers or gpus or max(1, sum(map(bool, cpus)))
-        share = min(sum(cpus) / workers, *filter(None, cpus)) if any(cpus) else 1
+    def __init__(
+        self,
+        address: str,
+        workers: int | None,
+        model: str,
+        export_options: Keywords,
+        expected: Settings,
+        **options: Any,
+    ) -> None:
+        self._ray = ray = cluster.connect(address)
+        uses_gpus = options["backend"] in ("auto", *cluster.ON_NVIDIA)
+        workers, share, gpu_share = cluster.shares(cluster.machines(ray), workers, uses_gpus)
         options["threads"] = options["threads"] or max(1, int(share))
         self.capacity = workers * with_backlog(options["slots"])
         actor = ray.remote(Drawer).options(
             num_cpus=min(options["threads"], share if share < 1 else int(share)),
-            num_gpus=min(1, gpus / workers),
+            num_gpus=gpu_share,
             max_restarts=-1,
             max_task_retries=RETRIES,
             max_concurrency=with_backlog(options["slots"]),
         )
-        self._actors = [_Actor(actor.remote(model, expected, options)) for _ in range(workers)]
+        self._actors = [_Actor(actor.remote(model, export_options, expected, options)) for _ in range(workers)]
         self._lock = threading.RLock()  # results arrive on Ray's threads
         self._open: dict[Future[Completion], tuple[list[int], SamplingParams]] = {}  # oldest first
 
@@ -96,25 +101,3 @@ class RayPool:
 
         actor.load += 1
         actor.handle.draw.remote(*self._open[result]).future().add_done_callback(arrive)
-
-
-def _connect(address: str) -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address == "local":
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    try:
-        import ray
-    except ImportError as error:
-        raise QsampleError("--ray needs Ray: install the extra `ray`") from error
-    quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-    try:
-        if address == "local":
-            # With no dashboard, Ray 2.61's API server only gathers usage. It asks the cloud providers' metadata
-            # addresses where it is running even when reporting is off, so it is not started.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init(address, include_dashboard=False, object_store_memory=1 << 28, **quietly)
-        else:
-            ray.init(address, **quietly)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise QsampleError(f"cannot reach Ray at {address}: {first_line(error)}") from error
-    return ray

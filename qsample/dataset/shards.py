@@ -32,12 +32,17 @@ COLUMNS = {
 Row = dict[str, Any]
 
 
+def schema_of(format_version: int, with_prompts: bool) -> Any:
+    more = {"error": pa.string()} if format_version > 1 else {}
+    return pa.schema(COLUMNS | more | ({"prompt_index": pa.int64()} if with_prompts else {}))
+
+
 class Shards:
-    def __init__(self, folder: Path, shard_tokens: int, with_prompts: bool, on_shard: Callable[[Path], None]) -> None:
+    def __init__(self, folder: Path, shard_tokens: int, schema: Any, on_shard: Callable[[Path], None]) -> None:
         """`on_shard` hears of every whole shard, those already there included."""
         self._folder, self._shard_tokens, self._on_shard = folder, shard_tokens, on_shard
-        self._schema = pa.schema(COLUMNS | ({"prompt_index": pa.int64()} if with_prompts else {}))
-        self.rows = self.tokens = 0  # in the shards and the journal
+        self._schema = schema
+        self.rows = self.tokens = self.failures = 0  # in the shards and the journal
         for path in sorted((folder / DATA).glob("train-*.parquet")):
             self._count(path)
             on_shard(path)
@@ -53,19 +58,24 @@ class Shards:
                 row = json.loads(line)
                 if enough() or not line.endswith(b"\n") or row["id"] != self.rows or list(row) != self._schema.names:
                     break
-                self.rows, self.tokens, end = self.rows + 1, self.tokens + row["tokens"], end + len(line)
+                self._tally(row)
+                end += len(line)
         self._journal.truncate(self._journal.seek(end))
         self.seal()
 
     def add(self, row: Row) -> None:
-        line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
+        line = json.dumps({name: row[name] for name in self._schema.names}, separators=(",", ":")).encode() + b"\n"
         while line:
             line = line[self._journal.write(line) :]
+        self._tally(row)
+
+    def _tally(self, row: Row) -> None:
         self.rows, self.tokens = self.rows + 1, self.tokens + row["tokens"]
+        self.failures += row["finish_reason"] == "error"
 
     def seal(self, even_if_short: bool = False) -> None:
         """Turn the journal into a shard, if it holds enough."""
-        if self.tokens - self._sealed_tokens < (1 if even_if_short else self._shard_tokens):
+        if self.rows == self._first or (not even_if_short and self.tokens - self._sealed_tokens < self._shard_tokens):
             return
         path = self._path(self._first)
         with staged_file(path) as partial, (self._folder / JOURNAL).open("rb") as file:
@@ -90,9 +100,10 @@ class Shards:
             )
         try:
             with pq.ParquetFile(path) as file:
-                counts = file.read(["tokens"])["tokens"].to_pylist()
+                rows = file.read(["tokens", "finish_reason"]).to_pylist()
         except (OSError, KeyError, pa.ArrowException) as error:
             raise QsampleError(
                 f"{path} is damaged ({first_line(error)}). Restore it, or remove it and later shards."
             ) from error
-        self.rows, self.tokens = self.rows + len(counts), self.tokens + sum(counts)
+        for row in rows:
+            self._tally(row)

@@ -6,29 +6,22 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import transformers
-
-from qsample.bundle import CHAT_TEMPLATE, TOKENIZER, Generation, Source
+from qsample.bundle import TOKENIZER, Generation, Source
+from qsample.bundle.folder import template_file
 from qsample.errors import ParameterError, QsampleError
-from qsample.exporter.checkpoint import LICENSES, Checkpoint
-from qsample.exporter.recipe import DEFAULT_NAMES
-from qsample.exporter.source import loading
-from qsample.params import SamplingParams
+from qsample.params import DEFAULT_NAMES, TRANSFORMERS_NAMES, SamplingParams
+from qsample.store.checkpoint import LICENSES, Checkpoint
 
-_TOKENIZER_FILES = (TOKENIZER, "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
-THEIR_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_UNSUPPORTED = {"num_beams": 1, "typical_p": 1, "no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": []}
-
-
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """None for a checkpoint without one; its bundle then takes token ids only."""
-    if not any((checkpoint.folder / name).is_file() for name in _TOKENIZER_FILES):
-        return None
-    with loading(f"the tokenizer of {checkpoint.name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise QsampleError(f"the tokenizer of {checkpoint.name} cannot be written as a tokenizer.json")
-    return tokenizer
+# transformers' generation settings that change its tokens and that a bundle does not apply, with their neutral values.
+_UNSUPPORTED = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("typical_p", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings", "sequence_bias"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "max_time", "top_h"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), None),
+}
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -36,14 +29,21 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     (folder / TOKENIZER).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
-    template = tokenizer.chat_template
-    if template := template.get("default") if isinstance(template, dict) else template:
-        (folder / CHAT_TEMPLATE).write_bytes(template.encode())
+    given = tokenizer.chat_template
+    templates = given if isinstance(given, dict) else {"default": given} if given else {}
+    for name, template in templates.items():
+        if re.fullmatch(r"[\w.-]{1,100}", str(name)) and isinstance(template, str):
+            (folder / template_file(name)).write_bytes(template.encode())
+        else:
+            warnings.warn(f"the chat template {name!r:.60} cannot be saved as a file, and is left out", stacklevel=2)
+    if templates and "default" not in templates:
+        warnings.warn("none of the chat templates is named default, so the bundle cannot chat", stacklevel=2)
 
 
-def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generation:
-    stated = checkpoint.read_json("generation_config.json")
-    defaults: dict[str, Any] = {name: stated.get(THEIR_NAMES.get(name, name)) for name in DEFAULT_NAMES}
+def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any, context: int) -> Generation:
+    # Older checkpoints keep these settings in config.json.
+    stated = checkpoint.read_json("generation_config.json") or checkpoint.read_json("config.json")
+    defaults: dict[str, Any] = {name: stated.get(TRANSFORMERS_NAMES.get(name, name)) for name in DEFAULT_NAMES}
     defaults = {name: value for name, value in defaults.items() if value is not None}
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
@@ -52,11 +52,15 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         SamplingParams(**defaults)
     except ParameterError as error:
         raise QsampleError(f"{checkpoint.folder / 'generation_config.json'}: {error}") from error
-    for name, neutral in _UNSUPPORTED.items():
-        if stated.get(name) not in (None, neutral):
-            warnings.warn(
-                f"generation_config.json sets {name}, which the bundle does not apply by default", stacklevel=2
-            )
+    dropped = [name for name, neutral in _UNSUPPORTED.items() if stated.get(name) not in (None, neutral, [], {})]
+    if isinstance(stated.get("max_length"), int) and stated["max_length"] < context and "max_tokens" not in defaults:
+        dropped.append("max_length")
+    if checkpoint.is_speech:  # the graph's rules apply these
+        dropped = [name for name in dropped if not name.endswith("suppress_tokens")]
+    if dropped:
+        warnings.warn(
+            f"the checkpoint sets {', '.join(dropped)}, which the bundle does not apply by default", stacklevel=2
+        )
 
     def ids(name: str) -> list[int]:
         given = [stated.get(name), getattr(config, name, None), getattr(tokenizer, name, None)]
@@ -69,6 +73,8 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         tuple(sorted(ids("eos_token_id"))),
         next(iter(ids("bos_token_id")), None),
         {name: token for name, token in special.items() if isinstance(token, str)},
+        checkpoint.recipe.tool_formats,
+        checkpoint.recipe.reasoning_formats,
     )
 
 
@@ -78,6 +84,10 @@ def write_license(checkpoint: Checkpoint, folder: Path) -> Source:
         for path in checkpoint.folder.glob(pattern):
             if path.is_file():
                 shutil.copyfile(path, folder / path.name)
+    if len(checkpoint.folders) > 1:
+        terms = [path for pattern in (*LICENSES, "README.md") for path in checkpoint.folders[0].glob(pattern)]
+        for path in filter(Path.is_file, terms):
+            shutil.copyfile(path, folder / f"LICENSE_OF_ADAPTER.{path.name}")
     stated = None
     if (card := checkpoint.folder / "README.md").is_file():
         shutil.copyfile(card, folder / "SOURCE_MODEL_CARD.md")

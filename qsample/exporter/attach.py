@@ -6,27 +6,39 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from qsample.bundle import MODEL, PORTABLE, Options, write_manifest
+from qsample.bundle import ATTACHED, MODEL, write_manifest
+from qsample.bundle.manifest import STEP, Graph
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import weights
 from qsample.exporter.destination import new_bundle
-from qsample.exporter.graphs import LANES
+from qsample.exporter.foreign import find_foreign
 from qsample.exporter.modules import make_sampler, sampler_manifest
+from qsample.exporter.passes import apply
 from qsample.exporter.passes.editing import Builder
 from qsample.exporter.passes.join import join
 from qsample.exporter.recorder import record
+from qsample.exporter.targets.portable import TARGET
+from qsample.options import PORTABLE, Options
 
 LEAST_OPSET = 18
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | None, options: Options) -> None:
-    model = _load(path)
+    """`path` is the decoder, or its folder."""
+    foreign = find_foreign(path)
+    model = _load(path := foreign.graph)
     graph, opset = model.graph, model.opset_imports[""]
     logits = _find_logits(model, logits_name)
-    vocab = _vocab_size(logits, vocab_size)
-    manifest = sampler_manifest(vocab, replace(options, opset=opset))
-    tail = record(make_sampler(vocab, vocab, options), {}, opset=opset, lanes=LANES[PORTABLE])
+    vocab = _vocab_size(logits, vocab_size, foreign.vocab_size)
+    known = vocab if foreign.tokenizer is None else max(foreign.tokenizer.get_vocab().values()) + 1
+    options = replace(options, target=(PORTABLE,), dtype="float32", opset=opset)
+    sampler = make_sampler(vocab, min(vocab, known), options)
+    manifest = replace(sampler_manifest(sampler, options), own_inputs=foreign.own_inputs(graph))
+    if any(port.name == "use_cache_branch" for port in manifest.own_inputs):  # whose cached branch takes one token
+        manifest = replace(manifest, max_chunk=1)
+    tail = record(sampler, {}, opset=opset, lanes=TARGET.lanes)
+    apply(TARGET.sampler_passes(options), tail)
     own = {value.name: value for value in tail.graph.inputs}
 
     theirs = [*graph.inputs, *graph.initializers.values(), *(v for node in graph.all_nodes() for v in node.outputs)]
@@ -49,12 +61,16 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
     )
     with new_bundle(output) as folder:
         try:
-            weights.move_weights(model, folder / "model.weights")
+            as_they_are = [value for each in model.graphs() for value in each.initializers.values()]
+            weights.WeightFiles(folder, as_they_are).move(model, weights.SHARED)
         except (FileNotFoundError, ValueError) as error:
             raise QsampleError(f"cannot read the weights of {path}: {first_line(error)}") from error
         graphs = {PORTABLE: weights.save(model, folder / MODEL)}
         signature = replace(manifest.signature, inputs=ports)
-        write_manifest(folder, replace(manifest, kind="attached", signature=signature, graphs=graphs))
+        details = {PORTABLE: Graph(PORTABLE, STEP, {}, signature)}  # what it requires is the other exporter's to say
+        manifest = replace(manifest, kind=ATTACHED, signature=signature, graphs=graphs, graph_details=details)
+        source, generation = foreign.write_assets(folder, vocab)
+        write_manifest(folder, replace(manifest, max_context=foreign.context, source=source, generation=generation))
 
 
 def _load(path: Path) -> ir.Model:
@@ -94,12 +110,12 @@ def _find_logits(model: ir.Model, name: str | None) -> ir.Value:
     return outputs[name]
 
 
-def _vocab_size(logits: ir.Value, given: int | None) -> int:
+def _vocab_size(logits: ir.Value, given: int | None, configured: int | None) -> int:
     stated = (logits.shape or [None])[-1]
     if not isinstance(stated, int):
-        if given is None:
+        if (width := given or configured) is None:
             raise QsampleError(f"the model does not state how wide {logits.name} is: give --vocab-size")
-        return given
+        return width
     if given not in (None, stated):
         raise ParameterError(f"--vocab-size is {given}, but {logits.name} is {stated} wide")
     return stated

@@ -1,86 +1,162 @@
 """The stages of a model's export."""
 
 import gc
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qsample.bundle import MTP, Manifest, Options, write_manifest
-from qsample.exporter import assets, graphs, source
-from qsample.exporter.check import Expected, check, expectation
-from qsample.exporter.checkpoint import Checkpoint
+import onnx_ir as ir
+from torch import Tensor
+
+from qsample.bundle import MTP, SPEECH, Bundle, Manifest, write_manifest
+from qsample.bundle.self_test import write_self_test
+from qsample.exporter import assets, graphs, self_test, source
+from qsample.exporter.architecture import is_recurrent
+from qsample.exporter.check import check
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.modules import make_sampler
 from qsample.exporter.quantize import calibration
-from qsample.exporter.quantize.model import quantize
-from qsample.exporter.trace import trace_decoder
+from qsample.exporter.quantize.model import Table, quantize
+from qsample.exporter.ranks import write_ranks
+from qsample.exporter.reference import Expected, expectation
+from qsample.exporter.shards import check_shards
+from qsample.exporter.speech import check_speech_options
+from qsample.exporter.stages import check_stages
+from qsample.exporter.targets import check_state, targets_of
+from qsample.exporter.trace import trace_decoder, trace_encoder
 from qsample.nn import SamplingLM
 from qsample.nn.lm import context_limit
 from qsample.nn.mtp import MtpHead
+from qsample.nn.speech import Listener, SpeechLM
+from qsample.options import Options
 from qsample.params import check_int
 from qsample.progress import stages
-from qsample.signature import MAX_CHUNK
+from qsample.signature import Role
+from qsample.store.checkpoint import Checkpoint
+
+Stage = Callable[[str], None]
 
 
-def build_model(
-    checkpoint: Checkpoint, output: Path, options: Options, context: int | None, text: str | None, progress: bool
-) -> None:
+def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: str | None, progress: bool) -> None:
     """`text` is what to calibrate on, if the user brought it."""
-    config = source.load_config(checkpoint)
-    context = context_limit(config, context or checkpoint.recipe.max_context)
-    if options.prefill_length is not None:
-        check_int("prefill_length", options.prefill_length, 1, min(context, MAX_CHUNK))
-    tokenizer = assets.load_tokenizer(checkpoint)
-    generation = assets.generation(checkpoint, config, tokenizer)
-    vocab = config.vocab_size
-    num_valid = vocab if tokenizer is None else min(vocab, max(tokenizer.get_vocab().values()) + 1)
-    given = None if text is None else calibration.from_text(text, str(options.calibration), tokenizer, context)
-    limits = (vocab, num_valid, context, options.prefill_length or min(context, MAX_CHUNK))
-    check_int("speculative_tokens", options.speculative_tokens, 0, limits[-1] - 1)
+    with source.quiet():
+        export = _Export(checkpoint, options, text)
+        count = 4 + bool(options.quantize or options.sparsity) + bool(options.calibration and text is None)
+        with new_bundle(output) as folder, stages("export", count, progress) as stage:
+            written = export.write(folder, stage)
+            stage("comparing with the source model")
+            gc.collect()  # the model must be gone before its export is loaded
+            for place, expected in written.items():
+                check(Bundle(place), expected)
 
-    def convert(
-        model: Any, folder: Path, options: Options, ids: Any, hidden_states: bool, stage: Callable[[str], None]
-    ) -> tuple[Manifest, Expected]:
-        quantized: dict[int, Any] = {}
-        coarse_head = None
-        if options.quantize:
-            stage("quantizing")
-            quantized, coarse_head = quantize(model, options, ids)
-        stage("tracing the model")
-        expected = expectation(model, num_valid, context, past_window=not checkpoint.recipe.model_types)
-        lm = SamplingLM(
-            model, make_sampler(vocab, num_valid, options), max_context=context, hidden_states=hidden_states
-        )
-        decoder = graphs.prepare(trace_decoder(lm, options.opset), quantized, coarse_head)
-        stage("writing the bundle")
-        files = graphs.write_graphs(folder, decoder, lm.sampler, lm.signature, options)
-        origin = assets.write_license(checkpoint, folder)
-        signature = graphs.bundle_signature(lm.signature, options)
-        kind = MTP if isinstance(model, MtpHead) else "model"
-        return Manifest(kind, *limits, options, signature, files, origin, generation), expected
 
-    def write(folder: Path, stage: Callable[[str], None]) -> dict[Path, tuple[Manifest, Expected]]:
+class _Export:
+    def __init__(self, checkpoint: Checkpoint, options: Options, text: str | None) -> None:
+        """Everything that can be refused without loading the weights."""
+        config = source.load_config(checkpoint)
+        self.checkpoint = checkpoint
+        self.context = context_limit(config, options.max_context or checkpoint.recipe.max_context)
+        if checkpoint.is_speech:
+            check_speech_options(options)
+            check_state(options, Role.FIXED, "a speech model")
+        else:
+            check_stages(config, options.pipeline_parallel)
+            check_shards(config, options.tensor_parallel)
+        if is_recurrent(config):
+            check_state(options, Role.RECURRENT, "a model with recurrent layers")
+        if options.speculative_tokens and is_recurrent(config):
+            message = "this model's recurrent state cannot take a draft back, so it is exported without speculation"
+            warnings.warn(message, stacklevel=2)
+            options = replace(options, speculative_tokens=0)
+        self.options = replace(options, max_context=self.context)
+        self.chunk = min(self.context, *(target.max_chunk for target in targets_of(options).values()))
+        if options.prefill_length is not None:
+            self.chunk = check_int("prefill_length", options.prefill_length, 1, self.chunk)
+        check_int("speculative_tokens", options.speculative_tokens, 0, self.chunk - 1)
+
+        self.tokenizer = source.load_tokenizer(checkpoint)
+        self.generation = assets.generation(checkpoint, config, self.tokenizer, self.context)
+        self.vocab = self.num_valid = config.vocab_size
+        if self.tokenizer is not None and not checkpoint.is_speech:  # whose timestamps need no spelling
+            known = max(self.tokenizer.get_vocab().values()) + 1
+            self.num_valid = min(self.vocab, known)
+            if known > self.vocab:
+                message = f"the tokenizer has {known} tokens and the model {self.vocab} embeddings"
+                warnings.warn(f"{message}: a prompt with any of the others is refused", stacklevel=2)
+        self.calibration = None
+        if text is not None:
+            self.calibration = calibration.from_text(text, str(options.calibration), self.tokenizer, self.context)
+
+    def write(self, folder: Path, stage: Stage) -> dict[Path, Expected]:
+        """Returns the bundles, the model's and any head's, and what each should compute."""
+        options, ids = self.options, self.calibration
         stage("loading the checkpoint")
-        model, ids = source.load_model(checkpoint, options.dtype), given
+        model = source.load_model(self.checkpoint, str(options.dtype))
         head = source.load_mtp(model) if options.speculative_tokens else None
         if options.calibration and ids is None:
             stage("sampling calibration text")
-            ids = calibration.from_model(model, tokenizer, num_valid, context)
-        if tokenizer is not None:
-            assets.write_tokenizer(tokenizer, folder)
-        written = {folder: convert(model, folder, options, ids, head is not None, stage)}
+            ids = calibration.from_model(model, self.tokenizer, self.num_valid, self.context)
+        if self.tokenizer is not None:
+            assets.write_tokenizer(self.tokenizer, folder)
+        written = {folder: self._convert(model, folder, options, ids, stage, hidden_states=head is not None)}
         if head is not None:
             (folder / MTP).mkdir()
             own = replace(options, speculative_tokens=0, return_probs=False, calibration=None)
-            written[folder / MTP] = convert(head, folder / MTP, own, None, True, lambda _: None)
+            own = replace(own, pipeline_parallel=1, tensor_parallel=1)
+            written[folder / MTP] = self._convert(head, folder / MTP, own, None, lambda _: None, hidden_states=True)
         return written
 
-    count = 4 + bool(options.quantize) + bool(options.calibration and given is None)
-    with source.quiet(), new_bundle(output) as folder, stages("export", count, progress) as stage:
-        written = write(folder, stage)
-        stage("comparing with the source model")
-        gc.collect()  # the model must be gone before its export is loaded
-        for place, (manifest, expected) in written.items():
-            check(place, manifest, expected)
-            write_manifest(place, manifest)
+    def _convert(
+        self, model: Any, folder: Path, options: Options, ids: Tensor | None, stage: Stage, *, hidden_states: bool
+    ) -> Expected:
+        quantized: Table = {}
+        if options.quantize or options.sparsity:
+            stage("quantizing" if options.quantize else "pruning")
+            quantized = quantize(model, options, ids)
+
+        stage("tracing the model")
+        expected = expectation(model, self.num_valid, self.context, past_window=not self.checkpoint.recipe.model_types)
+        sampler = make_sampler(self.vocab, self.num_valid, options)
+        speech = model.speech if isinstance(model, Listener) else None
+        if self_test.is_wanted(options) and not isinstance(model, MtpHead):
+            with model.hearing_nothing() if speech else nullcontext():
+                write_self_test(folder, self_test.for_model(model, sampler, self.context, self.chunk))
+        if speech is None:
+            lm = SamplingLM(model, sampler, max_context=self.context, hidden_states=hidden_states)
+        else:
+            lm = SpeechLM(model, sampler, max_context=self.context)
+        manifest = Manifest(
+            kind=MTP if isinstance(model, MtpHead) else SPEECH if speech else "model",
+            vocab_size=self.vocab,
+            num_valid=self.num_valid,
+            max_context=self.context,
+            max_chunk=self.chunk,
+            options=options,
+            signature=graphs.standard_signature(lm.signature, options),
+            graphs={},
+            source=assets.write_license(self.checkpoint, folder),
+            generation=self.generation,
+            speech=speech,
+        )
+        if options.ranks > 1:
+            stage("writing the ranks")
+            manifest = write_ranks(folder, manifest, model, sampler, quantized)
+        else:
+            decoder, encoder = _traced(lm, quantized, options.opset)
+            stage("writing the bundle")
+            manifest = graphs.write_graphs(folder, manifest, decoder, sampler, lm.signature, encoder)
+        write_manifest(folder, manifest)
+        return expected
+
+
+def _traced(lm: SamplingLM, quantized: Table, opset: int) -> tuple[ir.Model, ir.Model | None]:
+    """The decoder, and any encoder."""
+    if not isinstance(lm, SpeechLM):
+        return graphs.prepare(trace_decoder(lm, opset), quantized), None
+    of_encoder = {origin: each for origin, each in quantized.items() if lm.decoder.model.is_encoders(origin.parameter)}
+    of_decoder = {origin: each for origin, each in quantized.items() if origin not in of_encoder}
+    decoder = graphs.prepare(trace_decoder(lm, opset), of_decoder)
+    return decoder, graphs.prepare_encoder(trace_encoder(lm, opset), of_encoder)

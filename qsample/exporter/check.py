@@ -1,131 +1,139 @@
-"""The comparison that ends every export: each graph, on ONNX Runtime, against the source model run eagerly."""
+"""The comparison that ends every export: each graph, through a real back end, against the eager modules."""
 
-import math
-import mmap
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 import torch
 
-from qsample.bundle import Manifest
+from qsample.backends import Arrays, Setup
+from qsample.bundle import MTP, Bundle, Manifest, checksum
+from qsample.bundle.manifest import DENSE, graph_file
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.graphs import TUNED
-from qsample.exporter.passes.linears import lower_linears, mark_linears
-from qsample.exporter.passes.widen import widen
-from qsample.signature import BATCH, Port
+from qsample.exporter.passes import apply
+from qsample.exporter.reference import Expected, eager_sampler, play_probe
+from qsample.exporter.targets import targets_of
+from qsample.exporter.targets.target import Target
+from qsample.params import SamplingParams
+from qsample.runtime.batch import Batch
+from qsample.runtime.request import Request
+from qsample.runtime.self_test import passes_self_test
 
-TOKENS, DECODED = 20, 2
 # Root-mean-square error of the top log-probabilities, over the spread of the logits. A wrong graph scores 1 or more.
 EXACT, ROUNDED = 2e-4, 0.1
+# One row for each path through the sampler.
+_SHORTLIST = SamplingParams(logprobs=0, temperature=0.8, top_k=20, top_p=0.95, repetition_penalty=1.3)
+_DENSE = SamplingParams(logprobs=0, top_p=0.99, frequency_penalty=0.5)
+_GREEDY = SamplingParams(logprobs=0, temperature=0)
 
 
-class Expected(NamedTuple):
-    ids: np.ndarray  # [2, length]
-    logprobs: np.ndarray  # [2, DECODED + 1, V], at the last positions
-
-
-@torch.no_grad()
-def expectation(model: Any, num_valid: int, context: int, past_window: bool) -> Expected:
-    """`past_window` is for an architecture that is not known to tell the attention function about its window."""
-    window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
-    length = min(context, TOKENS + (window if past_window and window < context else 0))
-    ids = torch.randint(num_valid // 2, (2, length), generator=torch.Generator().manual_seed(0))
-    if isinstance(bos := getattr(model.config.get_text_config(), "bos_token_id", None), int) and 0 <= bos < num_valid:
-        ids[:, 0] = bos
-    model.set_experts_implementation("eager")
-    last = min(DECODED + 1, length)
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, -last:]):
-        logits = model(input_ids=ids, use_cache=False).logits.float()
-    if not logits.isfinite().all():
-        overflow = "it overflows in float16: use --dtype bfloat16 or float32"
-        cause = overflow if model.dtype == torch.float16 else "its weights may be damaged"
-        raise QsampleError(f"the model's logits are not finite; {cause}")
-    return Expected(ids.numpy(), logits.log_softmax(-1).numpy())
-
-
-def check(folder: Path, manifest: Manifest, expected: Expected) -> None:
-    options = manifest.options
-    for variant, (name, *_) in manifest.graphs.items():
+def check(bundle: Bundle, expected: Expected) -> None:
+    options = bundle.manifest.options
+    for name, target in targets_of(options).items():
+        file = graph_file(name)
         try:
-            session = _session(folder / name, options.dtype != "float32", variant == TUNED)
-            errors = _errors(session, manifest, expected)
-            del session
+            with _only(bundle, name, target) as alone:
+                errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on)
         except Exception as failure:
-            raise QsampleError(f"the exported {name} does not run on ONNX Runtime: {first_line(failure)}") from failure
+            raise QsampleError(f"the exported {file} does not run on ONNX Runtime: {first_line(failure)}") from failure
         # Integer products have weights rounded apart from the source's, enough to send a token to another expert.
-        typical = np.median if variant == TUNED and options.tune == "throughput" else np.mean
-        error = float(np.sqrt(typical(errors)))
+        typical = np.median if target.rounds_again(options) else np.mean
+        error = float(np.sqrt(np.max([typical(errors), *of_scoring])))
         limit = EXACT if options.dtype == "float32" and options.quantize is None else ROUNDED
         if not error <= limit:
             raise QsampleError(
-                f"the exported {name} disagrees with the source model (relative logit error {error:.2g}, "
+                f"the exported {file} disagrees with the source model (relative logit error {error:.2g}, "
                 f"limit {limit:g}), so no bundle was written. The model does something that the graph does not carry."
             )
-
-
-def _session(path: Path, is_half: bool, is_tuned: bool) -> Any:
-    options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    # Weights are then read from the mapped file as they are needed, and never copied all at once.
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the file's order
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-    source: Path | bytes = path
-    if is_half:  # a fused node runs last, so every weight would be widened before the first was freed
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if is_half and not is_tuned:  # the CPU has no bfloat16 kernels
-        model = ir.load(path)
-        mark_linears(model)
-        widen(model)
-        lower_linears(model, for_onnxruntime=True)
-        source = ir.to_proto(model).SerializeToString()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    return ort.InferenceSession(source, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"])
-
-
-def _errors(session: Any, manifest: Manifest, expected: Expected) -> np.ndarray:
-    """Prefill in chunks, then decode. The mean squared relative error at each position that is compared."""
-    signature, length = manifest.signature, expected.ids.shape[1]
-    rows = manifest.options.batch_size or len(expected.ids)
-    expected = Expected(*(np.resize(array, (rows, *array.shape[1:])) for array in expected))
-    width = session.get_inputs()[0].shape[1]  # a number if it is static
-    chunk = width if isinstance(width, int) else manifest.max_chunk
-
-    def neutral(port: Port) -> np.ndarray:
-        shape = [axis if isinstance(axis, int) else rows if axis == BATCH else 1 for axis in port.shape]
-        dtype = np.dtype("float32" if "float" in port.dtype else port.dtype)
-        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)  # zeros that cost nothing
-        array = np.frombuffer(memory, dtype).reshape(shape)
-        if port.neutral:
-            array.fill(port.neutral)
-        return array
-
-    feeds = {port.name: neutral(port) for port in signature.graph_inputs}
-    feeds["logprobs"][:] = True
-    compared = list(range(length - expected.logprobs.shape[1] + 1, length + 1))
-    errors, start = [], 0
-    for end in [*range(chunk, compared[0], chunk), *compared]:
-        padding = width - (end - start) if isinstance(width, int) else 0
-        feeds["input_ids"] = np.pad(expected.ids[:, start:end].astype(np.int32), [(0, 0), (0, padding)])
-        feeds["start_position"][:], feeds["num_tokens"][:], start = start, end - start, end
-        if "previous_hidden" in feeds:
-            feeds["previous_hidden"] = np.zeros(
-                (*feeds["input_ids"].shape, feeds["previous_hidden"].shape[2]), "float32"
+        if wrong_tokens:
+            raise QsampleError(
+                f"the exported {file} draws other tokens than the sampler does, so no bundle was written"
             )
-        binding = session.io_binding()
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
-        for name in ("top_ids", "top_logprobs"):
-            binding.bind_output(name)
-        for port in signature.state:
-            binding.bind_ortvalue_output(port.output, ort.OrtValue.ortvalue_from_numpy(feeds[port.name]))
-        session.run_with_iobinding(binding)
+
+
+@contextmanager
+def _only(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
+    """`bundle` with just one target's graphs, in a form that the CPU can run."""
+    with ExitStack() as stack:
+        alone = stack.enter_context(_only_in_folder(bundle, target_name, target))
+        if bundle.manifest.ranks:
+            alone.opened_ranks = [stack.enter_context(_only_in_folder(r, target_name, target)) for r in bundle.ranks]
+        yield alone
+
+
+@contextmanager
+def _only_in_folder(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
+    manifest, passes = bundle.manifest, target.stand_in(bundle.manifest.options)
+    files, graphs, details = dict(manifest.files), {}, {}
+    with ExitStack() as cleanup:
+        for name, graph in manifest.graph_details.items():
+            if graph.target != target_name:
+                continue
+            graphs[name], details[name] = manifest.graphs[name], replace(graph, requires={target.checked_on: "0"})
+            if passes and graph.purpose != DENSE:
+                model, stand_in = ir.load(bundle.graph(name)), bundle.path / f"stand-in.{name}.onnx"
+                apply(passes, model)
+                cleanup.callback(stand_in.unlink, missing_ok=True)
+                ir.save(model, stand_in)
+                files[stand_in.name] = checksum(stand_in)
+                graphs[name] = (stand_in.name, *graphs[name][1:])
+                details[name] = replace(details[name], signature=graph.signature.in_float32())
+        alone = copy(bundle)
+        alone.manifest = replace(manifest, files=files, graphs=graphs, graph_details=details)
+        yield alone
+
+
+def _compare(bundle: Bundle, expected: Expected, backend: str) -> tuple[list[float], list[float], int]:
+    """Mean squared relative errors: at each compared position, and of any scoring graph. Then the wrong tokens."""
+    manifest = bundle.manifest
+    rows = min(manifest.options.batch_size or len(expected.ids), len(expected.ids))
+    ids, logprobs = expected.ids[:rows], expected.logprobs[:rows]
+    is_model = manifest.kind != "sampler"
+    batch = Batch(backend, bundle, Setup(rows, torch.get_num_threads(), logits=is_model, brief=True))
+    eager = eager_sampler(bundle, rows)
+    wrong_tokens = int(not passes_self_test(batch, bundle))
+    play_probe(batch, manifest)
+
+    compared = range(ids.shape[1] - logprobs.shape[1] + 1, ids.shape[1] + 1)  # lengths
+    # An MTP head keys its noise one position ahead of the sampler alone.
+    for slot, params in zip(
+        range(rows), [_GREEDY] * rows if manifest.kind == MTP else [_DENSE, _SHORTLIST], strict=False
+    ):
+        for each in (batch, eager):
+            each.admit(slot, Request([], compared[0], params, slot, frozenset(), 0))
+
+    errors, of_scoring, start = [], [], 0
+    for end in [*range(manifest.max_chunk, compared[0], manifest.max_chunk), *compared]:
+        wanted, chunks = logprobs[:, max(0, end - compared[0])], ids[:, start:end].tolist()
+        given = _model_inputs(manifest, chunks) if is_model else {"logits": np.ascontiguousarray(wanted[:, None])}
+        is_scored = batch.backend.can_score and end == compared[0]
+        outputs = batch.run(range(rows), chunks, given, targets=chunks if is_scored else None)
+        drawn = eager.run(range(rows), chunks, {"logits": outputs["logits"][:, :1]} if is_model else given)
+        wrong_tokens += int(np.count_nonzero(outputs["tokens"][:, :1] != drawn["tokens"]))
         if end in compared:
-            wanted = expected.logprobs[:, compared.index(end)]
-            ids, found = (output.numpy()[:, 0, : manifest.num_valid].copy() for output in binding.get_outputs()[:2])
-            best = -np.sort(-wanted[:, : manifest.num_valid])[:, : found.shape[1]]
-            errors.append(np.hstack([found - np.take_along_axis(wanted, ids, 1), found - best]))
-    return np.square(np.divide(errors, expected.logprobs.std(-1).mean() + 1e-6)).mean(-1)
+            best = [outputs[name][:, 0] for name in ("top_ids", "top_logprobs")]
+            errors.append(_differences(*best, wanted=wanted[:, : manifest.num_valid]))
+        if is_scored:
+            best = [outputs[name][:, end - start - 1] for name in ("scored_ids", "scored_logprobs")]
+            of_step = torch.tensor(outputs["logits"][:, 0]).log_softmax(-1).numpy()
+            of_scoring.append(_differences(*best, wanted=of_step[:, : manifest.num_valid]))
+        start = end
+    spread = logprobs.std(-1).mean() + 1e-6
+    by_position = np.square(np.divide(errors, spread)).mean(-1).ravel().tolist()
+    return by_position, [float(np.square(each / spread).mean()) for each in of_scoring], wrong_tokens
+
+
+def _model_inputs(manifest: Manifest, chunks: list[list[int]]) -> Arrays:
+    """Zeros for the hidden states that an MTP head is given."""
+    ports = [port for port in manifest.signature.inputs if port.name == "previous_hidden"]
+    return {port.name: np.zeros((len(chunks), len(chunks[0]), int(port.shape[2])), np.float32) for port in ports}
+
+
+def _differences(ids: np.ndarray, found: np.ndarray, *, wanted: np.ndarray) -> np.ndarray:
+    """Of the top log-probabilities: from the source's for the same ids, and from the source's own best."""
+    ids, found = ids[:, : wanted.shape[1]], found[:, : wanted.shape[1]]
+    best = -np.sort(-wanted)[:, : found.shape[1]]
+    return np.hstack([found - np.take_along_axis(wanted, ids, 1), found - best])

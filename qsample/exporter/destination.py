@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qsample.bundle import MANIFEST, MTP, Bundle
+from qsample.backends.plan import PLAN_RECORD, PLANS, RUNTIME_CACHE
+from qsample.bundle import MANIFEST, QNN_CONTEXT, Bundle
+from qsample.bundle.folder import is_inner_folder
 from qsample.errors import QsampleError
 from qsample.staging import staged_folder
 
@@ -28,9 +30,8 @@ def new_bundle(output: Path) -> Iterator[Path]:
         yield folder
         if not output.is_dir():
             return
-        ours = {path.name for path in folder.iterdir()} | {"model.plan", "model.plan.json"}
-        if (output / MTP / MANIFEST).is_file():
-            ours.add(MTP)
+        ours = {path.name for path in folder.iterdir()} | {*PLANS.values(), PLAN_RECORD, RUNTIME_CACHE, QNN_CONTEXT}
+        ours |= {path.parent.name for path in output.glob(f"*/{MANIFEST}") if is_inner_folder(path.parent.name)}
         with suppress(QsampleError):
             ours |= set(Bundle(output).manifest.files)
         for path in output.iterdir():

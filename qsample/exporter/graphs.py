@@ -1,118 +1,210 @@
-"""From traced modules to the graph files of a bundle: `model.onnx`, and a variant tuned for ONNX Runtime."""
+"""From a traced model and a sampler to a bundle's graphs. Only a `Target` knows how one differs from another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial, update_wrapper
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qsample.bundle import MODEL, PORTABLE, Options
+from qsample.bundle import RANK, Manifest
+from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP, Graph, graph_file, graph_name
+from qsample.errors import QsampleError
+from qsample.exporter.passes import Pass, apply
+from qsample.exporter.passes.channels_last import keep_channels_last
 from qsample.exporter.passes.coarse_head import coarsen_head
+from qsample.exporter.passes.collectives import spell_collectives
 from qsample.exporter.passes.early_gather import gather_early
-from qsample.exporter.passes.grouped_attention import fuse_attention
-from qsample.exporter.passes.in_place_state import update_state_in_place
-from qsample.exporter.passes.integer_products import lower_to_integers
+from qsample.exporter.passes.editing import size
+from qsample.exporter.passes.experts import split_stacks
 from qsample.exporter.passes.join import declare_signature, join
-from qsample.exporter.passes.linears import lower_linears, mark_linears, pack_linears
-from qsample.exporter.passes.norms import fuse_norms
-from qsample.exporter.passes.older_opset import spell_out_cache_writes
-from qsample.exporter.passes.plain_attention import spell_out_attention
-from qsample.exporter.passes.quantized import Table, find_quantized, lower_for_onnxruntime, lower_standard
-from qsample.exporter.passes.sink import sink_into_subgraphs
+from qsample.exporter.passes.linears import mark_linears, pack_linears
+from qsample.exporter.passes.names import name_nodes
+from qsample.exporter.passes.quantized import mark_quantized, quantized_weights
+from qsample.exporter.passes.smaller_caches import with_caches_of
 from qsample.exporter.passes.static_shapes import fix_axes
 from qsample.exporter.passes.tidy import tidy
-from qsample.exporter.passes.widen import widen
-from qsample.exporter.quantize.rounding import Quantized
+from qsample.exporter.passes.unpicked import after_picks, drop_unread_inputs, name_unpicked
+from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
-from qsample.exporter.weights import move_weights, save
+from qsample.exporter.targets import targets_of
+from qsample.exporter.targets.target import Target
+from qsample.exporter.weights import WeightFiles, save
 from qsample.nn import Sampler
-from qsample.signature import BATCH, BIASES, MASKS, SEQUENCE, STOPS, Signature
+from qsample.nn.scorer import Scorer
+from qsample.nn.split import DenseSampler, StepSampler
+from qsample.options import Options
+from qsample.signature import (
+    BATCH,
+    BIASES,
+    MASKS,
+    POSITIONS,
+    SEQUENCE,
+    STAGE_OUTPUT,
+    STOPS,
+    Port,
+    Signature,
+    encoder_signature,
+)
 
-Files = dict[str, tuple[str, ...]]
-TUNED, DECODE = "onnxruntime", "decode"
 STATIC_LIST = 32  # entries of logit_bias, and of stop_token_ids, where every shape is static
-FILES = {PORTABLE: MODEL, TUNED: "model.onnxruntime.onnx", DECODE: "model.decode.onnx"}
-# Rows that take the dense path at once. An accelerator wants many; a CPU wants one, so that no other row pays.
-LANES = {PORTABLE: 64, TUNED: 1}
 
 
-class Traced(NamedTuple):
-    """The model's half of the graph, after the rewrites that every variant shares."""
+def prepare(decoder: ir.Model, quantized: Table) -> ir.Model:
+    """The rewrites that every target shares."""
+    apply([split_stacks, mark_linears, tidy, keep_channels_last, _marking(quantized)], decoder)
+    apply([gather_early, name_unpicked, pack_linears, coarsen_head], decoder)
+    return decoder
 
-    model: ir.Model
-    quantized: Table
+
+def prepare_encoder(encoder: ir.Model, quantized: Table) -> ir.Model:
+    apply([mark_linears, tidy, _marking(quantized)], encoder)
+    return encoder
 
 
-def prepare(model: ir.Model, quantized: Mapping[int, Quantized], coarse_head: Quantized | None = None) -> Traced:
-    mark_linears(model)
-    tidy(model)
-    table = find_quantized(model, quantized)
-    gather_early(model)
-    pack_linears(model, table)
-    if coarse_head is not None:
-        coarsen_head(model, table, coarse_head)
-    return Traced(model, table)
+def _marking(quantized: Table) -> Pass:
+    return update_wrapper(partial(mark_quantized, table=quantized), mark_quantized)
+
+
+def static_axes(options: Options) -> dict[str, dict[str, int]]:
+    """By purpose, the graphs that each target gets, and the axes that are static in them."""
+    given = {BATCH: options.batch_size, SEQUENCE: options.prefill_length}
+    sizes = {axis: size for axis, size in given.items() if size is not None}
+    if len(sizes) == len(given):
+        sizes |= {BIASES: STATIC_LIST, STOPS: STATIC_LIST, MASKS: sizes[BATCH] * options.decode_length}
+    if SEQUENCE not in sizes:
+        return {STEP: sizes}
+    sizes[POSITIONS] = options.decode_length
+    if sizes[SEQUENCE] == options.decode_length:
+        return {STEP: sizes}
+    return {STEP: sizes, DECODE: sizes | {SEQUENCE: options.decode_length}}
+
+
+def standard_signature(of_module: Signature, options: Options, purpose: str = STEP) -> Signature:
+    """What `model.onnx` has."""
+    if options.opset < 24:  # only TensorScatter may update a cache in place everywhere
+        of_module = of_module.with_caches(alias="cpu")
+    return of_module.fixed(static_axes(options)[purpose])
 
 
 def write_graphs(
-    folder: Path, decoder: Traced | None, sampler: Sampler, signature: Signature, options: Options
-) -> Files:
-    """Write each variant, of the sampler alone if there is no `decoder`. Returns the files that each one reads."""
-    if decoder is not None:
-        move_weights(decoder.model, folder / "model.weights", skip=decoder.quantized)
-    graphs, lowered = {}, {}
-    for variant, sizes in variants(options).items():
-        is_tuned = variant == TUNED
-        model = record(sampler, sizes, opset=options.opset, lanes=LANES[TUNED if is_tuned else PORTABLE])
-        if is_tuned:
-            update_state_in_place(model)
-            sink_into_subgraphs(model)
+    folder: Path,
+    manifest: Manifest,
+    decoder: ir.Model | None,
+    sampler: Sampler,
+    of_module: Signature,
+    encoder: ir.Model | None = None,
+) -> Manifest:
+    """Write each target's graphs, of the sampler alone if there is no `decoder`. Returns `manifest` with them."""
+    options, files, details = manifest.options, {}, {}
+    weights = WeightFiles(folder, () if decoder is None else decoder.graph.initializers.values())
+    for target_name, target in targets_of(options).items():
+        lowered, others, own_file = None, [], graph_file(target_name).removesuffix("onnx") + "data"
         if decoder is not None:
-            if is_tuned not in lowered:
-                lowered[is_tuned] = (_tuned if is_tuned else _portable)(decoder.model.clone(), decoder.quantized)
-                if options.opset < 24:
-                    spell_out_cache_writes(lowered[is_tuned])
-                move_weights(lowered[is_tuned], (folder / FILES[variant]).with_suffix(".data"))
-            tail, model = model, lowered[is_tuned].clone()
-            if sizes:
-                fix_axes(model, sizes)
-            join(model, model.graph.outputs[0], tail)
-        declare_signature(model, (signature.in_float32() if is_tuned else signature).fixed(sizes))
-        model.producer_name, model.producer_version = "qsample", None
-        graphs[variant] = save(model, folder / FILES[variant])
-    return graphs
+            weights.move(lowered := _lower(decoder, target, target.model_passes(options)), own_file)
+        if decoder is not None and target.scores and manifest.kind in ("model", RANK) and _samples(of_module):
+            weights.move(end := _lower(after_picks(decoder), target, target.model_passes(options)), own_file)
+            others.append(_scoring_graph(target, options, end, sampler))
+        if encoder is not None:
+            weights.move(own := _lower(encoder, target, target.encoder_passes(options)), own_file)
+            name_nodes(own)
+            features = size(own.graph.inputs[0], 1), size(own.graph.inputs[0], 2)
+            others.append((ENCODER, own, encoder_signature(target.signature(of_module), features)))
+        if lowered is None or _samples(of_module):
+            steps = _graphs(target, options, lowered, sampler, of_module)
+        else:
+            steps = _stage_graphs(target, options, lowered, of_module)
+        for purpose, model, signature in chain(steps, others):
+            declare_signature(model, signature)
+            model.producer_name, model.producer_version = "qsample", None
+            name = graph_name(target_name, purpose)
+            files[name] = save(model, folder / graph_file(name))
+            details[name] = Graph(target_name, purpose, target.requires(options), signature)
+    return replace(manifest, graphs=files, graph_details=details)
 
 
-def variants(options: Options) -> dict[str, dict[str, int]]:
-    """The graphs to write, and the axes that are static in each."""
-    given = {BATCH: options.batch_size, SEQUENCE: options.prefill_length}
-    sizes = {axis: size for axis, size in given.items() if size is not None}
-    if not sizes:
-        return {PORTABLE: {}, TUNED: {}}
-    if len(sizes) == len(given):
-        sizes |= {BIASES: STATIC_LIST, STOPS: STATIC_LIST, MASKS: sizes[BATCH]}
-    return {PORTABLE: sizes} | ({DECODE: sizes | {SEQUENCE: 1}} if sizes.get(SEQUENCE, 1) > 1 else {})
+def _graphs(
+    target: Target, options: Options, lowered: ir.Model | None, sampler: Sampler, of_module: Signature
+) -> Iterator[tuple[str, ir.Model, Signature]]:
+    """Each of a target's graphs, after its purpose."""
+    form, axes = target.sampler.like(sampler), static_axes(options)
+    has_dense = isinstance(form, StepSampler) and form.has_dense_path
+    for purpose, sizes in axes.items():
+        model = target.sampler_graph(form, sizes, options)
+        apply(target.sampler_passes(options), model)
+        signature = standard_signature(of_module, options, purpose)
+        if lowered is not None:
+            model = _joined(lowered, sizes, model, keep_logits=has_dense)
+            signature = with_caches_of(model, signature)
+            if has_dense:
+                logits = form.signature.fixed(sizes).inputs[0]
+                signature = replace(signature, handover=(logits,))
+        apply(target.step_passes(options), model)
+        yield purpose, model, target.signature(signature)
+    if has_dense:
+        dense = DenseSampler.like(sampler)
+        sizes = {axis: size for axis, size in axes[STEP].items() if axis != SEQUENCE}  # it follows either graph
+        model = target.sampler_graph(dense, sizes, options)
+        apply(target.dense_passes(options), model)
+        yield DENSE, model, dense.signature.fixed(sizes)
 
 
-def bundle_signature(signature: Signature, options: Options) -> Signature:
-    if options.opset < 24:  # only TensorScatter may update a cache in place everywhere
-        signature = replace(signature, state=tuple(replace(port, alias="cpu") for port in signature.state))
-    return signature.fixed(variants(options)[PORTABLE])
+def _samples(signature: Signature) -> bool:
+    return all(port.name != STAGE_OUTPUT for port in signature.outputs)
 
 
-def _portable(model: ir.Model, quantized: Table) -> ir.Model:
-    spell_out_attention(model)
-    lower_standard(model, quantized)
-    lower_linears(model, for_onnxruntime=False)
+def _stage_graphs(
+    target: Target, options: Options, lowered: ir.Model, of_module: Signature
+) -> Iterator[tuple[str, ir.Model, Signature]]:
+    """Of a stage before the last, which has no sampler."""
+    for purpose, sizes in static_axes(options).items():
+        model = _sized(lowered, sizes)
+        signature = with_caches_of(model, standard_signature(of_module, options, purpose))
+        apply(target.step_passes(options), model)
+        drop_unread_inputs(model)
+        read = {value.name for value in model.graph.inputs}
+        signature = replace(signature, inputs=tuple(port for port in signature.inputs if port.name in read))
+        yield purpose, model, target.signature(signature)
+
+
+def _scoring_graph(
+    target: Target, options: Options, end: ir.Model, sampler: Sampler
+) -> tuple[str, ir.Model, Signature]:
+    scorer, sizes = Scorer(sampler.vocab_size, sampler.num_valid), static_axes(options)[STEP]
+    drop_unread_inputs(end)
+    given = [
+        Port(str(value.name), value.dtype.numpy().name, (BATCH, SEQUENCE, size(value, 2)), "A tensor of the step.")
+        for value in end.graph.inputs
+        if value.dtype is not None
+    ]
+    tail = record(scorer, sizes, opset=options.opset, lanes=target.lanes)
+    apply(target.dense_passes(options), tail)
+    signature = replace(scorer.signature, inputs=(*given, *scorer.signature.inputs[1:]))
+    return SCORE, _joined(end, sizes, tail, keep_logits=False), signature.fixed(sizes)
+
+
+def _lower(traced: ir.Model, target: Target, passes: Sequence[Pass]) -> ir.Model:
+    model = traced.clone()
+    apply(passes, model)
+    spell_collectives(model)
+    if left := quantized_weights(model):  # it would be stored at full width
+        raise QsampleError(f"{type(target).__name__} has no way to read the quantized weight {next(iter(left)).name}")
     return model
 
 
-def _tuned(model: ir.Model, quantized: Table) -> ir.Model:
-    lower_for_onnxruntime(model, lower_to_integers(model, quantized))
-    widen(model)
-    fuse_norms(model)
-    fuse_attention(model)
-    spell_out_attention(model)  # any that the fused kernel refuses
-    lower_linears(model, for_onnxruntime=True)
+def _sized(lowered: ir.Model, sizes: dict[str, int]) -> ir.Model:
+    model = lowered.clone()
+    if sizes:
+        fix_axes(model, sizes)
+    name_nodes(model)
+    return model
+
+
+def _joined(lowered: ir.Model, sizes: dict[str, int], tail: ir.Model, keep_logits: bool) -> ir.Model:
+    model = _sized(lowered, sizes)
+    logits = model.graph.outputs[0]
+    join(model, logits, tail)
+    if keep_logits:
+        model.graph.outputs.append(logits)
     return model

@@ -1,13 +1,11 @@
-"""The sampler module for a bundle's options, and a bundle of it alone. Nothing here imports transformers."""
+"""The sampler module for a bundle's options, and the manifest of it alone. Nothing here imports transformers."""
 
-from dataclasses import replace
-from pathlib import Path
-
-from qsample.bundle import Manifest, Options, write_manifest
-from qsample.exporter.destination import new_bundle
-from qsample.exporter.graphs import bundle_signature, write_graphs
+from qsample.bundle import Manifest
+from qsample.exporter.graphs import standard_signature
+from qsample.limits import MAX_POSITION
 from qsample.nn import Sampler
-from qsample.signature import MAX_CHUNK, MAX_POSITION
+from qsample.options import Options
+from qsample.signature import MAX_CHUNK
 
 
 def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
@@ -21,14 +19,7 @@ def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
     )
 
 
-def sampler_manifest(vocab_size: int, options: Options) -> Manifest:
-    signature = bundle_signature(make_sampler(vocab_size, vocab_size, options).signature, options)
-    chunk = options.prefill_length or MAX_CHUNK
-    return Manifest("sampler", vocab_size, vocab_size, MAX_POSITION, chunk, options, signature, {})
-
-
-def build_sampler(vocab_size: int, output: Path, options: Options) -> None:
-    sampler = make_sampler(vocab_size, vocab_size, options)
-    with new_bundle(output) as folder:
-        graphs = write_graphs(folder, None, sampler, sampler.signature, options)
-        write_manifest(folder, replace(sampler_manifest(vocab_size, options), graphs=graphs))
+def sampler_manifest(sampler: Sampler, options: Options) -> Manifest:
+    """With no graphs yet."""
+    signature, chunk = standard_signature(sampler.signature, options), options.prefill_length or MAX_CHUNK
+    return Manifest("sampler", sampler.vocab_size, sampler.num_valid, MAX_POSITION, chunk, options, signature, {})

@@ -16,15 +16,21 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qsample.exporter.passes.editing import inputs, nodes, prune, replace
-from qsample.nn.attention import Step
+from qsample.exporter.passes.editing import MODULE, inputs, nodes, prune, replace
 from qsample.nn.lm import Decoder
+from qsample.nn.step import current_step
 
 
-def _layers(decoder: Decoder) -> nn.ModuleList:
-    count = len(decoder.cache_shapes)
-    lists = (m for m in decoder.model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+def layers_of(model: Any) -> nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    lists = (m for m in model.get_decoder().modules() if isinstance(m, nn.ModuleList) and len(m) == count)
     return next(lists, nn.ModuleList())
+
+
+def layer_paths(decoder: Decoder) -> list[str]:
+    """Within the transformers model."""
+    paths = {module: path for path, module in decoder.model.named_modules()}
+    return [paths[layer] for layer in layers_of(decoder.model)]
 
 
 @contextmanager
@@ -63,67 +69,69 @@ class _Calls(TorchDispatchMode):
         return result
 
 
-def first_of_kind(decoder: Decoder) -> list[int]:
-    """For each layer, the first one that computes the same function of its weights."""
-    layers, logs, calls = _layers(decoder), [], []
+def first_of_kind(decoder: Decoder) -> tuple[list[int], list[list[Any]]]:
+    """For each layer, the first one that computes the same function of its weights, and its claims on the state."""
+    layers, logs, calls = layers_of(decoder.model), [], []
+    claims: list[list[Any]] = []
 
     def observe(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        step: Step = kwargs["qsample_step"]
+        step = current_step()
+        assert step is not None
+        before = len(step.met)
         # A layer that could hand something to a later one, through a container or an object, is traced itself.
-        others = [*args, *(value for value in kwargs.values() if value is not step)]
-        plain = args and all(isinstance(x, Tensor | tuple | bool | None) for x in others)
+        plain = args and all(isinstance(x, Tensor | tuple | bool | None) for x in [*args, *kwargs.values()])
         if not plain:
             logs.append([str(index)])
+            claims.append([])
             return forward(*args, **kwargs)
         with _Calls(_tensors(layers[index], args)) as log:
             result = forward(*args, **kwargs)
         calls.append(log)  # keeps its tensors alive, so that no id is reused
-        logs.append([*log.log, log.name(result), repr(step.layers[-1])] if isinstance(result, Tensor) else [str(index)])
+        claims.append(step.met[before:])
+        logs.append([*log.log, log.name(result), repr(claims[-1])] if isinstance(result, Tensor) else [str(index)])
         return result
 
     with _wrapped(layers, observe):
         decoder.probe()
-    return [logs.index(log) for log in logs]
+    return [logs.index(log) for log in logs], claims
 
 
 @contextmanager
 def marking_repeats(decoder: Decoder) -> Iterator[None]:
-    layers, kinds = _layers(decoder), first_of_kind(decoder)
+    layers, (kinds, claims) = layers_of(decoder.model), first_of_kind(decoder)
 
     def marker(name: str, index: int, given: list[Tensor], like: list[Tensor]) -> list[Tensor]:
         shapes, dtypes = [x.shape for x in like], [x.dtype for x in like]
-        return list(
-            torch.onnx.ops.symbolic_multi_out(
-                f"qsample::{name}", given, {"kind": kinds[index]}, shapes=shapes, dtypes=dtypes
-            )
-        )
+        place: dict[str, Any] = {"kind": kinds[index], "layer": index}
+        return list(torch.onnx.ops.symbolic_multi_out(f"qsample::{name}", given, place, shapes=shapes, dtypes=dtypes))
 
     def mark(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if kinds.count(kinds[index]) == 1:
             return forward(*args, **kwargs)
-        step: Step = kwargs["qsample_step"]
-        own = slice(2 * index, 2 * index + 2)
+        step = current_step()
+        assert step is not None
+        own = slice(step.claimed, step.claimed + sum(kind.tensors for kind, _ in claims[index]))
         hidden, *weights = _tensors(layers[index], args)
-        flowing = [hidden, *step.caches[own]]
+        flowing = [hidden, *step.state[own]]
         if kinds[index] == index:
-            hidden, *step.caches[own] = marker("Enter", index, flowing + weights, flowing)
-            flowing = [forward(hidden, *args[1:], **kwargs), *step.caches[own]]
-            hidden, *step.caches[own] = marker("Leave", index, flowing, flowing)
+            hidden, *step.state[own] = marker("Enter", index, flowing + weights, flowing)
+            flowing = [forward(hidden, *args[1:], **kwargs), *step.state[own]]
+            hidden, *step.state[own] = marker("Leave", index, flowing, flowing)
         else:
-            step.layers.append(step.layers[kinds[index]])
-            hidden, *step.caches[own] = marker("Repeat", index, flowing + weights, flowing)
+            step.met += claims[index]
+            hidden, *step.state[own] = marker("Repeat", index, flowing + weights, flowing)
         return hidden
 
     with _wrapped(layers, mark):
         yield
 
 
-def expand_repeats(model: ir.Model) -> None:
+def expand_repeats(model: ir.Model, paths: list[str]) -> None:
     graph = model.graph
     enter, leave = ({node.attributes["kind"].value: node for node in nodes(graph, name)} for name in ("Enter", "Leave"))
     bodies = {kind: list(graph)[graph.index(enter[kind]) + 1 : graph.index(leave[kind])] for kind in enter}
     for number, repeat in enumerate(nodes(graph, "Repeat")):
-        kind = repeat.attributes["kind"].value
+        kind, layer = (repeat.attributes[name].value for name in ("kind", "layer"))
         theirs = [*enter[kind].outputs, *inputs(enter[kind])[len(repeat.outputs) :]]
         ours: dict[Any, Any] = dict(zip(theirs, repeat.inputs, strict=True))
         for node in bodies[kind]:
@@ -138,6 +146,7 @@ def expand_repeats(model: ir.Model) -> None:
                     name=f"{node.name}.repeat{number}",
                     metadata_props=dict(node.metadata_props),
                 )
+                copy.metadata_props[MODULE] = node.metadata_props[MODULE].replace(paths[kind], paths[layer], 1)
                 graph.insert_before(repeat, copy)
                 ours.update(zip(node.outputs, made, strict=True))
         for result, original in zip(repeat.outputs, leave[kind].inputs, strict=True):

@@ -10,11 +10,15 @@ import transformers
 
 from qsample.bundle import MTP, Manifest
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.checkpoint import Checkpoint, find
+from qsample.exporter.adapter import check_adapter, merged, without_adapter
+from qsample.exporter.architecture import check_architecture
+from qsample.exporter.speech import listener
 from qsample.nn import Sampler, SamplingLM
 from qsample.nn.mtp import MtpHead
+from qsample.nn.speech import decoder_config
+from qsample.store.checkpoint import Checkpoint, find
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+MXFP4 = "mxfp4"  # gpt-oss is published in nothing else, so its experts are widened as they load
 
 
 @contextmanager
@@ -47,33 +51,74 @@ def load_config(checkpoint: Checkpoint) -> Any:
     kind = checkpoint.model_type
     if kind not in transformers.CONFIG_MAPPING:
         raise QsampleError(f"transformers has no architecture {kind!r}, and qsample runs no code from a checkpoint")
-    with loading(f"the config of {checkpoint.name}"):
-        whole = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    if whole.is_encoder_decoder or type(whole) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise QsampleError(f"{kind} is not a decoder-only language model")
-    if getattr(whole, "quantization_config", None):
+    check_adapter(checkpoint)
+    with loading(f"the config of {checkpoint.name}"), without_adapter(checkpoint) as folder:
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = decoder_config(whole) if checkpoint.is_speech else whole.get_text_config()
+    if not checkpoint.is_speech:
+        check_architecture(whole, kind)
+    if _quantization(whole) not in (None, MXFP4):
         raise QsampleError(f"{checkpoint.name} is already quantized. Export the original checkpoint instead.")
-    config = whole.get_text_config()
-    others = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
-    if others or getattr(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(whole)], "_is_stateful", False):
-        reason = f"{', '.join(others)} layers" if others else "recurrent state"
-        raise QsampleError(f"{kind} cannot be exported: it has {reason}, and the graph keeps only a key-value cache")
+    if others := [
+        name.removesuffix("_config") for name in ("vision_config", "audio_config") if getattr(whole, name, None)
+    ]:
+        warnings.warn(f"only the text model is exported: its {' and '.join(others)} tower is left out", stacklevel=2)
     return config
 
 
+def _quantization(config: Any) -> str | None:
+    settings = getattr(config, "quantization_config", None)
+    return str(settings.get("quant_method")) if settings else None
+
+
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
-    with loading(checkpoint.name):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
+    check_adapter(checkpoint)
+    with loading(checkpoint.name), without_adapter(checkpoint) as folder:
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        is_causal = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+        loader = transformers.AutoModelForSpeechSeq2Seq if checkpoint.is_speech else loader
+        widened = (
+            {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if _quantization(whole) == MXFP4 else {}
+        )
+        model, report = loader.from_pretrained(
+            folder,
             dtype=getattr(torch, dtype),
             attn_implementation="eager",
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **widened,
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise QsampleError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    return _text_model(model).eval().requires_grad_(False)
+    has_head = getattr(model.config, "num_mtp_layers", None)
+    if (unused := sorted(report["unexpected_keys"])) and not has_head:
+        warnings.warn(f"{len(unused)} weights of {checkpoint.name} are not used, such as {unused[0]}", stacklevel=2)
+    if checkpoint.adapter is not None:
+        with loading(checkpoint.name):
+            model = merged(model, checkpoint.adapter)
+    model = listener(model, checkpoint, load_tokenizer(checkpoint)) if checkpoint.is_speech else _text_model(model)
+    return model.eval().requires_grad_(False)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    """None for a checkpoint without one; its bundle then takes token ids only."""
+    if checkpoint.tokenizer_folder is None:
+        return None
+    with loading(f"the tokenizer of {checkpoint.name}"), without_adapter(checkpoint) as base:
+        folder = base if checkpoint.tokenizer_folder == checkpoint.folder else checkpoint.tokenizer_folder
+        is_known = checkpoint.read_json("config.json").get("model_type") in transformers.CONFIG_MAPPING
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False) if is_known else None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise QsampleError(f"the tokenizer of {checkpoint.name} cannot be written as a tokenizer.json")
+    # A multimodal checkpoint may give the template to its processor alone.
+    tokenizer.chat_template = tokenizer.chat_template or checkpoint.read_json("chat_template.json").get("chat_template")
+    for name in ("clean_up_tokenization_spaces", "split_special_tokens", "response_template"):
+        if getattr(tokenizer, name, None) and not checkpoint.is_speech:
+            warnings.warn(f"the tokenizer sets {name}, which the bundle does not apply", stacklevel=2)
+    return tokenizer
 
 
 def _text_model(model: Any) -> Any:
@@ -112,7 +157,7 @@ def load_mtp(model: Any) -> MtpHead | None:
 
 def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
     """The module that a bundle was exported from."""
-    model = load_model(find_source(manifest), manifest.options.dtype)
+    model = load_model(find_source(manifest), str(manifest.options.dtype))
     model = load_mtp(model) if manifest.kind == MTP else model
     return SamplingLM(
         model, sampler, max_context=manifest.max_context, hidden_states=manifest.signature.has_hidden_states

@@ -1,5 +1,6 @@
 """The model's half of the graph, through `torch.onnx.export`."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,19 +10,27 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from qsample.bundle.speech import FRAMES
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.repeats import expand_repeats, marking_repeats
+from qsample.exporter.passes.editing import CAPACITY
+from qsample.exporter.passes.names import mark_modules
+from qsample.exporter.passes.quantized import ORIGIN
+from qsample.exporter.quantize.model import Origin
+from qsample.exporter.real_numbers import RealNumbers
+from qsample.exporter.repeats import expand_repeats, layer_paths, marking_repeats
 from qsample.nn import SamplingLM
-from qsample.signature import BATCH, POSITIONS, SEQUENCE, Port
+from qsample.nn.speech import SpeechLM
+from qsample.signature import BATCH, POSITIONS, SEQUENCE, Port, encoder_signature
 
 # All different and above 1, or tracing would tie the axes together or freeze them.
 _EXAMPLE_SIZES = {BATCH: 2, SEQUENCE: 7, POSITIONS: 3}
+_ROOT = "m.model."  # the path of the transformers model within what is traced
 
 
 def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
     """The graph up to `logits`."""
-    needed = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index", "previous_hidden"}
-    inputs = [port for port in lm.signature.inputs if port.name in needed] + list(lm.cache_ports)
+    shared = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index", "prompt_length"}
+    inputs = [p for p in lm.signature.graph_inputs if p.name in shared or p not in lm.sampler.signature.graph_inputs]
     outputs = [port for port in lm.signature.graph_outputs if port not in lm.sampler.signature.graph_outputs]
     try:
         with marking_repeats(lm.decoder):
@@ -29,7 +38,21 @@ def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
     except torch.onnx.OnnxExporterError as error:
         name = type(lm.decoder.model).__name__
         raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error
-    expand_repeats(model)
+    model.metadata_props[CAPACITY] = str(lm.decoder.capacity)
+    expand_repeats(_with_origins(model), layer_paths(lm.decoder))
+    return model
+
+
+def trace_encoder(lm: SpeechLM, opset: int) -> ir.Model:
+    listener = lm.decoder.model
+    signature = encoder_signature(lm.signature, (listener.speech.mel_bins, FRAMES))
+    return _with_origins(trace(lm.decoder, listener.encode, signature.inputs, signature.outputs, opset))
+
+
+def _with_origins(model: ir.Model) -> ir.Model:
+    for name, value in model.graph.initializers.items():
+        value.meta[ORIGIN] = Origin(name.removeprefix(_ROOT))
+    mark_modules(model, _ROOT)
     return model
 
 
@@ -48,7 +71,8 @@ def trace(
             self.m = owner
 
         def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-            results = function({port.name: tensor for port, tensor in zip(inputs, tensors, strict=True)})
+            with RealNumbers():
+                results = function({port.name: tensor for port, tensor in zip(inputs, tensors, strict=True)})
             return [results[port.name] for port in outputs]
 
     # Never written or read, so even a long cache takes no memory.
@@ -60,7 +84,8 @@ def trace(
     ]
     dims = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     shapes = [{i: dims[axis] for i, axis in enumerate(port.shape) if isinstance(axis, str)} for port in inputs]
-    with _quiet(), torch.no_grad():
+    uncached = torch._dynamo.config.patch(fake_tensor_cache_enabled=False)  # with symbolic sizes, a hit costs more
+    with _quiet(), _without_collection(), uncached, torch.no_grad():
         program = torch.onnx.export(
             Flat().eval(),
             (examples,),
@@ -91,3 +116,15 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes millions of small objects that stay alive, and scanning them again takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,41 +1,75 @@
-"""Write a graph, with its large tensors in files beside it."""
+"""Write graphs, with their large tensors in files beside them. What two graphs both read is stored once."""
 
 import os
-from collections.abc import Container
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx_ir as ir
+import xxhash
 
 from qsample.exporter.passes.editing import weight
 
+SHARED = "model.weights"
 INLINE_BYTES = 1 << 17  # smaller tensors stay in the graph's own file
 PAGE = 1 << 12  # weights start on page boundaries, so that a runtime can map them
 
+_Place = tuple[str, int]  # a file's name, and an offset in it
 
-def move_weights(model: ir.Model, path: Path, skip: Container[str] = ()) -> None:
-    """Stream the large tensors that are not yet in `path`'s folder to `path`, one at a time."""
-    for name, value in [item for graph in model.graphs() for item in graph.initializers.items()]:
-        tensor = weight(value)
-        external = isinstance(tensor, ir.ExternalTensor)
-        if name in skip or (external and Path(tensor.base_dir) == path.parent):  # type: ignore[attr-defined]
-            continue
-        if tensor.nbytes < INLINE_BYTES:
-            if external:
-                value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=name)
-            continue
+
+class WeightFiles:
+    def __init__(self, folder: Path, shared: Iterable[ir.Value] = ()) -> None:
+        """`shared` are the weights as the model has them. Those that some graph reads unchanged go to one file."""
+        self._folder = folder
+        self._shared = {id(tensor): tensor for tensor in map(weight, shared)}  # held, so that no id is reused
+        self._by_identity: dict[int, _Place] = {}
+        self._by_content: dict[bytes, _Place] = {}
+
+    def move(self, model: ir.Model, own_file: str) -> None:
+        """Stream the large tensors of `model` to disk, one at a time."""
+        for value in _initializers(model):
+            tensor = weight(value)
+            if isinstance(tensor, ir.ExternalTensor) and Path(tensor.base_dir) == self._folder:
+                continue
+            if tensor.nbytes >= INLINE_BYTES:
+                place = self._place_shared(tensor) if id(tensor) in self._shared else self._place(tensor, own_file)
+                shape = ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor(
+                    *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name), base_dir=self._folder
+                )
+            elif isinstance(tensor, ir.ExternalTensor):
+                value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
+
+    def _place_shared(self, tensor: ir.TensorProtocol) -> _Place:
+        if id(tensor) not in self._by_identity:
+            self._by_identity[id(tensor)] = self._append(tensor, SHARED)
+        return self._by_identity[id(tensor)]
+
+    def _place(self, tensor: ir.TensorProtocol, own_file: str) -> _Place:
+        content = tensor.tobytes()
+        digest = xxhash.xxh3_128_digest(content)
+        if digest not in self._by_content:
+            self._by_content[digest] = self._append(content, own_file)
+        return self._by_content[digest]
+
+    def _append(self, content: ir.TensorProtocol | bytes, name: str) -> _Place:
+        path = self._folder / name
         path.touch()
         with path.open("r+b") as file:  # not append mode, in which the kernel refuses to copy from file to file
             file.write(bytes(-file.seek(0, os.SEEK_END) % PAGE))
             offset = file.tell()
-            tensor.tofile(file)  # type: ignore[attr-defined]
-        shape = ir.Shape(tensor.shape.numpy())
-        value.const_value = ir.ExternalTensor(
-            path.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name, base_dir=path.parent
-        )
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                content.tofile(file)  # type: ignore[attr-defined]
+        return name, offset
+
+
+def _initializers(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
 
 
 def save(model: ir.Model, path: Path) -> tuple[str, ...]:
     """Returns the graph's file name, then those of the weight files that it reads."""
     ir.save(model, path)
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors = map(weight, _initializers(model))
     return (path.name, *sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)}))

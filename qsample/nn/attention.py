@@ -1,45 +1,22 @@
 """The one attention function that every family goes through: write to the slot's cache, then attend over it."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qsample.errors import QsampleError
+from qsample.nn.step import Step, current_step
+from qsample.signature import Cache, Heard
 
 NAME = "qsample"
+# Marks of an Attention node. Its inputs are the query, the keys, the values, the mask, and any sinks.
+WINDOW = "qsample.window"  # or 0
+CHUNKED = "qsample.chunked"  # its window does not slide: a token sees back to the last multiple of it
+ATTEND_ALL = "AttendAll"  # (query, keys, values), where every token sees them all
 # Arguments that models pass along and that do not change the result.
 _HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_attentions", "output_router_logits"})
-
-
-class Layer(NamedTuple):
-    heads: int  # of keys and values
-    size: int
-    scale: float
-    window: int | None
-    softcap: float | None
-
-
-@dataclass
-class Step:
-    """What the layers of one forward pass share. It reaches them as a keyword argument of the model."""
-
-    start: Tensor  # [B] int64
-    positions: Tensor  # [B, S]
-    caches: list[Tensor]  # key and value of each layer in turn, [B, heads, C, head size]; empty when probing
-    layers: list[Layer] = field(default_factory=list)  # those met so far
-    masks: dict[int | None, Tensor] = field(default_factory=dict)
-    hidden: list[Tensor] = field(default_factory=list)  # the head's input [B, S, H], once the last layer has run
-
-    def mask(self, window: int | None) -> Tensor:
-        """[B, 1, S, C]: which cache entries each new token sees."""
-        if window not in self.masks:
-            entry = torch.arange(self.caches[0].shape[2], dtype=torch.int32, device=self.positions.device)
-            position = self.positions[:, None, :, None]
-            visible = entry <= position
-            self.masks[window] = visible & (entry > position - window) if window else visible
-        return self.masks[window]
 
 
 def cached_attention(
@@ -49,41 +26,100 @@ def cached_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    qsample_step: Step | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: [B, heads, S, head size] in, [B, S, heads, head size] out."""
-    step = qsample_step
+    """transformers' attention interface: [B, heads, S, head size] in, [B, S, heads, head size] out.
+
+    `s_aux` holds each head's sink: a score that takes its share of the softmax, and has no value.
+    """
+    step = current_step()
     if step is None:
-        raise QsampleError(f"{type(module).__name__} is not given the model's keyword arguments")
-    width = value.shape[-1]
+        raise QsampleError("this model has qsample's attention function: call the SamplingLM that wraps it")
+    width, scale = value.shape[-1], query.shape[-1] ** -0.5 if scaling is None else scaling
+    if heard := step.heard.get(module):
+        return _attend_to_audio(step, heard, query, scale), None
     if width < key.shape[-1]:  # DeepSeek's values are narrower than its keys, and the kernels take one size
         value = nn.functional.pad(value, (0, key.shape[-1] - width))
-    layer, scale = len(step.layers), query.shape[-1] ** -0.5 if scaling is None else scaling
-    step.layers.append(Layer(key.shape[1], key.shape[3], scale, sliding_window, softcap))
-    if not step.caches:
+    chunk = _chunk_size(module, step)
+    window, is_chunked = chunk or sliding_window, chunk is not None
+    at = step.claim(Cache(key.shape[1], step.capacity, key.shape[3], window), scale, softcap, is_chunked, s_aux is None)
+    query = _tuned(module, query, step)
+    if step.is_probing:
         _check_supported(module, key, value, attention_mask, rest)
-        return (query + (key + value).sum())[..., :width].transpose(1, 2), None  # any result of the right shape will do
+        return (query + (key + value).sum())[..., :width].transpose(1, 2), None
 
-    keys = step.caches[2 * layer] = _write(step.caches[2 * layer], key, step.start)
-    values = step.caches[2 * layer + 1] = _write(step.caches[2 * layer + 1], value, step.start)
-    mask = step.mask(sliding_window)
+    keys = step.state[at] = _write(step.state[at], key, step.start)
+    values = step.state[at + 1] = _write(step.state[at + 1], value, step.start)
+    mask = _mask(step, window, is_chunked)
     if torch.onnx.is_in_onnx_export():
         attended = torch.onnx.ops.symbolic(
             "Attention",
-            (query, keys, values, mask),
+            (query, keys, values, mask, *([] if s_aux is None else [s_aux])),
             {"scale": float(scale), "softcap": float(softcap or 0)},
             dtype=query.dtype,
             shape=query.shape,
-            metadata_props={"qsample.window": str(sliding_window or 0)},
+            metadata_props={WINDOW: str(window or 0)} | ({CHUNKED: ""} if is_chunked else {}),
         )
     else:
         live = int(step.positions.max()) + 1
-        attended = _attend(query, keys[:, :, :live], values[:, :, :live], mask[..., :live], scale, softcap)
+        attended = _attend(query, keys[:, :, :live], values[:, :, :live], mask[..., :live], scale, softcap, s_aux)
     return (attended[..., :width] if width < key.shape[-1] else attended).transpose(1, 2), None
+
+
+def attend_all(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """With the shapes of the attention interface."""
+    if not torch.onnx.is_in_onnx_export():
+        return nn.functional.scaled_dot_product_attention(query, keys, values, scale=scale).transpose(1, 2)
+    attended = torch.onnx.ops.symbolic(
+        f"qsample::{ATTEND_ALL}", (query, keys, values), {"scale": float(scale)}, dtype=query.dtype, shape=query.shape
+    )
+    return attended.transpose(1, 2)
+
+
+def _attend_to_audio(step: Step, heard: Heard, query: Tensor, scale: float) -> Tensor:
+    at = step.claim(heard, scale)
+    return query.transpose(1, 2) if step.is_probing else attend_all(query, step.state[at], step.state[at + 1], scale)
+
+
+def _chunk_size(module: Any, step: Step) -> int | None:
+    config = getattr(module, "config", None)
+    size = getattr(config, "attention_chunk_size", None)
+    if config is None or size is None or size >= step.context:
+        return None
+    return size if config.layer_types[module.layer_idx] == "chunked_attention" else None
+
+
+def tunes_temperature(module: Any) -> bool:
+    """Llama 4 sharpens the attention of its unrotated layers by position, which it counts for a whole batch at once."""
+    config = getattr(module, "config", None)
+    return bool(getattr(config, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
+
+
+def _tuned(module: Any, query: Tensor, step: Step) -> Tensor:
+    if not tunes_temperature(module) or module.floor_scale > step.context:
+        return query
+    factors = [math.log1p(period) * module.attn_scale + 1 for period in range(step.capacity // module.floor_scale + 1)]
+    periods = torch.div(step.positions + 1, module.floor_scale, rounding_mode="trunc").long()
+    by_position = nn.functional.embedding(periods, torch.tensor(factors, device=query.device)[:, None])
+    return (query * by_position[:, None]).to(query.dtype)
+
+
+def _mask(step: Step, window: int | None, is_chunked: bool) -> Tensor:
+    """[B, 1, S, C]: which cache entries each new token sees."""
+    if (window, is_chunked) not in step.masks:
+        entry = torch.arange(step.capacity, dtype=torch.int32, device=step.positions.device)
+        position = step.positions[:, None, :, None]
+        visible = entry <= position
+        if window and is_chunked:
+            visible = visible & (entry >= position - position % window)
+        elif window:
+            visible = visible & (entry > position - window)
+        step.masks[window, is_chunked] = visible
+    return step.masks[window, is_chunked]
 
 
 def _write(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
@@ -95,21 +131,28 @@ def _write(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
     return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     scores = query.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].transpose(-1, -2) * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.float().masked_fill(~mask[:, None], float("-inf")).softmax(-1).to(query.dtype)
+    scores = scores.float().masked_fill(~mask[:, None], float("-inf"))
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(keys.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1)[..., : keys.shape[2]].to(query.dtype)
     return (weights @ values[:, :, None]).flatten(1, 2)
 
 
 def _check_supported(module: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, rest: dict[str, Any]) -> None:
-    extras = sorted(name for name, given in rest.items() if isinstance(given, Tensor) and name not in _HARMLESS)
     if mask is not None:
-        extras.append("a mask or bias of its own")
-    if not getattr(module, "is_causal", True):
-        extras.append("attention to later tokens")
-    if key.shape != value.shape:
-        extras.append("values that are larger than the keys")
-    if extras:
-        raise QsampleError(f"{type(module).__name__} needs what the graph's attention lacks: {', '.join(extras)}")
+        reason = "adds a bias or a mask of its own to the scores"
+    elif not getattr(module, "is_causal", True):
+        reason = "looks at later tokens too, so it cannot generate from a cache"
+    elif key.shape != value.shape:
+        reason = "has values that are wider than its keys"
+    elif any(isinstance(given, Tensor) and name not in _HARMLESS for name, given in rest.items()):
+        reason = "weighs or selects tokens by more than their keys and a window"
+    else:
+        return
+    raise QsampleError(f"this model cannot be exported: its attention ({type(module).__name__}) {reason}")

@@ -23,8 +23,9 @@ def record(history: History, ids: Tensor, is_real: Tensor, is_output: Tensor, re
     Each buffer is written by one scatter, which a runtime can do in place. TensorRT has no scatter reduction, so every
     copy of an id, padding included, writes that id's final value.
     """
-    index = ids.clamp(0, history.frequency.shape[1] - 1).long()
-    same = (ids[:, :, None].clamp(0, history.frequency.shape[1] - 1) == ids[:, None, :]).float()  # [B, S, S]
+    clamped = ids.clamp(0, history.frequency.shape[1] - 1)
+    index = clamped.long()
+    same = (clamped[:, :, None] == ids[:, None, :]).float()  # [B, S, S]
     occurrences = (same * is_real[:, None, :].float()).sum(-1)
     as_output = (same * (is_real & is_output)[:, None, :].float()).sum(-1).int()
 

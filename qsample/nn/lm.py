@@ -1,6 +1,7 @@
 """An unmodified transformers model, with a cache per slot and the sampler behind it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,16 +9,19 @@ from torch import Tensor, nn
 
 from qsample.errors import ParameterError, QsampleError
 from qsample.nn import attention
-from qsample.nn.experts import use_every_expert
+from qsample.nn.experts import other_mixtures, use_experts
 from qsample.nn.mtp import MtpHead
+from qsample.nn.recurrence import use_slot_state
 from qsample.nn.sampler import Sampler
-from qsample.signature import MAX_CHUNK, model_signature, with_hidden_states
+from qsample.nn.step import Step
+from qsample.signature import MAX_CHUNK, Cache, LayerState, Role, model_signature, with_hidden_states
 
 DEFAULT_CONTEXT = 2048
+PICK = "qsample.pick"  # marks the node that keeps only the positions to be sampled
 
 
 class Decoder(nn.Module):
-    """The model alone: tokens and caches in, logits and caches out."""
+    """The model alone: tokens and state in, logits and state out."""
 
     def __init__(self, model: Any, max_context: int) -> None:
         from transformers import AttentionInterface
@@ -25,74 +29,106 @@ class Decoder(nn.Module):
         super().__init__()
         AttentionInterface.register(attention.NAME, attention.cached_attention)
         model.set_attn_implementation(attention.NAME)
-        use_every_expert(model)
-        _pin_rope(model)
+        use_experts(model)
+        use_slot_state(model)
+        self._rotaries = [
+            module for module in model.modules() if isinstance(getattr(module, "rope_type", 0), dict | str)
+        ]
         self.model = model.eval()
         self.max_context = max_context
         # Room for a whole padded chunk after the last real token, so that no write can run past the end.
-        length = max_context + min(max_context, MAX_CHUNK) - 1
-        self.layers = self.probe()
-        self.cache_shapes = [(layer.heads, length, layer.size) for layer in self.layers]
+        self.capacity = max_context + min(max_context, MAX_CHUNK) - 1
+        self.states = self.probe()
 
     def forward(
-        self, ids: Tensor, start: Tensor, sampled: Tensor, caches: Sequence[Tensor], **extra: Tensor
-    ) -> tuple[Tensor, attention.Step]:
-        """`sampled` [B, T] says which of the S positions get logits. Run eagerly, it updates `caches` in place."""
+        self, ids: Tensor, start: Tensor, counts: Tensor, sampled: Tensor, state: Sequence[Tensor], **extra: Tensor
+    ) -> tuple[Tensor, Step]:
+        """`sampled` [B, T] says which of the S positions get logits. Run eagerly, it updates the caches in place."""
         positions = start + torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
-        step = attention.Step(start[:, 0].long(), positions, list(caches))
+        step = Step(start[:, 0].long(), counts, positions, self.max_context, self.capacity, list(state))
 
         def keep_sampled(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
             step.hidden.append(args[0])
-            return args[0].gather(1, sampled.long()[..., None].expand(-1, -1, args[0].shape[-1]))
+            return _pick(args[0], sampled)
 
         # A hook and not `logits_to_keep`, whose take_along_dim freezes the batch and sequence axes when traced.
-        with self.model.get_output_embeddings().register_forward_pre_hook(keep_sampled):
+        picking = self.model.get_output_embeddings().register_forward_pre_hook(keep_sampled)
+        with picking, _pinned(self._rotaries), _untuned(self.model), other_mixtures(self.model), step.running():
             output = self.model(
                 input_ids=ids.clamp(0, self.model.get_input_embeddings().num_embeddings - 1),  # padding may be anything
                 position_ids=positions.clamp(max=self.max_context - 1).long(),
                 use_cache=False,
-                qsample_step=step,
                 **extra,
             )
         return output.logits.float(), step
 
     @torch.no_grad()
-    def probe(self) -> list[attention.Layer]:
-        """Run one token without a cache, to see what each layer asks of attention."""
+    def probe(self) -> list[LayerState]:
+        """Run one token with no state, to see what each layer asks for."""
         zero = torch.zeros(1, 1, dtype=torch.int32, device=self.model.device)
-        layers = self(zero, zero, zero, [])[1].layers
-        if len(layers) != self.model.config.get_text_config().num_hidden_layers:
+        states = [kind for kind, _ in self(zero, zero, zero, zero, [])[1].met]
+        has_cache = any(isinstance(kind, Cache) for kind in states)
+        if not has_cache or len(states) < self.model.config.get_text_config().num_hidden_layers:
             raise QsampleError(
-                f"{type(self.model).__name__} has layers that do not use transformers' attention interface, "
-                "so their state cannot be kept in the graph's cache"
+                f"{type(self.model).__name__} cannot be exported: qsample keeps each layer's memory of earlier tokens "
+                "through transformers' attention interface, and this model has layers that do not use it"
             )
-        return layers
+        return states
 
 
-def _pin_rope(model: nn.Module) -> None:
+@contextmanager
+def _untuned(model: nn.Module) -> Iterator[None]:
+    """The attention function applies that tuning instead, by each row's own positions."""
+    tuning = [vars(module) for module in model.modules() if attention.tunes_temperature(module)]
+    for settings in tuning:
+        settings["attn_temperature_tuning"] = False
+    try:
+        yield
+    finally:
+        for settings in tuning:
+            settings["attn_temperature_tuning"] = True
+
+
+def _pick(hidden: Tensor, positions: Tensor) -> Tensor:
+    """The `positions` [B, T] of `hidden` [B, S, H]."""
+    index = positions.long()[..., None].expand(-1, -1, hidden.shape[-1])
+    if not torch.onnx.is_in_onnx_export():
+        return hidden.gather(1, index)
+    return torch.onnx.ops.symbolic(
+        "GatherElements", (hidden, index), {"axis": 1}, dtype=hidden.dtype, shape=index.shape, metadata_props={PICK: ""}
+    )
+
+
+@contextmanager
+def _pinned(rotaries: Sequence[nn.Module]) -> Iterator[None]:
     """Dynamic and long RoPE look at the length to choose their frequencies. Within `context_limit` it never changes."""
 
     def pinned(kind: str) -> str:
         return "default" if kind in ("dynamic", "longrope") else kind
 
-    for module in model.modules():
-        if isinstance(kind := getattr(module, "rope_type", None), dict | str):
-            vars(module)["rope_type"] = (
-                pinned(kind) if isinstance(kind, str) else {k: pinned(v) for k, v in kind.items()}
-            )
+    kinds = [vars(module)["rope_type"] for module in rotaries]
+    for module, kind in zip(rotaries, kinds, strict=True):
+        vars(module)["rope_type"] = pinned(kind) if isinstance(kind, str) else {k: pinned(v) for k, v in kind.items()}
+    try:
+        yield
+    finally:
+        for module, kind in zip(rotaries, kinds, strict=True):
+            vars(module)["rope_type"] = kind
 
 
 def context_limit(config: Any, asked: int | None) -> int:
     """`asked` if the model can serve it, by default 2048 or the model's limit."""
     limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope, usual = getattr(config, "rope_parameters", None) or {}, limit
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type") == "yarn" and usual:  # Qwen's cards add it, and leave the stated length as it was
+            limit = max(usual, int((each.get("factor") or 1) * (each.get("original_max_position_embeddings") or usual)))
         if each.get("rope_type") == "longrope":
-            limit = each.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            limit = usual = each.get("original_max_position_embeddings") or config.original_max_position_embeddings
             why = "where its RoPE switches frequencies, which would invalidate the cached keys"
     if asked is not None and limit is not None and asked > limit:
         raise ParameterError(f"max_context must be at most {limit} ({why}), got {asked}")
-    return asked or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+    return asked or min(DEFAULT_CONTEXT, usual or DEFAULT_CONTEXT)
 
 
 def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
@@ -118,22 +154,27 @@ class SamplingLM(nn.Module):
         self.decoder = Decoder(model, context_limit(model.config.get_text_config(), max_context))
         self.sampler = sampler or Sampler(model.config.get_text_config().vocab_size)
         dtype = str(model.dtype).removeprefix("torch.")
-        self.signature = model_signature(self.sampler.signature, self.decoder.cache_shapes, dtype)
+        self.signature = model_signature(self.sampler.signature, self.decoder.states, dtype)
         if isinstance(model, MtpHead):
             self.sampler._ahead = 1
         if hidden_states or isinstance(model, MtpHead):
             width = model.get_output_embeddings().weight.shape[1]
             self.signature = with_hidden_states(self.signature, width, as_input=isinstance(model, MtpHead))
-        self.cache_ports = self.signature.state[len(self.sampler.signature.state) :]
+        self.cache_ports = tuple(port for port in self.signature.state if port.role != Role.HISTORY)
 
     def logits(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The first half of `forward`: `logits` and the new caches."""
+        """The first half of `forward`: `logits` and the model's new state."""
         caches = [inputs[port.name] for port in self.cache_ports]
         extra = {name: inputs[name] for name in ("previous_hidden",) if name in inputs}
         logits, step = self.decoder(
-            inputs["input_ids"], inputs["start_position"], sampled_positions(inputs), caches, **extra
+            inputs["input_ids"],
+            inputs["start_position"],
+            inputs["num_tokens"],
+            sampled_positions(inputs),
+            caches,
+            **extra,
         )
-        outputs = {str(port.output): cache for port, cache in zip(self.cache_ports, step.caches, strict=True)}
+        outputs = {port.output: new for port, new in zip(self.cache_ports, step.state, strict=True) if port.output}
         if self.signature.has_hidden_states:
             outputs["hidden_states"] = step.hidden[0].float()
         return {"logits": logits} | outputs

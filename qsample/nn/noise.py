@@ -34,20 +34,20 @@ def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
     """[B, T, ROUNDS] keys from seed bytes [B, 8] and positions [B, T]."""
     offsets = torch.arange(KEY_BYTES, device=seed.device) * 256
     place_values = (256 ** torch.arange(3, device=seed.device)).int()
-    position_bytes = torch.fmod(_divide(position[..., None], place_values), 256)
+    position_bytes = divide(position[..., None], place_values) % 256
     of_seed = table[seed + offsets[:8]].sum(1, keepdim=True, dtype=torch.int32)
     of_position = table[position_bytes + offsets[8:]].sum(2, dtype=torch.int32)
-    return torch.fmod(of_seed + of_position, LIMB)
+    return (of_seed + of_position) % LIMB
 
 
 def random_bits(table: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
     """A 24-bit integer for each of `ids` [..., N], under `keys` [..., ROUNDS]."""
     # Flat, because ONNX Runtime's GatherElements is several times faster at single entries than its Gather.
-    left, right = _divide(ids, LIMB), torch.fmod(ids, LIMB)
+    left, right = divide(ids, LIMB), ids % LIMB
     for key in keys.split(1, -1):
         index = right + key
         left, right = right, left + table.gather(0, index.flatten()).view_as(index)
-    return torch.fmod(right, LIMB) * LIMB + torch.fmod(left, LIMB)
+    return (right % LIMB) * LIMB + left % LIMB
 
 
 def exponential(bits: Tensor) -> Tensor:
@@ -56,5 +56,5 @@ def exponential(bits: Tensor) -> Tensor:
     return (-uniform.log()).clamp(min=2**-25)  # a fast GPU logarithm may round to zero near 1
 
 
-def _divide(a: Tensor, b: Tensor | int) -> Tensor:
+def divide(a: Tensor, b: Tensor | int) -> Tensor:
     return torch.div(a, b, rounding_mode="trunc")

@@ -8,12 +8,14 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from qsample.errors import ParameterError
+from qsample.limits import MAX_VOCAB, TOP_LOGPROBS
 from qsample.nn import dense, filters, noise, penalties
 from qsample.nn.filters import INF, MASKED
 from qsample.nn.history import History, record
@@ -21,7 +23,7 @@ from qsample.nn.primitives import Tensors, anywhere, branch, columns
 from qsample.nn.probs import distribution
 from qsample.nn.shortlist import has_nan, top
 from qsample.params import check_int
-from qsample.signature import MAX_TOP_K, MAX_VOCAB, TOP_LOGPROBS, Status, sampler_signature
+from qsample.signature import MAX_TOP_K, Signature, Status, sampler_signature
 
 SHORTLIST = 128
 
@@ -34,6 +36,8 @@ class Sampler(nn.Module):
 
     key_table: Tensor
     round_table: Tensor
+    branches = True  # whether an `If` may skip work that no row needs
+    stop_bias = -INF  # of a stop token before min_tokens
     _ahead = 0  # added to the position that keys the noise, for a sequence that lacks the request's first tokens
 
     def __init__(
@@ -53,38 +57,76 @@ class Sampler(nn.Module):
         if return_probs and not control_flow:
             raise ParameterError("return_probs needs a Loop, so it cannot be combined with no_control_flow")
         self.speculative, self.return_probs, self.control_flow = speculative, return_probs, control_flow
-        self.signature = sampler_signature(vocab_size, speculative=speculative, probs=return_probs)
+        self.signature = self._signature()
         self.register_buffer("key_table", noise.key_table(), persistent=False)
         self.register_buffer("round_table", noise.round_table(), persistent=False)
 
+    @classmethod
+    def like(cls, other: "Sampler") -> Self:
+        """This form of the sampler, with `other`'s settings."""
+        settings = ("num_valid", "max_top_k", "speculative", "return_probs", "control_flow")
+        made = cls(other.vocab_size, **{name: getattr(other, name) for name in settings})
+        made._ahead = other._ahead
+        return made
+
+    @property
+    def has_dense_path(self) -> bool:
+        return self.control_flow and self.num_valid > SHORTLIST
+
     def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
         """`lanes` rows take the dense path at once. 1 tunes for a CPU. It changes speed, never results."""
-        raw, ids = inputs["logits"].float(), inputs["input_ids"]
+        raw = inputs["logits"].float()
         num_drafts = inputs["num_drafts"] if self.speculative else None
         settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
-        column = columns(ids)
-        is_output = inputs["start_position"] + column >= inputs["prompt_length"]
         history = History(inputs["repetition_state"], inputs["presence_state"], inputs["frequency_state"])
-        history = record(history, ids, column < settled, is_output, inputs["reset"])
+        history = self._history(inputs, history, settled)
 
         position = inputs["start_position"] + settled  # of each token to be sampled: [B, T]
-        active = (settled > 0) & (position >= inputs["prompt_length"])
+        active = self._active(inputs, position, settled)
         drafts = None
         if num_drafts is not None:
             step = columns(inputs["mask_index"])
             position, active = position + step, active & (step <= num_drafts)
-            drafts = ids.gather(
-                1, torch.minimum(settled + step, inputs["num_tokens"] - 1).clamp(min=0).long()
-            )  # [B, T]
+            draft_columns = torch.minimum(settled + step, inputs["num_tokens"] - 1).clamp(min=0)
+            drafts = inputs["input_ids"].gather(1, draft_columns.long())  # [B, T]
         generated = (position - inputs["prompt_length"])[..., None]
 
         problem = self._problem(inputs, raw, history, position, generated, drafts)
         outputs = self._sample(problem, raw, active[..., None], generated, inputs["logprobs"][..., None], lanes)
 
         if drafts is not None and num_drafts is not None:
-            accepted = _accept(outputs, drafts, step < num_drafts)
-            history = record(history, drafts, step < accepted, step < accepted)
+            _accept(outputs, drafts, step < num_drafts)
+            is_kept = step < self._drafts_to_record(outputs)
+            history = record(history, drafts, is_kept, is_kept)
         return outputs | {f"{name}_state_out": buffer for name, buffer in history._asdict().items()}
+
+    def _signature(self) -> Signature:
+        return sampler_signature(self.vocab_size, speculative=self.speculative, probs=self.return_probs)
+
+    def _history(self, inputs: Mapping[str, Tensor], before: History, settled: Tensor) -> History:
+        """With the first `settled` [B, 1] tokens of this step."""
+        column = columns(inputs["input_ids"])
+        is_output = inputs["start_position"] + column >= inputs["prompt_length"]
+        return record(before, inputs["input_ids"], column < settled, is_output, inputs["reset"])
+
+    def _active(self, inputs: Mapping[str, Tensor], position: Tensor, settled: Tensor) -> Tensor:
+        """[B, 1]: the rows that are to be sampled."""
+        return (settled > 0) & (position >= inputs["prompt_length"])
+
+    def _drafts_to_record(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        return outputs["num_accepted"]
+
+    def _top(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return top(logits, k)
+
+    def _resolve(self, problem: dense.Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lanes: int) -> Tensors:
+        """`tokens` and `peak` again, now right where the shortlist left them `pending`."""
+        return dense.sample(problem, pending, tokens, peak, lanes)
+
+    def _status(self, active: Tensor, broken: Tensor, peak: Tensor, pending: Tensor | None) -> Tensor:
+        broken = broken | ~(peak < INF)
+        status = (peak <= MASKED).int() * Status.ALL_MASKED.value
+        return torch.where(active, torch.where(broken, Status.INVALID_LOGITS.value, status), Status.IDLE.value)
 
     def _problem(
         self,
@@ -101,7 +143,7 @@ class Sampler(nn.Module):
         min_tokens, stop_ids, bias_ids, bias_values = per_slot(
             "min_tokens", "stop_token_ids", "logit_bias_ids", "logit_bias_values"
         )
-        stop_bias = torch.where((generated < min_tokens) & (stop_ids >= 0), -INF, 0.0)
+        stop_bias = torch.where((generated < min_tokens) & (stop_ids >= 0), self.stop_bias, 0.0)
         if drafts is not None:
             step = columns(drafts)
             bias_values = bias_values + torch.zeros_like(generated, dtype=torch.float32)  # [B, T, biases]
@@ -131,10 +173,12 @@ class Sampler(nn.Module):
     def _sample(
         self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
     ) -> dict[str, Tensor]:
-        best_raw, best_ids = top(problem.logits, min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid))
+        count = min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid)
+        best_raw, best_ids = self._top(problem.logits, count)
         broken = has_nan(problem.logits) | (best_raw[..., :1] >= INF)
         if self.control_flow:
-            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lanes == 1)
+            lazy = self.branches and lanes == 1
+            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lazy)
         else:
             logits, ids, outside = self._shortlist_adjusted(problem)
 
@@ -142,12 +186,12 @@ class Sampler(nn.Module):
         weights = filters.weigh(logits, cut.peak, problem.filters) * (logits >= cut.lowest).float()
         draw = noise.exponential(noise.random_bits(problem.round_table, problem.keys, ids))
         tokens, peak = filters.race(weights, ids, draw, problem.filters), cut.peak
-        if self.control_flow and self.num_valid > SHORTLIST:
-            tokens, peak = dense.sample(problem, active & ~(cut.certain | broken), tokens, peak, lanes)
+        pending = None
+        if self.has_dense_path:
+            pending = active & ~(cut.certain | broken)
+            tokens, peak = self._resolve(problem, pending, tokens, peak, lanes)
 
-        broken = broken | ~(peak < INF)
-        status = (peak <= MASKED).int() * Status.ALL_MASKED.value
-        status = torch.where(active, torch.where(broken, Status.INVALID_LOGITS.value, status), Status.IDLE.value)
+        status = self._status(active, broken, peak, pending)
         drawn = status == Status.OK.value
         if not self.control_flow:
             status = torch.where(drawn & ~(cut.certain | problem.filters.greedy), Status.TRUNCATED.value, status)
@@ -157,7 +201,7 @@ class Sampler(nn.Module):
         if (spare := TOP_LOGPROBS - self.num_valid) > 0:
             best_ids, best_raw = pad(best_ids, (0, spare), value=-1), pad(best_raw, (0, spare), value=-INF)
         logprobs = partial(_logprobs, raw, tokens, best_raw, wanted)
-        if self.control_flow:
+        if self.control_flow and self.branches:
             of_token, of_best = branch(anywhere(wanted), logprobs, lambda: _zeros(tokens[..., 0], best_ids))
         else:
             of_token, of_best = logprobs()
@@ -210,7 +254,7 @@ def _zeros(*shaped: Tensor) -> Tensors:
     return tuple(torch.zeros_like(like, dtype=torch.float32) for like in shaped)
 
 
-def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> Tensor:
+def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> None:
     """Keep drafts while they equal the tokens drawn, and blank every position after the first that does not."""
     differs = (~(is_draft & (outputs["tokens"] == drafts))).float()
     misses = differs.cumsum(1)
@@ -218,4 +262,3 @@ def _accept(outputs: dict[str, Tensor], drafts: Tensor, is_draft: Tensor) -> Ten
     outputs["tokens"] = torch.where(reached, outputs["tokens"], -1)
     outputs["status"] = torch.where(reached, outputs["status"], Status.IDLE.value)
     outputs["num_accepted"] = (misses < 0.5).float().sum(1, keepdim=True).int()
-    return outputs["num_accepted"]

@@ -36,5 +36,5 @@ def top(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     least = maxima.amin(-1, keepdim=True)
     floor = torch.minimum(least * (1 - 2**-20), least * (1 + 2**-20)) - 1e-30
     values, places = torch.maximum(take_blocks(table, best).flatten(-2), floor).topk(k)
-    ids = best.gather(-1, torch.div(places, BLOCK, rounding_mode="trunc")) * BLOCK + torch.fmod(places, BLOCK)
+    ids = best.gather(-1, torch.div(places, BLOCK, rounding_mode="trunc")) * BLOCK + places % BLOCK
     return values, ids.clamp(max=vocab - 1) if vocab % BLOCK else ids

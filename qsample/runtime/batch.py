@@ -2,25 +2,27 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qsample.backends import Arrays, Setup, Step, open_backend
 from qsample.bundle import Bundle
-from qsample.errors import ParameterError
+from qsample.bundle.self_test import SELF_TEST
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import port_values
 from qsample.runtime.request import Request
-from qsample.signature import Port, Status
+from qsample.runtime.self_test import passes_self_test
+from qsample.signature import TARGET_IDS, Port, Status
 
 MAX_BINDINGS = 128
 FAILURES: dict[int, str] = {
     Status.INVALID_LOGITS: "the logits hold NaN or +inf",
     Status.ALL_MASKED: "every token is forbidden",
 }
-_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _PER_RUN = ("input_ids", "logits", "previous_hidden", "token_masks", "mask_index", "num_drafts")
 _NOTHING: Arrays = {}
-Masks = Mapping[int, Sequence[np.ndarray | None]]  # by row of a run, then by sampled position
+Masks = Mapping[int, Sequence[np.ndarray]]  # by row of a run, then by sampled position
 
 
 class _Binding(NamedTuple):
@@ -28,13 +30,19 @@ class _Binding(NamedTuple):
     ids: np.ndarray  # [rows, S]
     mask_index: np.ndarray  # [rows, T]
     num_drafts: np.ndarray  # [rows, 1]
+    targets: np.ndarray  # [rows, S]
+    # [rows]: views of the batch's arrays, made once since a step of the sampler alone takes microseconds
+    num_tokens: np.ndarray
+    start_position: np.ndarray
+    reset: np.ndarray
 
 
 class Batch:
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
         manifest, options = bundle.manifest, bundle.manifest.options
         if setup.slots > (options.batch_size or setup.slots):
-            raise ParameterError(f"slots must be at most this bundle's static batch size, {options.batch_size}")
+            message = f"slots must be at most this bundle's static batch size, {options.batch_size}"
+            raise ParameterError(message, field="slots")
         self.slots, self.vocab_size = options.batch_size or setup.slots, manifest.vocab_size
         self.backend = open_backend(backend, bundle, setup._replace(slots=self.slots))
         ports = {port.name: port for port in manifest.signature.inputs}
@@ -42,27 +50,37 @@ class Batch:
         self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
         # Takes memory only where it is written, and a run binds only the part that it uses.
         self._masks = np.zeros((self.slots * (options.speculative_tokens + 1), self.vocab_size), bool)
-        self._fewest_masks = self.slots if isinstance(ports["token_masks"].shape[0], int) else 1
+        self._fewest_masks = len(self._masks) if isinstance(ports["token_masks"].shape[0], int) else 1
         self._static_batch, self._static_width = options.batch_size, options.prefill_length
+        self._decode_width = options.decode_length
         self._speculative = "num_drafts" in ports
-        self._bindings: OrderedDict[tuple[range, int, int, int], _Binding] = OrderedDict()
+        self._bindings: OrderedDict[tuple[range, int, int, int, bool], _Binding] = OrderedDict()
+        if not setup.brief and not passes_self_test(self, bundle):
+            raise QsampleError(
+                f"this runtime or device samples wrongly: it does not give the tokens of {bundle.path / SELF_TEST}. "
+                "Use another --backend, or another version of the runtime or its driver.",
+                field="backend",
+            )
 
     def admit(self, slot: int, request: Request) -> None:
         params, biases = request.params, request.params.logit_bias or {}
-        # Clamped, since OpenVINO's integers are inexact above 2^24; any k from the vocabulary's size on is off.
-        top_k = min(params.top_k or 0, self.vocab_size)
-        values = {name: getattr(params, name) for name in _FLOATS} | {
-            "top_k": top_k,
-            "min_tokens": params.min_tokens,
-            "logprobs": params.logprobs is not None,
+        values: dict[str, Any] = {
+            **port_values(params, self.vocab_size),
             "prompt_length": request.prompt_length,
             "seed": list((request.seed % 2**64).to_bytes(8, "little")),
             "reset": True,
         }
+        if request.window is not None:
+            values |= request.window.inputs
+            self.backend.encode(slot, request.window.features)
+        if request.constraints is not None and request.constraints.applies_min_tokens:
+            values["min_tokens"] = 0
         for name, port in self.ports.items():
-            self.arrays[name][slot] = port.neutral if values.get(name) is None else values[name]
-        self._write_lists(slot, stop_token_ids=sorted(request.stop_ids) if params.min_tokens else [])
-        self._write_lists(slot, logit_bias_ids=list(biases), logit_bias_values=list(biases.values()))
+            self.arrays[name][slot] = values.get(name, port.neutral)
+        if "stop_token_ids" in self.ports:
+            self._write_lists(slot, stop_token_ids=sorted(request.stop_ids) if params.min_tokens else [])
+        if "logit_bias_ids" in self.ports:
+            self._write_lists(slot, logit_bias_ids=list(biases), logit_bias_values=list(biases.values()))
 
     def move(self, source: int, target: int) -> None:
         for array in self.arrays.values():
@@ -86,30 +104,42 @@ class Batch:
         *,
         drafts: Sequence[int] | None = None,
         masks: Masks | None = None,
+        targets: Sequence[Sequence[int]] | None = None,
     ) -> Arrays:
-        """Feed each row its next tokens, or none to leave it idle. The last `drafts[row]` of them are drafts."""
+        """Feed each row its next tokens, or none to leave it idle. The last `drafts[row]` of them are drafts.
+
+        `targets` are tokens to score: one to follow each of a row's first tokens.
+        """
         if self._static_batch and len(rows) < self.slots:
-            return self._run_all(rows, chunks, moving, drafts, masks)
+            return self._run_all(rows, chunks, moving, drafts, masks, targets)
         counts = [len(chunk) for chunk in chunks]
-        used = [
-            (row, at, mask) for row, own in (masks or {}).items() for at, mask in enumerate(own) if mask is not None
-        ]
-        binding = self._binding(rows, self._static_width or max(1, *counts), 1 + max(drafts or [0]), len(used))
+        used = _each_mask(masks) if masks else []
+        width, positions = max(1, *counts), 1 + max(drafts or [0])
+        if self._static_width:
+            is_decoding = self.backend.has_decode_graph and width <= self._decode_width and not targets
+            width, positions = self._decode_width if is_decoding else self._static_width, self._decode_width
+        binding = self._binding(rows, width, positions, len(used), bool(targets))
+        for row, own in enumerate(targets or ()):
+            binding.targets[row, : len(own)] = own
         for row, chunk in enumerate(chunks):
             binding.ids[row, : len(chunk)] = chunk
+            if len(chunk) < width:  # padding reaches the cache, and an earlier request's id might make it NaN
+                binding.ids[row, len(chunk) :] = chunk[-1] if chunk else 0
         if used:
             binding.mask_index.fill(-1)
         for index, (row, at, mask) in enumerate(used):
             self._masks[index], binding.mask_index[row, at] = mask, index
-        if drafts is not None:
-            binding.num_drafts[:, 0] = drafts
-        span = slice(rows.start, rows.stop)
-        self.arrays["num_tokens"][span, 0] = counts
+        if self._speculative:
+            binding.num_drafts[:, 0] = drafts or 0
+        binding.num_tokens[:] = counts
+        if "previous_hidden" in moving and (spare := width - moving["previous_hidden"].shape[1]):
+            moving = {"previous_hidden": np.pad(moving["previous_hidden"], [(0, 0), (0, spare), (0, 0)])}
         outputs = binding.step(moving)
-        self.arrays["start_position"][span] += self.arrays["num_tokens"][span]
+        start_position = binding.start_position
+        start_position += binding.num_tokens
         if drafts is not None:
-            self.arrays["start_position"][span] += outputs["num_accepted"] - binding.num_drafts
-        self.arrays["reset"][span] = False
+            start_position += (outputs["num_accepted"] - binding.num_drafts)[:, 0]
+        binding.reset.fill(False)
         return outputs
 
     def _run_all(
@@ -119,6 +149,7 @@ class Batch:
         moving: Arrays,
         drafts: Sequence[int] | None,
         masks: Masks | None,
+        targets: Sequence[Sequence[int]] | None,
     ) -> Arrays:
         """A static batch always runs whole, with the other rows idle."""
         before, after = rows.start, self.slots - rows.stop
@@ -128,13 +159,14 @@ class Batch:
             {name: np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1)) for name, array in moving.items()},
             drafts=drafts and [*[0] * before, *drafts, *[0] * after],
             masks={before + row: own for row, own in (masks or {}).items()},
+            targets=targets and [*[()] * before, *targets],
         )
         return {name: array[rows.start : rows.stop] for name, array in outputs.items()}
 
-    def _binding(self, rows: range, width: int, positions: int, masks: int) -> _Binding:
-        """A binding for no masks, or for no drafts, keeps the neutral values that it is made with."""
+    def _binding(self, rows: range, width: int, positions: int, masks: int, scores: bool) -> _Binding:
+        """A binding for no masks keeps the neutral values that it is made with."""
         masks = masks and min(1 << (masks - 1).bit_length(), len(self._masks))
-        key = (rows, width, positions, masks)
+        key = (rows, width, positions, masks, scores)
         if key not in self._bindings:
             ids, num_drafts = np.zeros((len(rows), width), np.int32), np.zeros((len(rows), 1), np.int32)
             mask_index = np.full((len(rows), positions), -1, np.int32)
@@ -143,7 +175,12 @@ class Batch:
             inputs["token_masks"] = self._masks[: max(masks, self._fewest_masks)]
             if self._speculative:
                 inputs["num_drafts"] = num_drafts
-            self._bindings[key] = _Binding(self.backend.bind(rows, inputs), ids, mask_index, num_drafts)
+            targets = np.zeros_like(ids)
+            if scores:
+                inputs[TARGET_IDS] = targets
+            views = [inputs[name][:, 0] for name in ("num_tokens", "start_position", "reset")]
+            step = self.backend.bind(rows, inputs)
+            self._bindings[key] = _Binding(step, ids, mask_index, num_drafts, targets, *views)
             if len(self._bindings) > MAX_BINDINGS:
                 self._bindings.popitem(last=False)
         self._bindings.move_to_end(key)
@@ -164,3 +201,8 @@ class Batch:
     def _neutral(self, port: Port, width: int) -> np.ndarray:
         size = port.shape[1]
         return np.full((self.slots, size if isinstance(size, int) else width), port.neutral, port.dtype)
+
+
+def _each_mask(masks: Masks) -> list[tuple[int, int, np.ndarray]]:
+    """With its row and its position."""
+    return [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)]

@@ -4,39 +4,58 @@ from contextlib import suppress
 
 import numpy as np
 
-from qsample.runtime.bans import Bans
-from qsample.runtime.grammar import Grammar, GrammarError
+from qsample.runtime.bans import Bans, History
+from qsample.runtime.request import Request
+from qsample.text.grammar import Grammar
+from qsample.text.grammar_source import GrammarError
 
-Mask = np.ndarray | None  # [V], true where a token is allowed; None if all are
+Mask = np.ndarray  # [V], true where a token is allowed
 
 
 class Constraints:
-    def __init__(self, bans: Bans | None, grammar: Grammar | None, prompt_length: int, vocab_size: int) -> None:
-        self.bans, self._grammar, self._vocab_size = bans, grammar, vocab_size
-        self._read = prompt_length  # of the request's tokens, by the grammar
+    def __init__(self, request: Request, bans: Bans | None, grammar: Grammar | None) -> None:
+        self._history = None if bans is None else History(bans)
+        self._grammar, self._is_shared = grammar, True
+        self._read = request.prompt_length  # of the request's tokens, by the grammar
+        self._stop_ids = list(request.stop_ids)
+        # A grammar that has nothing left to say outranks min_tokens, which the graph could not know.
+        self.applies_min_tokens = grammar is not None
+        self._least_length = request.prompt_length + (request.params.min_tokens or 0) * self.applies_min_tokens
 
     def masks(self, tokens: list[int], drafts: list[int]) -> list[Mask]:
         """One for the position after `tokens`, then one after each draft up to the first that is forbidden."""
-        grammar = self._grammar
-        if grammar is not None:
-            for token in tokens[self._read :]:
-                grammar.advance(token)
-            self._read = len(tokens)
-        masks = [self._mask(grammar, tokens)]
+        grammar, history = self._caught_up(tokens), self._history
+        masks = [self._mask(grammar, len(tokens))]
         if grammar is not None and drafts:
             grammar = grammar.copy()  # a draft leaves no trace, not even a limit that it ran into
         with suppress(GrammarError):
-            for count, draft in enumerate(drafts, 1):
-                if (last := masks[-1]) is not None and not last[draft]:
+            for length, draft in enumerate(drafts, len(tokens) + 1):
+                if not masks[-1][draft]:
                     break
                 if grammar is not None:
                     grammar.advance(draft)
-                masks.append(self._mask(grammar, tokens + drafts[:count]))
+                if history is not None:
+                    history.extend([draft])
+                masks.append(self._mask(grammar, length))
+        if history is not None:
+            history.truncate(len(tokens))
         return masks
 
-    def _mask(self, grammar: Grammar | None, tokens: list[int]) -> Mask:
-        mask = None if grammar is None else grammar.allowed()
-        if self.bans is not None and (banned := self.bans.after(tokens)):
-            mask = np.ones(self._vocab_size, bool) if mask is None else mask
-            mask[banned] = False
+    def _caught_up(self, tokens: list[int]) -> Grammar | None:
+        if self._history is not None:
+            self._history.extend(tokens[len(self._history.tokens) :])
+        if self._grammar is not None:
+            if self._is_shared:  # copied only now, so that requests which wait for a slot take no memory
+                self._grammar, self._is_shared = self._grammar.copy(), False
+            for token in tokens[self._read :]:
+                self._grammar.advance(token)
+            self._read = len(tokens)
+        return self._grammar
+
+    def _mask(self, grammar: Grammar | None, length: int) -> Mask:
+        mask, *others = [rule.allowed() for rule in (grammar, self._history) if rule is not None]
+        for other in others:
+            mask &= other
+        if length < self._least_length and np.count_nonzero(mask) > np.count_nonzero(mask[self._stop_ids]):
+            mask[self._stop_ids] = False
         return mask

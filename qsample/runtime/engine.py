@@ -1,78 +1,153 @@
 """The loop: schedule, run, record. Token ids only."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from qsample.backends import Arrays, Setup
 from qsample.bundle import Bundle
+from qsample.errors import QsampleError
 from qsample.runtime.batch import FAILURES, Batch
-from qsample.runtime.beams import Search
 from qsample.runtime.constraints import Mask
 from qsample.runtime.drafters import Drafter
-from qsample.runtime.grammar import GrammarError
+from qsample.runtime.logprobs import record_logprobs, record_scores, targets_of
 from qsample.runtime.placement import Placement
 from qsample.runtime.request import Request
-from qsample.runtime.scheduler import Scheduler
+from qsample.runtime.scheduler import Load, Scheduler
 from qsample.runtime.speculation import Speculation
-from qsample.signature import Status
+from qsample.signature import NO_SPEECH, Status
+from qsample.text.grammar_source import GrammarError
 
 Notify = Callable[[Request], None]
 
 
+class _Flight(NamedTuple):
+    """A run that has been started."""
+
+    rows: range
+    requests: list[Request]
+    counts: list[int]
+    drafts: list[list[int]] | None  # None if it was no occasion to draft
+    targets: list[list[int]] | None
+    outputs: Arrays
+
+
 class Engine:
+    """One thread drives it. Only `load` may be called from another."""
+
     def __init__(
         self, backend: str, bundle: Bundle, setup: Setup, prefix_cache: bool = True, drafter: Drafter | None = None
     ) -> None:
         manifest = bundle.manifest
         self.batch = Batch(backend, bundle, setup)
-        self.scheduler = Scheduler(setup.slots, manifest.max_chunk)
-        self.placement = Placement(self.batch, self.scheduler, prefix_cache and not (drafter and drafter.sees_prompts))
+        # A speech model's cache depends on its audio as much as on its tokens.
+        reuses_prefixes = prefix_cache and manifest.speech is None and not (drafter and drafter.sees_prompts)
         self.speculation = drafter and Speculation(drafter, manifest.options.speculative_tokens)
-        self._searches: dict[Search, None] = {}  # in order of arrival
+        # Drafts hang on the run before, and a static batch always runs whole.
+        self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
+        self._flights: deque[_Flight] = deque()
+        self._scheduler = Scheduler(setup.slots, manifest.max_chunk, groups=self._depth)
+        self._placement = Placement(self.batch, self._scheduler, reuses_prefixes)
 
     def add(self, request: Request) -> None:
-        if request.search is None:
-            self.scheduler.waiting.append(request)
-        elif request.search not in self._searches:
-            self._searches[request.search] = None
-            self.scheduler.waiting.extend(request.search.beams)
+        self._scheduler.waiting.append(request)
+
+    def cancel(self, requests: Collection[Request]) -> None:
+        """End those that have not finished. Their slots are free at the next step."""
+        for request in requests:
+            if (request.in_prompt and request.fed) or (request.in_flight and not request.finish_reason):
+                self._placement.discard(self._scheduler.live.index(request))
+            request.finish_reason = request.finish_reason or "cancelled"
+        if requests:  # or callers who come and go while every slot is busy would pile up
+            self._scheduler.drop_finished_from_queue()
+
+    def load(self) -> Load:
+        return self._scheduler.load()
+
+    def has_slot(self, request: Request) -> bool:
+        return request in self._scheduler.live
+
+    def fork(self, source: Request, target: Request) -> None:
+        """Make `target` go on from where `source` is. Both have slots, and `target`'s own sequence is lost."""
+        target.tokens = list(source.tokens)
+        target.fed, target.inherited = source.fed, source.inherited
+        target.top_logprobs = list(source.top_logprobs)
+        live = self._scheduler.live
+        self.batch.move(live.index(source), live.index(target))
+
+    def forget_caches(self) -> None:
+        """After a failure of the back end itself, nothing is known about what any slot holds."""
+        self._flights.clear()
+        self._placement.forget()
 
     def step(self, notify: Notify) -> None:
         """`notify` hears of each token that a request gains, and of failures. To end one, set its `finish_reason`."""
-        self._end_searches()
-        self.placement.refill()
-        for rows, counts in self.scheduler.runs():
-            self._run(rows, counts, notify)
-            self.placement.catch_up()
-        self._advance_searches(notify)
+        self._placement.refill()
+        has_landed = False
+        for rows, counts in self._scheduler.runs():
+            self._flights.append(self._start(rows, counts, notify))
+            if len(self._flights) == self._depth:
+                self._land(notify)
+                has_landed = True
+        if self._flights and not has_landed:
+            self._land(notify)
 
-    def _run(self, rows: range, counts: list[int], notify: Notify) -> None:
-        requests = self.scheduler.live[rows.start : rows.stop]
+    def _start(self, rows: range, counts: list[int], notify: Notify) -> _Flight:
+        requests = self._scheduler.live[rows.start : rows.stop]
         speculation = self.speculation if max(counts) == 1 else None
         drafts = speculation.draft(rows, requests) if speculation else [[] for _ in rows]
         masks = self._masks(requests, counts, drafts, notify)
-        chunks = [r.tokens[r.fed : r.fed + n] + own for r, n, own in zip(requests, counts, drafts, strict=True)]
-        outputs = self.batch.run(rows, chunks, drafts=list(map(len, drafts)) if any(drafts) else None, masks=masks)
-        accepted = outputs["num_accepted"][:, 0].tolist() if any(drafts) else [0] * len(rows)
-        if speculation:
-            speculation.learn(requests, drafts, accepted)
-        tokens, statuses = outputs["tokens"].tolist(), outputs["status"].tolist()
+        chunks = [
+            request.tokens[request.fed : request.fed + count] + row_drafts
+            for request, count, row_drafts in zip(requests, counts, drafts, strict=True)
+        ]
+        draft_counts = list(map(len, drafts)) if any(drafts) else None
+        targets = targets_of(requests, counts)
+        outputs = self.batch.run(rows, chunks, drafts=draft_counts, masks=masks, targets=targets)
+        for request, count in zip(requests, counts, strict=True):
+            request.in_flight += count
+        return _Flight(rows, requests, counts, drafts if speculation else None, targets, outputs)
+
+    def _land(self, notify: Notify) -> None:
+        """Record the oldest run. Since it began, a request may have been cancelled, or have moved to another slot."""
+        rows, requests, counts, drafts, targets, outputs = self._flights.popleft()
+        accepted = outputs["num_accepted"][:, 0].tolist() if drafts and any(drafts) else [0] * len(rows)
+        tokens, statuses, live = outputs["tokens"].tolist(), outputs["status"].tolist(), self._scheduler.live
+        if self.speculation and drafts is not None:
+            self.speculation.learn(requests, drafts, accepted)
         for row, request in enumerate(requests):
-            request.fed += counts[row] + accepted[row]
-            if self.speculation and counts[row]:
-                self.speculation.drafter.observe(request, outputs, row, counts[row] + accepted[row])
-            for place, (token, status) in enumerate(zip(tokens[row], statuses[row], strict=True)):
+            request.in_flight -= counts[row]
+            if not counts[row] or request.finish_reason:
+                continue
+            slot = rows[row] if rows[row] < len(live) and live[rows[row]] is request else live.index(request)
+            if targets and not record_scores(request, outputs, row, len(targets[row])):
+                self._fail(request, slot, Status.INVALID_LOGITS)
+                notify(request)
+            settled = counts[row] + accepted[row]  # all of its input but the rejected drafts
+            request.fed += settled
+            if request.window is not None and not request.generated:
+                request.no_speech_prob = float(outputs[NO_SPEECH][row, 0])
+            if self.speculation:
+                self.speculation.drafter.observe(request, outputs, row, settled)
+            for position, (token, status) in enumerate(zip(tokens[row], statuses[row], strict=True)):
                 if status == Status.IDLE or request.finish_reason:
                     break
                 if token < 0:
-                    request.finish_reason, request.error = "error", FAILURES[status]
-                    self.placement.discard(rows[row])
+                    self._fail(request, slot, status)
                 elif request.params.logprobs is not None:
-                    _record_logprobs(request, outputs, row, place)
-                if request.search is None:
-                    if token >= 0:
-                        request.append(token)
-                        request.truncated |= status == Status.TRUNCATED
-                    notify(request)
+                    record_logprobs(request, outputs, row, position)
+                if request.scores_only:
+                    continue
+                if token >= 0:
+                    request.append(token)
+                    request.truncated |= status == Status.TRUNCATED
+                notify(request)
+            self._placement.prefixes.note_tokens(slot)
+        self._placement.catch_up()
+
+    def _fail(self, request: Request, slot: int, status: int) -> None:
+        request.fail(QsampleError(FAILURES[status], code=Status(status).name.lower()))
+        self._placement.discard(slot)
 
     def _masks(
         self, requests: Sequence[Request], counts: list[int], drafts: list[list[int]], notify: Notify
@@ -85,35 +160,7 @@ class Engine:
                     masks[row] = request.constraints.masks(request.tokens, drafts[row])
                     del drafts[row][len(masks[row]) - 1 :]
                 except GrammarError as error:
-                    request.finish_reason, request.error, counts[row], drafts[row] = "error", str(error), 0, []
+                    request.fail(error)
+                    counts[row], drafts[row] = 0, []
                     notify(request)
         return masks
-
-    def _advance_searches(self, notify: Notify) -> None:
-        slots = {request: slot for slot, request in enumerate(self.scheduler.live)} if self._searches else {}
-        for search in self._searches:
-            waiting = [request for request in search.wanted if not request.finish_reason]
-            if error := next((beam.error for beam in search.beams if beam.error), None):
-                search.fail(error)
-            elif search.beams[-1] not in slots:  # nor, then, are the beams of any later search
-                break
-            elif search.ready:
-                for source, target in search.advance():
-                    self.batch.move(slots[source], slots[target])
-            for request in waiting:
-                if request.finish_reason:
-                    notify(request)
-
-    def _end_searches(self) -> None:
-        for search in [each for each in self._searches if all(request.finish_reason for request in each.wanted)]:
-            del self._searches[search]
-            for beam in search.beams:
-                beam.finish_reason = "stop"
-
-
-def _record_logprobs(request: Request, outputs: Arrays, row: int, place: int) -> None:
-    request.logprobs.append(float(outputs["token_logprobs"][row, place]))
-    if count := request.params.logprobs:
-        pairs = zip(outputs["top_ids"][row, place].tolist(), outputs["top_logprobs"][row, place].tolist(), strict=True)
-        ranked = sorted((pair for pair in pairs if pair[1] > float("-inf")), key=lambda pair: (-pair[1], pair[0]))
-        request.top_logprobs.append(dict(ranked[:count]))

@@ -10,10 +10,14 @@ from typing import Any
 
 from qsample.errors import ParameterError
 from qsample.params import SamplingParams, check_list
-from qsample.runtime.chat import Messages
+from qsample.runtime.preparation import Prompt
 from qsample.runtime.request import Completion
-from qsample.runtime.runner import Prompt, Runner
+from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job, Worker
+from qsample.text.chat import ChatOptions
+from qsample.text.messages import Messages
+from qsample.text.reply import Piece
+from qsample.text.turn import ChatPrompt
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -22,6 +26,8 @@ class LLM:
     """`model` is a bundle, or anything `export` takes. Calls from several threads or tasks share one batch.
 
     `speculate` is "lookup", "mtp" or a draft model. It changes the speed, and not the tokens.
+    `device` is one of OpenVINO's, such as "GPU", for `backend="openvino"`.
+    `ray` is the address of a cluster for a split model's ranks. Without it, one is started on loopback.
     """
 
     def __init__(
@@ -33,9 +39,18 @@ class LLM:
         threads: int | None = None,
         prefix_cache: bool = True,
         speculate: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        ray: str | None = None,
     ) -> None:
         self._runner = Runner(
-            model, backend=backend, slots=slots, threads=threads, prefix_cache=prefix_cache, speculate=speculate
+            model,
+            backend=backend,
+            slots=slots,
+            threads=threads,
+            prefix_cache=prefix_cache,
+            speculate=speculate,
+            device=device,
+            ray=ray,
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
@@ -45,49 +60,68 @@ class LLM:
 
     async def agenerate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """`generate` for asyncio. Cancelling the task frees its slots."""
-        with self._runner.running(self._jobs_for_all(prompts, params)) as jobs:
+        with self._runner.running(await asyncio.to_thread(self._jobs_for_all, prompts, params)) as jobs:
             return [await asyncio.wrap_future(job.result) for job in jobs]
 
-    def chat(self, messages: Messages | Sequence[Messages], params: Params = None) -> list[Completion]:
-        """`generate` for one conversation, or a list of them."""
-        many = isinstance(messages, Sequence) and messages and not isinstance(messages[0], Mapping | str)
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Completion]:
+        """`generate` for one conversation, or a list of them. docs/chat.md has the keywords."""
+        many = isinstance(messages, Sequence) and messages and _is_conversation(messages[0])
         conversations: Any = messages if many else [messages]
-        return self.generate([self.chat_prompt(each) for each in conversations], params)
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message)
+        return self.generate([self._runner.preparation.chat.encode(each, options) for each in conversations], params)
 
-    def chat_prompt(self, messages: Messages) -> list[int]:
-        """A conversation as a prompt for `generate`, `agenerate` or `stream`."""
-        return self._runner.needs_tokenizer().encode_chat(messages)
+    def chat_prompt(self, messages: Messages, **keywords: Any) -> list[int]:
+        """A conversation as a prompt for `generate`, `agenerate` or `stream`. It takes the keywords of `chat`."""
+        return self._runner.preparation.chat.encode(messages, ChatOptions(**keywords))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
         """The text of one completion, piece by piece."""
-        self._runner.needs_tokenizer()
+        self._runner.preparation.needs_tokenizer()
         job, *others = self._runner.jobs(prompt, params)
         if others:
-            raise ParameterError("n must be 1 for a stream")
+            raise ParameterError("n must be 1 for a stream", field="n")
         return Stream(self._runner.worker, job)
 
     def _jobs_for_all(self, prompts: Any, params: Params) -> list[Job]:
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        prompts = [prompts] if isinstance(prompts, str) else check_list("prompts", prompts, 2**31)
+        prompts = [prompts] if isinstance(prompts, str | ChatPrompt) else check_list("prompts", prompts, 2**31)
         if prompts and isinstance(prompts[0], Integral):
             prompts = [prompts]
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise ParameterError(f"params must be one for all or one each: got {len(each)} for {len(prompts)} prompts")
+            raise ParameterError(
+                f"params must be one for all or one each: got {len(each)} for {len(prompts)} prompts", field="params"
+            )
         jobs = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
                 jobs += self._runner.jobs(prompt, own)
             except ParameterError as error:
-                raise ParameterError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+                if len(prompts) == 1:
+                    raise
+                raise error.at(f"prompts[{index}]") from None
         return jobs
+
+
+def _is_conversation(item: object) -> bool:
+    return isinstance(item, Sequence) and not isinstance(item, str)
 
 
 class Stream(Iterator[str]):
     """Pieces of text. Closing or dropping it cancels the request."""
 
     def __init__(self, worker: Worker, job: Job) -> None:
-        pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
         self._pieces, self._job, self._worker = pieces, job, worker
         job.on_text = pieces.put
         job.result.add_done_callback(lambda _: pieces.put(None))
@@ -95,11 +129,13 @@ class Stream(Iterator[str]):
         worker.submit([job])
 
     def __next__(self) -> str:
-        if (piece := self._pieces.get()) is not None:
-            return piece
+        return next(piece.text for piece in self.parts() if piece.text)
+
+    def parts(self) -> Iterator[Piece]:
+        """Reasoning and calls too."""
+        yield from iter(self._pieces.get, None)
         self._pieces.put(None)
         self._job.result.result()  # raises if the back end failed
-        raise StopIteration
 
     @property
     def completion(self) -> Completion:

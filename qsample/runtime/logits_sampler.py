@@ -9,13 +9,11 @@ import numpy as np
 from qsample.backends import Arrays, Setup, check_settings
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
-from qsample.params import GRAMMARS, SamplingParams, check_int
+from qsample.params import PARAMETERS, SamplingParams, check_int
 from qsample.runtime.batch import FAILURES, Batch
 from qsample.runtime.request import check_ids, make_requests
 
 NO_PROMPT = -1  # stands for an empty prompt: the graph records no negative id
-_NEEDS_LLM = ("n", "stop", "num_beams", "bad_words", "suppress_tokens", "no_repeat_ngram_size", *GRAMMARS)
-_NEUTRAL = SamplingParams()
 
 
 class LogitsSampler:
@@ -26,15 +24,21 @@ class LogitsSampler:
     """
 
     def __init__(
-        self, bundle: str | os.PathLike[str], *, slots: int = 1, backend: str = "auto", threads: int | None = None
+        self,
+        bundle: str | os.PathLike[str],
+        *,
+        slots: int = 1,
+        backend: str = "auto",
+        threads: int | None = None,
+        device: str | None = None,
     ) -> None:
-        check_settings(backend, slots, threads)
+        check_settings(backend, slots, threads, device)
         opened = Bundle(bundle).of_kind("sampler")
         self.slots, self.vocab_size = slots, opened.manifest.vocab_size
         self.outputs: Arrays = {}
         self.errors: dict[int, str] = {}
         self._manifest = opened.manifest
-        self._batch = Batch(backend, opened, Setup(slots, threads))
+        self._batch = Batch(backend, opened, Setup(slots, threads, device=device))
         self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:
@@ -42,9 +46,11 @@ class LogitsSampler:
         check_int("slot", slot, 0, self.slots - 1)
         prompt = check_ids("prompt_ids", prompt_ids, self.vocab_size) or [NO_PROMPT]
         request, *_ = make_requests(prompt, params or SamplingParams(), self._manifest)
-        for name in _NEEDS_LLM:
-            if getattr(request.params, name) not in (getattr(_NEUTRAL, name), (), 0):
-                raise ParameterError(f"{name} needs LLM: a LogitsSampler has one slot a request, and keeps no text")
+        for name, parameter in PARAMETERS.items():
+            if parameter.needs_llm and not parameter.is_neutral(getattr(request.params, name)):
+                raise ParameterError(
+                    f"{name} needs LLM: a LogitsSampler has one slot a request, and keeps no text", field=name
+                )
         self.release(slot)
         self._batch.admit(slot, request)
         # All but the last token go in now, so that a step has one token for each slot. Nothing is sampled yet.
@@ -65,9 +71,11 @@ class LogitsSampler:
         try:
             logits = np.ascontiguousarray(logits, np.float32)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise ParameterError(f"logits must be an array of numbers: {error}") from error
+            raise ParameterError(f"logits must be an array of numbers: {error}", field="logits") from error
         if logits.shape != (self.slots, self.vocab_size):
-            raise ParameterError(f"logits must have shape {(self.slots, self.vocab_size)}, got {logits.shape}")
+            raise ParameterError(
+                f"logits must have shape {(self.slots, self.vocab_size)}, got {logits.shape}", field="logits"
+            )
         self.outputs = self._batch.run(range(self.slots), self._unrecorded, {"logits": logits[:, None]})
         tokens = self.outputs["tokens"][:, 0].copy()
         for slot, token in enumerate(tokens.tolist()):

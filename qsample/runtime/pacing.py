@@ -8,12 +8,16 @@ from weakref import WeakKeyDictionary
 from qsample.runtime.request import Request
 
 PRIOR_WEIGHT = 3  # drafts that a prior counts for
-OWN_MEMORY, SHARED_MEMORY = 0.9, 0.99  # what a tally keeps at each step that could have drafted
+REQUEST_DECAY, SHARED_DECAY = 0.9, 0.99  # what a tally keeps at each step that could have drafted
 SMOOTHING = 0.2  # of step times
-HOPE = 0.997  # a draft is taken to get this much cheaper at each plain step, so that it is tried again in the end
+PRICE_DECAY = 0.997  # of a draft's price at each plain step, so that drafting is tried again in the end
 FIRST_PRICE = 0.3  # of one draft position, in plain steps, before it is measured
 PLAIN_EVERY = 64  # steps: prices are relative to a plain step, so its time must stay fresh
 MARGIN = 1.05  # of expected gain before drafting is worth the risk
+FIRST_READING = 0.05  # plain steps that a drafter takes to read a token that it has missed, before that is measured
+HORIZON = 128  # most tokens that a request is expected to go on for
+# Drafting stops while it has lost more time than this, on balance: some plain steps, and a share of all the rest.
+FIRST_CREDIT, RISK = 16, 0.03
 
 
 @dataclass
@@ -24,8 +28,9 @@ class Tally:
     def rate(self, prior: float) -> float:
         return (self.kept + PRIOR_WEIGHT * prior) / (self.tried + PRIOR_WEIGHT)
 
-    def add(self, kept: int, tried: int, memory: float) -> None:
-        self.kept, self.tried = self.kept * memory + kept, self.tried * memory + tried
+    def add(self, kept: int, tried: int, decay: float) -> None:
+        self.kept = self.kept * decay + kept
+        self.tried = self.tried * decay + tried
 
 
 @dataclass
@@ -43,38 +48,59 @@ class Pacer:
         self._own: WeakKeyDictionary[Request, dict[float, Tally]] = WeakKeyDictionary()
         self._costs: dict[int, Costs] = {}
         self._last_price = FIRST_PRICE
+        self._reading = 0.0  # seconds a token
+        self._credit = 0.0  # seconds
 
     def chance(self, request: Request, confidence: float) -> float:
         """That a draft is kept, given that those before it were."""
-        return self._tally(request, confidence).rate(self._shared[confidence].rate(confidence)) if confidence else 0
-
-    def choose(self, chances: Sequence[float], rooms: Sequence[int]) -> int:
-        """The most drafts for any row. Rows are padded to the widest, so every row pays for that many."""
-        costs = self._costs.get(len(rooms))
-        if costs is None or costs.since_plain >= PLAIN_EVERY:
+        if not confidence:
             return 0
-        best, best_rate, expected = 0, MARGIN * len(rooms), float(len(rooms))
-        for count in range(1, max(rooms) + 1):
-            expected += sum(chance**count for chance, room in zip(chances, rooms, strict=True) if room >= count)
-            if (rate := expected / (1 + costs.price * count)) > best_rate:
+        shared_rate = self._shared[confidence].rate(prior=confidence)
+        return self._tally(request, confidence).rate(prior=shared_rate)
+
+    def choose(self, chances: Sequence[float], limits: Sequence[int], backlog: int = 0, room: int = HORIZON) -> int:
+        """The most drafts for any row. Rows are padded to the widest, so every row pays for that many.
+
+        The drafter must first read `backlog` tokens, which has to pay off within the requests' `room`.
+        """
+        costs, reading = self._costs.get(len(limits)), backlog * self._reading
+        if costs is None or costs.since_plain >= PLAIN_EVERY or reading > self._credit:
+            return 0
+        best, best_rate = 0, MARGIN * len(limits)
+        expected = float(len(limits))  # tokens from the step
+        for count in range(1, max(limits) + 1):
+            expected += sum(chance**count for chance, limit in zip(chances, limits, strict=True) if limit >= count)
+            rate = expected / (1 + costs.price * count)
+            if rate > best_rate:
                 best, best_rate = count, rate
-        return best
+        saved = (1 - len(limits) / best_rate) * min(room, HORIZON) * costs.plain
+        return best if saved > reading else 0
 
     def note_drafts(self, request: Request, confidence: float, drafted: int, kept: int) -> None:
         tried = min(drafted, kept + 1)  # nothing is learnt past the first miss
-        self._tally(request, confidence).add(kept, tried, OWN_MEMORY)
-        self._shared[confidence].add(kept, tried, SHARED_MEMORY)
+        self._tally(request, confidence).add(kept, tried, REQUEST_DECAY)
+        self._shared[confidence].add(kept, tried, SHARED_DECAY)
 
-    def note_time(self, rows: int, count: int, seconds: float) -> None:
+    def note_time(self, rows: int, count: int, seconds: float, kept: int = 0, backlog: int = 0) -> None:
+        """Of a step in which the rows kept `kept` drafts in all."""
+        if not self._costs:
+            self._credit, self._reading = FIRST_CREDIT * seconds, FIRST_READING * seconds
         costs = self._costs.setdefault(rows, Costs(seconds, self._last_price))
-        if count:
-            price = min(max(seconds / costs.plain - 1, 0) / count, 2 * costs.price + 0.1)  # one stall is no verdict
-            self._last_price = costs.price = costs.price + SMOOTHING * (price - costs.price)
+        without_drafts = costs.plain * (1 + kept / rows) if count else seconds
+        self._credit += (1 + RISK) * without_drafts - seconds
+        if count and backlog:
+            self._reading = max(seconds - costs.plain * (1 + costs.price * count), 0) / backlog
+        elif count:
+            measured = max(seconds / costs.plain - 1, 0) / count
+            price = min(measured, 2 * costs.price + 0.1)  # so that one stall does not stop the drafting
+            costs.price += SMOOTHING * (price - costs.price)
+            self._last_price = costs.price
             costs.since_plain += 1
         else:
             # Noise only ever adds time, so a faster step is believed at once.
             costs.plain = min(seconds, costs.plain + SMOOTHING * (seconds - costs.plain))
-            costs.price, costs.since_plain = costs.price * HOPE, 0
+            costs.price *= PRICE_DECAY
+            costs.since_plain = 0
 
     def _tally(self, request: Request, confidence: float) -> Tally:
         return self._own.setdefault(request, {}).setdefault(confidence, Tally())

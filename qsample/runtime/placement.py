@@ -2,14 +2,14 @@
 
 from qsample.runtime.batch import Batch
 from qsample.runtime.prefixes import Match, Prefixes
-from qsample.runtime.request import Request
+from qsample.runtime.request import Request, Score
 from qsample.runtime.scheduler import Scheduler
 
 
 class Placement:
     def __init__(self, batch: Batch, scheduler: Scheduler, prefix_cache: bool) -> None:
         self.batch, self.scheduler = batch, scheduler
-        self.prefixes = Prefixes(scheduler.capacity, prefix_cache)
+        self.prefixes = Prefixes(scheduler.capacity, prefix_cache, batch.backend.layout)
         self._following: list[Request] = []
 
     def refill(self) -> None:
@@ -17,7 +17,7 @@ class Placement:
             if moved_from is None:
                 self._admit(slot, request)
             else:
-                self._rescue(slot, request, spared=moved_from)
+                self._offload(slot, request, in_use=moved_from)
                 self._move(moved_from, slot)
         self.catch_up()
 
@@ -29,22 +29,24 @@ class Placement:
             if request.finish_reason:
                 request.leader = None
             elif request.leader is not None and not request.leader.in_prompt:
-                slot, request.leader = self.scheduler.live.index(request), None
+                request.leader = None
+                slot = self.scheduler.live.index(request)
                 self._reuse(slot, request, self.prefixes.best(request, slot))
         self._following = [request for request in self._following if request.leader is not None]
 
     def discard(self, slot: int) -> None:
-        """After its request failed."""
+        """After its request failed, or was dropped before any logits could show that its cache holds NaN."""
         self.batch.backend.clear(slot)
-        self.prefixes.holders[slot] = None
+        self.prefixes.hold(slot, None)
 
     def forget(self) -> None:
         """After a failure of the back end itself, nothing is known about what any slot holds."""
-        self.prefixes.holders[:] = [None] * self.scheduler.capacity
+        for slot in range(self.scheduler.capacity):
+            self.prefixes.hold(slot, None)
 
     def _admit(self, slot: int, request: Request) -> None:
         match = Match(slot, 0) if request.paused else self.prefixes.best(request, slot)
-        self._rescue(slot, request, spared=match.slot)
+        self._offload(slot, request, in_use=match.slot)
         self.batch.admit(slot, request)
         self._reuse(slot, request, match)
         request.leader = None if request.paused else self.prefixes.leader(request)
@@ -56,13 +58,19 @@ class Placement:
             if match.slot != slot:
                 self.batch.backend.copy(match.slot, slot, match.length)
             self.batch.rewind(slot, request.tokens[: match.length])
-            request.fed = match.length
-        self.prefixes.holders[slot] = request
+            request.fed = request.reused = match.length
+            assert match.holder is not None
+            request.inherited = match.holder.reach
+            if (count := request.params.prompt_logprobs) is not None:
+                scores = match.holder.scores[: match.length]
+                request.scores = [Score(logprob, dict(list(top.items())[:count])) for logprob, top in scores]
+        self.prefixes.hold(slot, request)
 
-    def _rescue(self, slot: int, successor: Request, spared: int) -> None:
-        shelter = self.prefixes.shelter(slot, successor, self.scheduler.unwanted())
-        if shelter is not None and shelter != spared:
-            self._move(slot, shelter)
+    def _offload(self, slot: int, successor: Request, in_use: int) -> None:
+        """Move the prefix that `slot` holds to a spare slot, other than `in_use`, if it is worth keeping."""
+        target = self.prefixes.offload_target(slot, successor, self.scheduler.spare_slots())
+        if target is not None and target != in_use:
+            self._move(slot, target)
 
     def _move(self, source: int, target: int) -> None:
         self.batch.move(source, target)

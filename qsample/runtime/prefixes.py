@@ -1,71 +1,126 @@
 """Which tokens each slot's cache holds, so that a prompt which begins with them need not compute them again."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
+from qsample.bundle.layout import Layout
 from qsample.runtime.request import Request
 
 MIN_REUSED = 16  # tokens: fewer are not worth a copy
-MIN_RESCUED = 64  # tokens that a slot is about to lose before they are worth moving to a free one
+MIN_OFFLOADED = 64  # tokens that a slot is about to lose before they are worth moving to a free one
+CANDIDATES = 8  # of the slots that begin alike, the oldest and the newest so many are looked at
 
 
 class Match(NamedTuple):
     slot: int
     length: int
+    holder: Request | None = None
 
 
 def common_length(a: Sequence[int], b: Sequence[int], limit: int) -> int:
     """How many of their first `limit` tokens two sequences share."""
-    return bisect_left(range(1, min(limit, len(a), len(b)) + 1), True, key=lambda length: a[:length] != b[:length])
+    lengths = range(1, min(limit, len(a), len(b)) + 1)
+    return bisect_left(lengths, True, key=lambda length: a[:length] != b[:length])
+
+
+def _scores_enough(holder: Request, request: Request) -> bool:
+    theirs, wanted = holder.params.prompt_logprobs, request.params.prompt_logprobs
+    return wanted is None or (theirs is not None and theirs >= wanted)
+
+
+def _reusable(holder: Request, request: Request, common: int) -> int:
+    """A request that scores its prompt skips only what has been scored, up to the first token that it is fed."""
+    if request.params.prompt_logprobs is None:
+        return common
+    return min(common - 1, len(holder.scores)) if _scores_enough(holder, request) else 0
+
+
+def _more_keys(tokens: Sequence[int], keys: list[int], length: int) -> Iterator[int]:
+    """Extend `keys` to `length` tokens. There is one for each beginning of whole blocks of MIN_REUSED."""
+    for end in range((len(keys) + 1) * MIN_REUSED, length + 1, MIN_REUSED):
+        keys.append(hash((*keys[-1:], *tokens[end - MIN_REUSED : end])))
+        yield keys[-1]
 
 
 class Prefixes:
     """A slot holds the tokens that its last request was fed, and goes on holding them when that request has ended."""
 
-    def __init__(self, slots: int, enabled: bool) -> None:
-        self.holders: list[Request | None] = [None] * slots
-        self.enabled = enabled
+    def __init__(self, slots: int, enabled: bool, layout: Layout) -> None:
+        self._layout = layout
+        self._holders: list[Request | None] = [None] * slots
+        self._enabled = enabled
+        self._keys: list[list[int]] = [[] for _ in range(slots)]
+        self._slots: dict[int, dict[int, None]] = {}  # by key, oldest first. It only suggests where to look.
+
+    def hold(self, slot: int, request: Request | None) -> None:
+        for key in self._keys[slot]:
+            self._slots[key].pop(slot)
+            if not self._slots[key]:
+                del self._slots[key]
+        self._holders[slot], self._keys[slot] = request, []
+        self.note_tokens(slot)
+
+    def note_tokens(self, slot: int) -> None:
+        """Its request may have gained some."""
+        holder = self._holders[slot]
+        if holder is not None and self._enabled:
+            for key in _more_keys(holder.tokens, self._keys[slot], len(holder.tokens)):
+                self._slots.setdefault(key, {})[slot] = None
 
     def move(self, source: int, target: int) -> None:
-        self.holders[target], self.holders[source] = self.holders[source], None
+        self.hold(target, self._holders[source])
+        self.hold(source, None)
 
     def best(self, request: Request, near: int) -> Match:
         """The slot that holds most of the prompt, `near` if it can be. The last token is always left to be fed."""
-        found, tokens, limit = Match(near, 0), request.tokens, request.prompt_length - 1
-        if not self.enabled or limit < MIN_REUSED:
-            return found
-        for slot in (near, *range(len(self.holders))):
-            if (holder := self.holders[slot]) is None or holder is request:
-                continue
-            # One token rules out most slots, even when every prompt begins alike.
-            at, most = max(found.length, MIN_REUSED - 1), min(holder.fed, len(holder.tokens), limit)
-            if (
-                at < most
-                and holder.tokens[at] == tokens[at]
-                and (length := common_length(holder.tokens, tokens, most)) > at
-            ):
-                found = Match(slot, length)
+        found, limit = Match(near, 0), request.prompt_length - 1
+        keys = list(_more_keys(request.tokens, [], limit)) if self._enabled else []
+        for blocks, key in reversed(list(enumerate(keys, 1))):
+            for slot in chain([near], self._candidates(key)) if key in self._slots else ():
+                holder = self._holders[slot]
+                if holder is None or holder is request:
+                    continue
+                to_beat = max(found.length, MIN_REUSED - 1)
+                most = min(holder.fed, len(holder.tokens), limit)
+                if to_beat < most and holder.tokens[to_beat] == request.tokens[to_beat]:
+                    length = _reusable(holder, request, common_length(holder.tokens, request.tokens, most))
+                    if length > to_beat and length >= self._layout.earliest(holder.reach):
+                        found = Match(slot, length, holder)
+            if found.length >= blocks * MIN_REUSED:
+                break
         return found
 
     def leader(self, request: Request) -> Request | None:
         """A running request that is about to compute much more of this prompt than `request` has."""
-        if not self.enabled or (length := request.fed + MIN_REUSED) >= request.prompt_length:
+        length = request.fed + MIN_REUSED
+        if not (self._enabled and self._layout.can_rewind) or length >= request.prompt_length:
             return None
         head = request.tokens[:length]
-        others = (each for each in self.holders if each and each.in_prompt and each is not request and not each.leader)
-        return next((each for each in others if each.tokens[:length] == head), None)
+        *_, key = _more_keys(head, [], length)
+        for slot in self._candidates(key):
+            holder = self._holders[slot]
+            if holder is None or holder is request:
+                continue
+            if holder.in_prompt and holder.leader is None and holder.tokens[:length] == head:
+                return holder if _scores_enough(holder, request) else None
+        return None
 
-    def shelter(self, slot: int, successor: Request, free: range) -> int | None:
+    def offload_target(self, slot: int, successor: Request, free: range) -> int | None:
         """One of the `free` slots for what `slot` holds before `successor` takes it, if that is worth keeping."""
-        holder = self.holders[slot]
-        if holder is None or not (free and self.enabled):
+        holder = self._holders[slot]
+        if holder is None or not (free and self._enabled):
             return None
-        if holder.fed - common_length(holder.tokens, successor.tokens, holder.fed) < MIN_RESCUED:
+        if holder.fed - common_length(holder.tokens, successor.tokens, holder.fed) < MIN_OFFLOADED:
             return None
         oldest = min(reversed(free), key=self._age)  # the highest slots are the last to be needed
         return oldest if self._age(oldest) < holder.arrival else None
 
+    def _candidates(self, key: int) -> list[int]:
+        slots = self._slots.get(key, {})
+        return list(dict.fromkeys(chain(islice(slots, CANDIDATES), islice(reversed(slots), CANDIDATES))))
+
     def _age(self, slot: int) -> int:
-        holder = self.holders[slot]
+        holder = self._holders[slot]
         return -1 if holder is None else holder.arrival

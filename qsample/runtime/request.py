@@ -1,18 +1,21 @@
 """A request while it runs, and the completion that it becomes."""
 
 import itertools
+import json
 import secrets
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from qsample.bundle import Manifest
-from qsample.errors import ParameterError
-from qsample.params import SamplingParams, check_int, check_list, with_defaults
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import SamplingParams, check_int, check_list, check_ports, with_defaults
+from qsample.text.reply import Piece
 
 if TYPE_CHECKING:
-    from qsample.runtime.beams import Search
     from qsample.runtime.constraints import Constraints
 
 
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 class Completion:
     text: str
     token_ids: list[int]  # generated tokens only; the one that stopped the request is among them
-    finish_reason: str  # "stop", "length", "cancelled" or "error"
+    finish_reason: str  # "stop", "length", "tool_calls", "cancelled" or "error"
     seed: int
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, best first
@@ -28,6 +31,24 @@ class Completion:
     truncated: bool = False  # without control flow: a token was drawn from the top max_top_k, not from all allowed
     drafted: int = field(default=0, compare=False)  # with speculation: tokens that were guessed,
     accepted: int = field(default=0, compare=False)  # and how many of the guesses were right
+    reasoning: str | None = None  # of a chat's reply
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message holds them
+    prompt_logprobs: list[float | None] | None = None  # None for the first token
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+
+
+class Score(NamedTuple):
+    """Of a token of the prompt, given those before it."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+class Window(NamedTuple):
+    """Of audio."""
+
+    features: np.ndarray
+    inputs: dict[str, int]  # of the graph's rules
 
 
 @dataclass(eq=False)
@@ -40,21 +61,32 @@ class Request:
     max_length: int
     arrival: int = field(default_factory=itertools.count().__next__)
     fed: int = 0  # how many of `tokens` the graph has seen
+    in_flight: int = 0  # how many more are in a run whose outputs have yet to be read
     leader: "Request | None" = None  # a request with much of the same prompt, whose cache this one waits for
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)  # of the prompt's second token and on, if they were asked for
+    reused: int = 0  # tokens of the prompt that came from another request's cache
+    inherited: int = 0  # how far that cache had been written
     finish_reason: str | None = None
-    error: str | None = None
+    failure: QsampleError | None = None
     truncated: bool = False
     constraints: "Constraints | None" = None
-    search: "Search | None" = None  # the beam search that it asked for, or is a beam of
-    paused: bool = False  # a beam with no sequence of its own yet
+    scores_only: bool = False  # the engine records log-probabilities and notifies nobody; its owner appends tokens
+    paused: bool = False  # it keeps its slot, and is not run
     drafted: int = 0
     accepted: int = 0
+    window: Window | None = None
+    no_speech_prob: float = 0.0
 
     @property
     def pending(self) -> int:
-        return 0 if self.finish_reason or self.leader or self.paused else len(self.tokens) - self.fed
+        is_held = self.finish_reason or self.leader or self.paused or self.in_flight
+        return 0 if is_held else len(self.tokens) - self.fed
+
+    @property
+    def reach(self) -> int:
+        return max(self.fed + self.in_flight, self.inherited)
 
     @property
     def in_prompt(self) -> bool:
@@ -64,17 +96,37 @@ class Request:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def error(self) -> str | None:
+        return None if self.failure is None else str(self.failure)
+
+    @property
+    def lacks_scores(self) -> bool:
+        return self.params.prompt_logprobs is not None and len(self.scores) < self.prompt_length - 1
+
+    def fail(self, failure: QsampleError) -> None:
+        self.finish_reason, self.failure = "error", failure
+
     def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self.stop_ids:
+        if self.max_length > self.prompt_length:  # or it ran only to have its prompt scored
+            self.tokens.append(token)
+        if self.generated and token in self.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
 
-    def completion(self, text: str) -> Completion:
-        wanted = self.params.logprobs
+    def completion(self, output: Piece) -> Completion:
+        wanted, of_prompt = self.params.logprobs, self.params.prompt_logprobs
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+            }
+            for call in output.calls
+        ]
         return Completion(
-            text,
+            output.text,
             self.tokens[self.prompt_length :],
             str(self.finish_reason),
             self.seed,
@@ -84,44 +136,68 @@ class Request:
             self.truncated,
             self.drafted,
             self.accepted,
+            output.reasoning or None,
+            calls,
+            None if of_prompt is None else [None, *(score.logprob for score in self.scores)],
+            [None, *(score.top for score in self.scores)] if of_prompt else None,
         )
 
 
-def check_ids(name: str, ids: Any, vocab_size: int) -> list[int]:
-    ids = check_list(name, ids.tolist() if hasattr(ids, "tolist") else ids, 1 << 24)
+def check_ids(name: str, ids: Any, vocab_size: int, *, field: str | None = None) -> list[int]:
+    field = field or name
+    ids = check_list(name, ids.tolist() if hasattr(ids, "tolist") else ids, 1 << 24, field=field)
     for token in ids:
         if not (type(token) is int and 0 <= token < vocab_size):
-            check_int(f"a token id in {name}", token, -(2**63), 2**63)
+            check_int(f"a token id in {name}", token, -(2**63), 2**63, field=field)
             if not 0 <= token < vocab_size:
-                raise ParameterError(f"token id {token} in {name} is outside the vocabulary (0 to {vocab_size - 1})")
+                raise ParameterError(
+                    f"token id {token} in {name} is outside the vocabulary (0 to {vocab_size - 1})", field=field
+                )
     return [int(token) for token in ids]
 
 
 def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manifest) -> list[Request]:
     """The `params.n` requests for checked prompt ids. Sample i has the seed `params.seed + i`."""
     if not isinstance(params, SamplingParams):
-        raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}")
+        raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}", field="params")
     params = with_defaults(params, manifest.generation.defaults)
-    if len(prompt) >= manifest.max_context:
-        raise ParameterError(
-            f"the prompt has {len(prompt)} tokens, and prompt and output together must fit in the context of "
-            f"{manifest.max_context}. Shorten it, or export with a larger --max-context."
-        )
-    if len(prompt) + (params.min_tokens or 0) > manifest.max_context:
-        raise ParameterError(f"min_tokens ({params.min_tokens}) does not fit in the context of {manifest.max_context}")
-    stop_ids = check_ids("stop_token_ids", params.stop_token_ids or (), manifest.vocab_size)
-    check_ids("logit_bias", list(params.logit_bias or ()), manifest.vocab_size)
-    if (limit := manifest.options.max_top_k) < (params.top_k or 0) < manifest.num_valid:
-        warnings.warn(f"top_k {params.top_k} is clipped to {limit}, this bundle's --max-top-k", stacklevel=5)
-
+    check_ports(params, {port.name for port in manifest.signature.inputs})
+    _check_fits_context(len(prompt), params, manifest.max_context)
+    stop_ids = set(check_ids("stop_token_ids", params.stop_token_ids or (), manifest.vocab_size))
     if not params.ignore_eos:
-        stop_ids += manifest.generation.eos_token_ids
-    lists = {"logit_bias_ids": params.logit_bias or (), "stop_token_ids": set(stop_ids) if params.min_tokens else ()}
-    for port in manifest.signature.inputs:
-        if isinstance(size := port.shape[1], int) and len(lists.get(port.name, ())) > size:
-            raise ParameterError(f"this static bundle takes at most {size} {port.name}, got {len(lists[port.name])}")
+        stop_ids.update(manifest.generation.eos_token_ids)
+    bias_ids = check_ids("logit_bias", list(params.logit_bias or ()), manifest.vocab_size)
+    _check_fits_port(manifest, "logit_bias_ids", len(bias_ids), field="logit_bias")
+    if params.min_tokens:  # only then does the graph need them
+        _check_fits_port(manifest, "stop_token_ids", len(stop_ids), field="stop_token_ids")
+    max_top_k = manifest.options.max_top_k
+    if max_top_k < (params.top_k or 0) < manifest.num_valid:
+        warnings.warn(f"top_k {params.top_k} is clipped to {max_top_k}, this bundle's --max-top-k", stacklevel=5)
+
     max_length = min(manifest.max_context, len(prompt) + (params.max_tokens or manifest.max_context))
     # A fresh seed stays below 2^53, so that it survives a JSON parser that has only doubles.
-    seed = secrets.randbits(52) if params.seed is None else params.seed
-    seeds = [seed, *((seed + i) % 2**64 for i in range(1, params.n))]
-    return [Request(list(prompt), len(prompt), params, each, frozenset(stop_ids), max_length) for each in seeds]
+    first_seed = secrets.randbits(52) if params.seed is None else params.seed
+    seeds = [first_seed, *((first_seed + i) % 2**64 for i in range(1, params.n))]
+    return [Request(list(prompt), len(prompt), params, seed, frozenset(stop_ids), max_length) for seed in seeds]
+
+
+def check_room(prompt_length: int, context: int) -> None:
+    if prompt_length >= context:
+        message = (
+            f"the prompt has {prompt_length} tokens, and prompt and output together must fit in the context of "
+            f"{context}. Shorten it, or export with a larger --max-context."
+        )
+        raise ParameterError(message, field="prompt", code="context_length_exceeded")
+
+
+def _check_fits_context(prompt_length: int, params: SamplingParams, context: int) -> None:
+    check_room(prompt_length, context)
+    if prompt_length + (params.min_tokens or 0) > context:
+        message = f"min_tokens ({params.min_tokens}) does not fit in the context of {context}"
+        raise ParameterError(message, field="min_tokens", code="context_length_exceeded")
+
+
+def _check_fits_port(manifest: Manifest, name: str, count: int, field: str) -> None:
+    width = next((port.shape[1] for port in manifest.signature.inputs if port.name == name), None)
+    if isinstance(width, int) and count > width:
+        raise ParameterError(f"this static bundle takes at most {width} {name}, got {count}", field=field)

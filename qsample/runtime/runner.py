@@ -3,28 +3,34 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
-from qsample.backends import Setup, check_settings
-from qsample.bundle import TOKENIZER
+from qsample.backends import Setup, check_settings, default_slots, implied_targets
+from qsample.bundle import ATTACHED, Bundle
 from qsample.errors import ParameterError
-from qsample.params import SamplingParams, grammar_field
-from qsample.runtime.bans import Bans
-from qsample.runtime.beams import Search
-from qsample.runtime.constraints import Constraints
 from qsample.runtime.drafters import open_drafter
 from qsample.runtime.engine import Engine
-from qsample.runtime.grammar import Compiler, GrammarError
-from qsample.runtime.locate import locate
-from qsample.runtime.request import Request, check_ids, make_requests
-from qsample.runtime.text import Text
-from qsample.runtime.tokenizer import Tokenizer
+from qsample.runtime.preparation import Preparation, Prompt
 from qsample.runtime.worker import Job, Worker
+from qsample.store.locate import Keywords, locate_with_source
 
+TEXT = ("model", ATTACHED)  # the kinds of bundle that take it
 DEFAULT_SLOTS = 8
 DEFAULT_DRAFTS = 8  # when speculation is asked of a model that has yet to be exported
-Prompt = str | Sequence[int]
+
+
+def bundle_for(
+    model: str | os.PathLike[str], backend: str, asked: Keywords, speculative: bool = False, kinds: Sequence[str] = TEXT
+) -> Bundle:
+    """If `model` has yet to be exported, then with the options `asked` for, and so that it can run this way."""
+    implied = implied_options(backend, speculative, asked)
+    return locate_with_source(model, asked, implied=implied, kinds=kinds).bundle.of_kind(*kinds)
+
+
+def implied_options(backend: str, speculative: bool, asked: Keywords) -> Keywords:
+    is_tuned = backend == "openvino" and asked.get("tune") == "throughput"  # which needs the default targets
+    targets = () if is_tuned else implied_targets(backend)
+    return {"target": targets, "speculative_tokens": DEFAULT_DRAFTS if speculative else 0}
 
 
 class Runner:
@@ -37,30 +43,32 @@ class Runner:
         threads: int | None = None,
         prefix_cache: bool = True,
         speculate: str | os.PathLike[str] | None = None,
+        device: str | None = None,
+        ray: str | None = None,
+        export_options: Keywords | None = None,
+        kinds: Sequence[str] = TEXT,
     ) -> None:
-        check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads)
-        options = {} if speculate is None else {"speculative_tokens": DEFAULT_DRAFTS}
-        self.bundle = locate(model, **options).of_kind("model")
+        check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads, device)
+        self.bundle = bundle_for(model, backend, export_options or {}, speculate is not None, kinds)
         self.manifest = self.bundle.manifest
-        self.tokenizer = Tokenizer(self.bundle) if TOKENIZER in self.manifest.files else None
-        self.slots = slots or self.manifest.options.batch_size or DEFAULT_SLOTS
-        setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"))
+        if ray is not None and not (self.manifest.ranks and isinstance(ray, str)):
+            message = "ray takes a cluster's address, and only for a model with pipeline_parallel or tensor_parallel"
+            raise ParameterError(message, field="ray")
+        self.preparation = Preparation(self.bundle)
+        self.slots = slots or default_slots(backend, self.bundle, DEFAULT_SLOTS)
+        setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"), device=device, ray=ray)
         drafter = None if speculate is None else open_drafter(speculate, self.bundle, backend, setup)
+        setup = setup._replace(shares_cores=setup.shares_cores and drafter is not None)
         self.worker = Worker(Engine(backend, self.bundle, setup, prefix_cache, drafter))
 
     def jobs(self, prompt: Prompt, params: Any) -> list[Job]:
-        """The `n` jobs for one prompt. Those with a bad grammar have already failed, and will take no slot."""
-        ids = self.needs_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
-        ids = check_ids("the prompt", ids, self.manifest.vocab_size)
-        if not ids:
-            if self.manifest.generation.bos_token_id is None:
-                raise ParameterError("the prompt is empty, and this model has no BOS token to start from")
-            ids = [self.manifest.generation.bos_token_id]
-        requests = make_requests(ids, SamplingParams() if params is None else params, self.manifest)
-        if requests[0].params.stop:
-            self.needs_tokenizer()
-        self._constrain(requests)
-        return [Job(request, Text(self.tokenizer, request) if self.tokenizer else None) for request in requests]
+        if getattr(params, "prompt_logprobs", None) is not None and not self.worker.engine.batch.backend.can_score:
+            message = (
+                "prompt_logprobs needs a scoring graph, and this bundle has none for this back end. Export it again, "
+                "for TensorRT with --target tensorrt. An NPU and an attached model cannot score."
+            )
+            raise ParameterError(message, field="prompt_logprobs", code="unsupported_parameter")
+        return self.preparation.jobs(prompt, params, self.slots)
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[list[Job]]:
@@ -70,44 +78,3 @@ class Runner:
             yield jobs
         finally:
             self.worker.cancel(jobs)
-
-    def needs_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ParameterError("this model came without a tokenizer, so it takes and gives token ids only")
-        return self.tokenizer
-
-    def _constrain(self, requests: list[Request]) -> None:
-        params = requests[0].params
-        bans = self._bans(params)
-        if params.num_beams > self.slots:
-            raise ParameterError(f"num_beams ({params.num_beams}) must not exceed slots ({self.slots})")
-        if params.num_beams > 1:
-            Search(requests, bans)
-        elif bans or grammar_field(params):
-            for request in requests:
-                try:
-                    grammar = self._compiler.start(params) if grammar_field(params) else None
-                    request.constraints = Constraints(bans, grammar, request.prompt_length, self.manifest.vocab_size)
-                except GrammarError as error:
-                    for each in requests:
-                        each.finish_reason, each.error = "error", str(error)
-                    return
-
-    def _bans(self, params: SamplingParams) -> Bans | None:
-        if not (params.suppress_tokens or params.bad_words or params.no_repeat_ngram_size):
-            return None
-        vocab, words = self.manifest.vocab_size, []
-        for word in params.bad_words or ():
-            if isinstance(word, str):  # a word is another token after a space
-                words += [
-                    self.needs_tokenizer().encode_plain(form) for form in {word, word.lstrip(), f" {word.lstrip()}"}
-                ]
-            else:
-                words.append(check_ids("bad_words", word, vocab))
-        suppressed = check_ids("suppress_tokens", params.suppress_tokens or (), vocab)
-        eos = self.manifest.generation.eos_token_ids
-        return Bans(suppressed, filter(None, words), params.no_repeat_ngram_size or 0, eos)
-
-    @cached_property
-    def _compiler(self) -> Compiler:
-        return Compiler(self.needs_tokenizer(), self.manifest)

@@ -1,12 +1,15 @@
-"""Which request sits in which slot, and what each run of the graph does. No arrays here."""
+"""Which request has which slot, and what each run of the graph does. No arrays here."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from qsample.runtime.request import Request
 
-PREFILL_BUDGET = 512  # prompt tokens in one step, which bounds how long running requests wait for their next token
+PREFILL_BUDGET = 512  # prompt tokens in one run, and of short prompts in one step
+SHORT = 256  # tokens that a prompt has left, at most; and those that the longer prompts share in a step
 MAX_PADDING = 0.15  # of a prefill run that is shared by several slots
 
 
@@ -21,13 +24,21 @@ class Change(NamedTuple):
     moved_from: int | None  # None for a newly admitted request
 
 
+class Load(NamedTuple):
+    running: int  # slots in use
+    waiting: int  # slots that are waited for
+
+
 class Scheduler:
     """Keeps the live requests in the lowest slots, so that a run is always a contiguous range of the state buffers."""
 
-    def __init__(self, slots: int, max_chunk: int) -> None:
-        self.capacity, self.max_chunk = slots, max_chunk
+    def __init__(self, slots: int, max_chunk: int, groups: int = 1) -> None:
+        """The live slots decode in so many `groups`, each in a run of its own."""
+        self.capacity, self.max_chunk, self.groups = slots, max_chunk, groups
         self.waiting: deque[Request] = deque()
         self.live: list[Request] = []  # by slot
+        self._long_are_due = False  # they sat out the last step
+        self._oldest_is_next = False
 
     def refill(self) -> Iterator[Change]:
         """Give each finished request's slot to a waiting one, or else to the last live one."""
@@ -36,36 +47,67 @@ class Scheduler:
             if slot < len(self.live) and not self.live[slot].finish_reason:
                 slot += 1
             elif self.waiting:
-                if not (request := self.waiting.popleft()).finish_reason:
+                request = self.waiting.popleft()
+                if not request.finish_reason:
                     self.live[slot : slot + 1] = [request]
                     yield Change(slot, request, None)
             elif slot >= len(self.live):
                 return
-            elif not (request := self.live.pop()).finish_reason:
-                self.live[slot] = request
-                yield Change(slot, request, len(self.live))
+            else:
+                request = self.live.pop()
+                if not request.finish_reason:
+                    self.live[slot] = request
+                    yield Change(slot, request, len(self.live))
 
-    def unwanted(self) -> range:
+    def drop_finished_from_queue(self) -> None:
+        self.waiting = deque(request for request in self.waiting if not request.finish_reason)
+
+    def load(self) -> Load:
+        """It reads copies, so any thread may ask."""
+        running = sum(not request.finish_reason for request in self.live.copy())
+        waiting = sum(not request.finish_reason for request in self.waiting.copy())
+        return Load(running, waiting)
+
+    def spare_slots(self) -> range:
         """The free slots that no waiting request is about to take."""
         return range(len(self.live) + len(self.waiting), self.capacity)
 
     def runs(self) -> Iterator[Run]:
-        """One step: some prefill, then a token for every slot that is ready. Record each run before taking the next."""
-        budget = PREFILL_BUDGET
-        while budget > 0 and (run := self._prefill(budget)):
-            budget -= sum(run.counts)
-            yield run
-        ready = [slot for slot, request in enumerate(self.live) if request.pending == 1]
-        if ready:
-            rows = range(ready[0], ready[-1] + 1)
-            yield Run(rows, [int(self.live[slot].pending == 1) for slot in rows])
+        """One step: some prefill, then a token for every slot that is ready. Start each run before taking the next."""
+        has_short = any(0 < request.pending <= SHORT and not request.generated for request in self.live)
+        has_long = any(request.pending > SHORT for request in self.live)
+        # A short prompt waits for no more than the chunk in progress, and long ones for no more than a step.
+        self._long_are_due = has_short and has_long and not self._long_are_due
+        if self._long_are_due or not has_long:
+            yield from self._prefill(PREFILL_BUDGET, PREFILL_BUDGET, self._next_short)
+        else:
+            yield from self._prefill(SHORT, SHORT, self._next_short)
+            yield from self._prefill(SHORT, SHORT if has_short else PREFILL_BUDGET, self._next_long)
+        for start, stop in pairwise(len(self.live) * group // self.groups for group in range(self.groups + 1)):
+            if ready := [slot for slot in range(start, stop) if self.live[slot].pending == 1]:
+                rows = range(ready[0], ready[-1] + 1)
+                yield Run(rows, [int(self.live[slot].pending == 1) for slot in rows])
 
-    def _prefill(self, budget: int) -> Run | None:
-        """A chunk of the prompt that has waited longest, shared with the next slots if that wastes little."""
-        behind = [slot for slot, request in enumerate(self.live) if request.pending > 1]
-        if not behind:
-            return None
-        first = min(behind, key=lambda slot: self.live[slot].arrival)
+    def _prefill(self, budget: int, room: int, choose: Callable[[], int | None]) -> Iterator[Run]:
+        """Runs until `budget` tokens are read. Slots share a run only within `room`."""
+        while budget > 0 and (slot := choose()) is not None:
+            run = self._run_from(slot, min(room, PREFILL_BUDGET // self.groups**2))  # stages overlap only between runs
+            budget, room = budget - sum(run.counts), room - sum(run.counts)
+            yield run
+
+    def _next_short(self) -> int | None:
+        short = [slot for slot, request in enumerate(self.live) if 1 < request.pending <= SHORT]
+        return min(short, key=lambda slot: self.live[slot].arrival, default=None)
+
+    def _next_long(self) -> int | None:
+        """By turns, the one that has waited longest and the one that is nearest its end."""
+        long = {slot: request for slot, request in enumerate(self.live) if request.pending > SHORT}
+        self._oldest_is_next = not self._oldest_is_next
+        rank = attrgetter("arrival" if self._oldest_is_next else "pending")
+        return min(long, key=lambda slot: rank(long[slot]), default=None)
+
+    def _run_from(self, first: int, budget: int) -> Run:
+        """A chunk of that slot's prompt, shared with the next slots if that wastes little."""
         counts = [min(self.live[first].pending, self.max_chunk)]
         for request in self.live[first + 1 :]:
             wider = [*counts, min(request.pending, self.max_chunk)]

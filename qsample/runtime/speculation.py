@@ -13,20 +13,30 @@ class Speculation:
     def __init__(self, drafter: Drafter, limit: int) -> None:
         self.drafter, self.limit, self.pacer = drafter, limit, Pacer()
         self._confidences: list[float] = []
-        self._started = 0.0
+        self._started, self._backlog = 0.0, 0
 
     def draft(self, rows: range, requests: Sequence[Request]) -> list[list[int]]:
         self._started = time.perf_counter()
-        self._confidences = [self.drafter.confidence(r) if r.pending == 1 and not r.search else 0 for r in requests]
-        pairs = list(zip(requests, self._confidences, strict=True))
-        rooms = [min(self.limit, r.max_length - len(r.tokens) - 1) if confidence else 0 for r, confidence in pairs]
-        if not (most := self.pacer.choose([self.pacer.chance(*pair) for pair in pairs], rooms)):
+        self._confidences = [
+            self.drafter.confidence(request) if request.pending == 1 and not request.scores_only else 0
+            for request in requests
+        ]
+        chances, limits, rooms = [], [], []
+        for request, confidence in zip(requests, self._confidences, strict=True):
+            room = request.max_length - len(request.tokens) - 1
+            chances.append(self.pacer.chance(request, confidence))
+            limits.append(min(self.limit, room) if confidence else 0)
+            rooms.append(room)
+        self._backlog = sum(self.drafter.backlog(each) for each, limit in zip(requests, limits, strict=True) if limit)
+        most = self.pacer.choose(chances, limits, self._backlog, max(rooms))
+        if not most:
             return [[] for _ in requests]
-        proposed = self.drafter.propose(rows, requests, [min(most, room) for room in rooms])
+        proposed = self.drafter.propose(rows, requests, [min(most, limit) for limit in limits])
         return list(map(_before_any_stop, requests, proposed))
 
     def learn(self, requests: Sequence[Request], drafts: Sequence[Sequence[int]], accepted: Sequence[int]) -> None:
-        self.pacer.note_time(len(requests), max(map(len, drafts)), time.perf_counter() - self._started)
+        seconds = time.perf_counter() - self._started
+        self.pacer.note_time(len(requests), max(map(len, drafts)), seconds, sum(accepted), self._backlog)
         for request, confidence, own, kept in zip(requests, self._confidences, drafts, accepted, strict=True):
             if confidence:
                 self.pacer.note_drafts(request, confidence, len(own), kept)

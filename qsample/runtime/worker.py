@@ -1,27 +1,34 @@
 """One thread drives the engine while there is work, so that any number of callers share its batch."""
 
 import atexit
+import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from qsample.errors import QsampleError, first_line
+from qsample.runtime.beams import Search
 from qsample.runtime.engine import Engine
 from qsample.runtime.request import Completion, Request
-from qsample.runtime.text import Text
+from qsample.runtime.searches import Searches
+from qsample.text.output import Output
+from qsample.text.reply import Piece
+
+_FORKED = "this process was forked while the model was running. Load the model after the fork, or use spawn."
 
 
 @dataclass(eq=False)
 class Job:
     request: Request
-    text: Text | None  # None for a bundle without a tokenizer
-    on_text: Callable[[str], None] | None = None  # called on the worker's thread, so it must not block
+    text: Output | None  # None for a bundle without a tokenizer
+    on_text: Callable[[Piece], None] | None = None  # called on the worker's thread, so it must not block
     result: Future[Completion] = field(default_factory=Future)
     first_token_at: float | None = None  # by time.monotonic
+    search: Search | None = None  # the beam search that gives this request its tokens
 
 
 class Worker:
@@ -33,10 +40,18 @@ class Worker:
         self._cancelled: list[Job] = []
         self._thread: threading.Thread | None = None
         self._jobs: dict[Request, Job] = {}  # the worker's thread alone touches these, and the engine
+        self._searches = Searches(engine)
         self._closing = False
+        self._is_forked = False  # in the middle of a step, whose thread this process lacks
+        self.step_began: float | None = None  # by time.monotonic, while there is work
+        self.has_failed = False  # in its latest step
         _workers.add(self)
+        atexit.unregister(_stop_workers)
+        atexit.register(_stop_workers)  # last, so that it runs before whatever the back end's libraries do at exit
 
     def submit(self, jobs: Iterable[Job]) -> None:
+        if self._is_forked:
+            raise QsampleError(_FORKED)
         with self._lock:
             for job in jobs:
                 job.result.set_running_or_notify_cancel()  # from here on only `cancel` ends it
@@ -52,71 +67,120 @@ class Worker:
 
     def load(self) -> tuple[int, int]:
         """How many slots are in use, and how many more are waited for. Any thread may ask."""
-        scheduler = self.engine.scheduler
         arrived = len(self._arrived)
-        return sum(map(_is_wanted, scheduler.live.copy())), arrived + sum(map(_is_wanted, scheduler.waiting.copy()))
+        running, waiting = self.engine.load()
+        return running, arrived + waiting
 
     def _run(self) -> None:
-        while self._take_orders():
+        while changes := self._take_changes():
+            self.step_began = time.monotonic()
             try:
-                self.engine.step(self._advance)
-            except Exception as error:
+                self._step(*changes)
+                self.has_failed = False
+            except BaseException as error:  # such as a library's panic. Callers would wait for ever
+                self.has_failed = True
                 self._fail_running(error)
             if self.on_step is not None:
-                self.on_step()
+                with suppress(BaseException):
+                    self.on_step()
 
-    def _take_orders(self) -> bool:
+    def _take_changes(self) -> tuple[list[Job], list[Job]] | None:
+        """What callers have submitted and cancelled since the last step. None once there is no more to do."""
         with self._lock:
-            arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
+            arrived, self._arrived = self._arrived, []
+            cancelled, self._cancelled = self._cancelled, []
             if self._closing or not (arrived or self._jobs):
-                self._thread = None
-                return False
+                self._thread = self.step_began = None
+                return None
+            self._jobs.update((job.request, job) for job in arrived)
+        return arrived, cancelled
+
+    def _step(self, arrived: list[Job], cancelled: list[Job]) -> None:
         for job in arrived:
-            self._jobs[job.request] = job
-            if job.request.finish_reason:  # it failed while it was being prepared
-                self._advance(job.request)
-            else:
-                self.engine.add(job.request)
-        for job in cancelled:
-            if job.request in self._jobs:
-                job.request.finish_reason = "cancelled"
-                self._advance(job.request)
-        if cancelled:  # or callers who come and go while every slot is busy would pile up
-            self.engine.scheduler.waiting = deque(filter(_is_wanted, self.engine.scheduler.waiting))
-        return True
+            self._start(job)
+        if cancelled:
+            self._stop(cancelled)
+        self.engine.step(self._advance)
+        self._searches.advance(self._advance)
+
+    def _start(self, job: Job) -> None:
+        if job.request.finish_reason:  # it failed while it was being prepared
+            self._advance(job.request)
+        elif job.search is not None:
+            self._searches.add(job.search)
+        else:
+            self.engine.add(job.request)
+
+    def _stop(self, jobs: list[Job]) -> None:
+        # A job may have been cancelled twice, or have finished since.
+        requests = dict.fromkeys(job.request for job in jobs if job.request in self._jobs)
+        self.engine.cancel(requests)
+        self._searches.release_finished()
+        for request in requests:
+            self._advance(request)
 
     def _advance(self, request: Request) -> None:
         job = self._jobs[request]
         if job.first_token_at is None and request.generated:
             job.first_token_at = time.monotonic()
-        if job.text is not None and (request.finish_reason or job.on_text or request.params.stop):
-            piece = job.text.advance()
-            if piece and job.on_text is not None:
-                job.on_text(piece)
+        try:
+            if job.text is not None and (request.finish_reason or job.on_text or job.text.is_eager):
+                piece = job.text.advance()
+                if piece and job.on_text is not None:
+                    job.on_text(piece)
+            if request.finish_reason:
+                completion = request.completion(Piece() if job.text is None else job.text.whole)
+        except BaseException as cause:  # this job's own
+            _fail(self._jobs.pop(request), _as_error("handling its text failed", cause))
+            return
         if request.finish_reason:
-            completion = request.completion("" if job.text is None else job.text.text)
-            self._jobs.pop(request).result.set_result(completion)
+            with suppress(BaseException):  # of a callback, which runs once the result is set
+                self._jobs.pop(request).result.set_result(completion)
 
-    def _fail_running(self, cause: Exception) -> None:
+    def _fail_running(self, cause: BaseException) -> None:
         """The back end itself failed."""
-        error = cause if isinstance(cause, QsampleError) else QsampleError(f"the back end failed: {first_line(cause)}")
-        error.__cause__ = error.__cause__ if error is cause else cause
-        for request, job in self._jobs.items():
-            request.finish_reason = "error"
-            job.result.set_exception(error)
-        self._jobs.clear()
-        self.engine.placement.forget()
+        error, jobs, self._jobs = _as_error("the back end failed", cause), self._jobs, {}
+        for request in jobs:
+            request.fail(error)
+        self._searches.release_finished()
+        self.engine.forget_caches()
+        for job in jobs.values():
+            _fail(job, error)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._thread is not None:
+            self._thread, self._is_forked = None, True
+            for job in [*self._arrived, *self._jobs.values()]:
+                _fail(job, QsampleError(_FORKED))
 
 
-def _is_wanted(request: Request) -> bool:
-    """The scheduler holds on to a finished request, and to the beams of a finished search, until its next step."""
-    return not all(each.finish_reason for each in (request.search.wanted if request.search else [request]))
+def _as_error(what: str, cause: BaseException) -> QsampleError:
+    if isinstance(cause, QsampleError):
+        return cause
+    error = QsampleError(f"{what}: {first_line(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+def _fail(job: Job, error: QsampleError) -> None:
+    job.request.fail(error)
+    with suppress(BaseException):  # of a callback
+        job.result.set_exception(error)
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
-@atexit.register
+def _after_fork() -> None:
+    for worker in _workers:
+        worker._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def _stop_workers() -> None:
     """A thread that is inside the runtime while the interpreter shuts down would abort the process."""
     for worker in list(_workers):

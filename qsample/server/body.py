@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import Request
@@ -13,23 +14,33 @@ from qsample.server.limits import MAX_NESTING, PATIENCE
 _TOO_DEEP = f"the body is nested more than {MAX_NESTING} deep"
 
 
-async def read(request: Request, limit: int) -> bytearray:
-    # A web page can post other types to any address. For this one its browser asks first, and is never told yes.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "Content-Type must be application/json")
+def check_type(request: Request, wanted: str) -> None:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != wanted:
+        raise ApiError(415, f"Content-Type must be {wanted}")
+
+
+async def chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     too_large = ApiError(413, f"the body is over the limit of {limit} bytes", code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(PATIENCE):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"the body took over {PATIENCE} seconds", headers={"Connection": "close"}) from None
-    return data
+    stream, deadline = request.stream(), asyncio.get_running_loop().time() + PATIENCE
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            raise ApiError(408, f"the body took over {PATIENCE} seconds", headers={"Connection": "close"}) from None
+        if chunk is None:
+            return
+        if (limit := limit - len(chunk)) < 0:
+            raise too_large
+        yield chunk
+
+
+async def read(request: Request, limit: int) -> bytearray:
+    # A web page can post other types to any address. For this one its browser asks first, and is never told yes.
+    check_type(request, "application/json")
+    return bytearray().join([chunk async for chunk in chunks(request, limit)])
 
 
 def parse(data: bytearray) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Errors in OpenAI's shape."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from fastapi.responses import JSONResponse
+from fastapi import Response
 
-_TYPES = {429: "rate_limit_error", 500: "server_error"}
+from qsample.server.bodies import Error, ErrorBody
+
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(Exception):
@@ -20,9 +21,9 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> ErrorBody:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return ErrorBody(error=Error(message=str(self), type=kind, param=self.param, code=self.code))
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
+    def response(self) -> Response:
+        return Response(self.body().encode(), self.status, self.headers, media_type="application/json")

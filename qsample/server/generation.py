@@ -2,29 +2,38 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from qsample.errors import QsampleError
-from qsample.params import grammar_field
-from qsample.runtime.batch import FAILURES
 from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.server import body
+from qsample.server.chat_request import ChatRequest
 from qsample.server.errors import ApiError
-from qsample.server.fields import Order, read_order, refusal
 from qsample.server.limits import Limits
 from qsample.server.metrics import Metrics
-from qsample.server.relay import News, Relay, Ticket
-from qsample.server.replies import Reply, event
-from qsample.server.spelling import Spelling
-from qsample.signature import Status
+from qsample.server.relay import Collector, Delta, Relay
+from qsample.server.replies import Reply
+from qsample.server.requests import ApiRequest, CompletionRequest, check_model
+from qsample.server.responses_reply import ResponsesReply
+from qsample.server.responses_request import ResponsesRequest
 
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+# By route: the request's shape, and what writes its reply.
+ENDPOINTS: dict[str, tuple[type[ApiRequest], Callable[..., Reply | ResponsesReply]]] = {
+    "/v1/completions": (CompletionRequest, Reply),
+    "/v1/chat/completions": (ChatRequest, Reply),
+    "/v1/responses": (ResponsesRequest, ResponsesReply),
+}
 GONE = 499  # nginx's status for a caller who left; it is counted and never sent
+THREADS = 64  # that prepare requests. Most of them only wait for a slow template or grammar.
+Result = TypeVar("Result")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -33,17 +42,21 @@ _STREAM_HEADERS = [
 
 
 class Generation:
-    """Both endpoints, as plain ASGI: a framework's streaming response adds work to every chunk."""
+    """The endpoints, as plain ASGI: a framework's streaming response adds work to every chunk."""
 
     def __init__(self, runner: Runner, name: str, limits: Limits, metrics: Metrics) -> None:
         self._runner, self._name, self._limits, self._metrics = runner, name, limits, metrics
         self._relay = Relay(runner.worker, runner.slots + limits.max_queue, metrics)
-        self._spelling = Spelling(runner.needs_tokenizer())
+        self._threads = ThreadPoolExecutor(THREADS)
+        self._spelling = runner.preparation.spelling
+        with suppress(QsampleError):  # then the first request with a grammar is told why
+            runner.preparation.compiler  # noqa: B018 (making it holds the interpreter's lock, so no stream should be running)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, status = CHAT if scope["path"].endswith(CHAT) else TEXT, 500
+        endpoint = next(filter(scope["path"].endswith, ENDPOINTS))
+        status = 500
         try:
-            status = await self._answer(Request(scope, receive), send, chat=endpoint == CHAT)
+            status = await self._answer(Request(scope, receive), send, endpoint)
         except ClientDisconnect:
             status = GONE
         except ApiError as error:
@@ -52,85 +65,96 @@ class Generation:
         finally:
             self._metrics.requests.labels(endpoint, status).inc()
 
-    async def _answer(self, request: Request, send: Send, chat: bool) -> int:
+    async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
         arrival = time.monotonic()
-        data = await body.read(request, self._limits.max_body_bytes)
-        order = await asyncio.to_thread(lambda: read_order(body.parse(data), chat, self._name))
-        with self._relay.ticket(order.slots) as ticket:
-            gone = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
-            gone.add_done_callback(lambda _: ticket.changed.set())
+        data = await body.read(http, self._limits.max_body_bytes)
+        request = await self._off_the_loop(self._parse, data, endpoint)
+        with self._relay.admit(request.slots) as collector:
+            gone = asyncio.ensure_future(http.receive())  # after the body, only a disconnect can come
+            gone.add_done_callback(lambda _: collector.changed.set())
             try:
-                jobs = await asyncio.to_thread(self._prepare, order)
-                self._metrics.prompt_tokens.inc(sum(job.request.prompt_length for job in jobs[:: order.params.n]))
-                self._relay.submit(ticket, jobs, order.stream, arrival)
-                reply, updates = Reply(order, jobs, self._name, self._spelling), _updates(ticket, jobs, gone)
-                if order.stream:
+                jobs = await self._off_the_loop(self._prepare, request)
+                one_a_prompt = jobs[:: request.params.n]
+                self._metrics.prompt_tokens.inc(sum(job.request.prompt_length for job in one_a_prompt))
+                self._relay.submit(collector, jobs, request.stream, arrival)
+                reply = ENDPOINTS[endpoint][1](request, jobs, self._spelling)
+                updates = _updates(collector, jobs, gone)
+                if request.stream:
                     return await _stream(reply, updates, send)
                 async for _ in updates:
                     pass
             finally:
                 gone.cancel()
-        content = reply.whole() if order.params.logprobs is None else await asyncio.to_thread(reply.whole)
-        await Response(content, media_type="application/json")(request.scope, request.receive, send)
+        is_small = request.params.logprobs is request.params.prompt_logprobs is None
+        content = reply.whole() if is_small else await self._off_the_loop(reply.whole)
+        await Response(content, media_type="application/json")(http.scope, http.receive, send)
         return 200
 
-    def _prepare(self, order: Order) -> list[Job]:
-        runner, manifest, field = self._runner, self._runner.manifest, order.spellings["prompt"]
-        if (limit := manifest.options.max_top_k) < (order.params.top_k or 0) < manifest.num_valid:
-            raise ApiError(400, f"top_k must be at most {limit} for this model, got {order.params.top_k}", "top_k")
-        tokenizer, jobs = runner.needs_tokenizer(), []
-        for prompt in order.prompts:
-            try:
-                if order.chat or isinstance(prompt, str):
-                    prompt = tokenizer.encode_chat(prompt) if order.chat else tokenizer.encode(prompt)
-            except QsampleError as error:
-                raise ApiError(400, str(error), field) from None
-            if len(prompt) >= manifest.max_context:
-                message = f"the prompt has {len(prompt)} tokens, and the limit is {manifest.max_context - 1}"
-                raise ApiError(400, message, field, "context_length_exceeded")
-            try:
-                jobs += runner.jobs(prompt, order.params)
-            except QsampleError as error:
-                raise refusal(error, order.spellings) from None
-            if failure := jobs[-1].request.error:
-                raise ApiError(400, failure, order.spellings.get(str(grammar_field(order.params))))
+    async def _off_the_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    def _parse(self, data: bytearray, endpoint: str) -> ApiRequest:
+        fields = body.parse(data)
+        check_model(fields.get("model"), self._name)
+        return ENDPOINTS[endpoint][0].read(fields)
+
+    def _prepare(self, request: ApiRequest) -> list[Job]:
+        manifest = self._runner.manifest
+        top_k, max_top_k = request.params.top_k or 0, manifest.options.max_top_k
+        if max_top_k < top_k < manifest.num_valid:
+            raise ApiError(400, f"top_k must be at most {max_top_k} for this model, got {top_k}", "top_k")
+        jobs, preparation = [], self._runner.preparation
+        try:
+            for prompt in request.encode(preparation):
+                jobs += self._runner.jobs(request.truncated(prompt, preparation), request.params)
+                if jobs[-1].request.failure is not None:  # a grammar that does not compile
+                    raise jobs[-1].request.failure
+        except QsampleError as error:
+            raise request.refusal(error) from None
+        for job in jobs if request.wants_no_tokens else ():
+            job.request.max_length = job.request.prompt_length
+            job.request.finish_reason = None if job.request.lacks_scores else "length"
         return jobs
 
 
-async def _updates(ticket: Ticket, jobs: list[Job], gone: asyncio.Future) -> AsyncIterator[list[News]]:
+async def _updates(collector: Collector, jobs: list[Job], gone: asyncio.Future) -> AsyncIterator[list[Delta]]:
     """Until every choice has ended. Raises if one fails, or if the caller leaves."""
     unfinished = len(jobs)
     while unfinished:
-        await ticket.changed.wait()
+        await collector.changed.wait()
         if gone.done():
             raise ClientDisconnect
-        taken = ticket.take()
-        for news in taken:
-            if news.finish_reason == "error":
-                raise _failure(jobs[news.index])
-            unfinished -= news.finish_reason is not None
-        if taken:
-            yield taken
-        if ticket.news:
+        deltas = collector.take()
+        for delta in deltas:
+            if delta.finish_reason == "error":
+                raise _failure(jobs[delta.index])
+            if delta.finish_reason is not None:
+                unfinished -= 1
+        if deltas:
+            yield deltas
+        if collector.deltas:
             await asyncio.sleep(0)  # neither a set event nor a free socket lets another task run
 
 
 def _failure(job: Job) -> ApiError:
     """The model's and the back end's failures are the server's. The rest come of the request's constraints."""
-    if (error := job.result.exception()) is not None:
-        return ApiError(500, str(error))
-    message = str(job.request.error)
-    return ApiError(500 if message == FAILURES[Status.INVALID_LOGITS] else 400, message, code="generation_failed")
+    back_end_error = job.result.exception()
+    if back_end_error is not None:
+        return ApiError(500, str(back_end_error))
+    failure = job.request.failure
+    is_the_models = failure is not None and failure.code == "invalid_logits"
+    return ApiError(500 if is_the_models else 400, str(failure), code="generation_failed")
 
 
-async def _stream(reply: Reply, updates: AsyncIterator[list[News]], send: Send) -> int:
+async def _stream(reply: Reply | ResponsesReply, updates: AsyncIterator[list[Delta]], send: Send) -> int:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     await send({"type": "http.response.body", "body": reply.opening(), "more_body": True})
     try:
-        async for taken in updates:
-            await send({"type": "http.response.body", "body": b"".join(map(reply.chunk, taken)), "more_body": True})
+        async for deltas in updates:
+            chunks = b"".join(map(reply.chunk, deltas))
+            await send({"type": "http.response.body", "body": chunks, "more_body": True})
         status, ending = 200, reply.closing()
     except ApiError as error:
-        status, ending = error.status, event(error.body())
+        status, ending = error.status, reply.failure(error)
     await send({"type": "http.response.body", "body": ending})
     return status

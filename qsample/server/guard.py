@@ -19,7 +19,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         guarded = scope["type"] == "http" and scope["path"] != "/health"
-        if guarded and (refusal := self._refusal(Headers(scope=scope))):
+        refusal = self._refusal(Headers(scope=scope)) if guarded else None
+        if refusal is not None:
             await refusal.response()(scope, receive, send)
             return
         try:
@@ -44,7 +45,8 @@ class Guard:
 
 def _is_local(host: str) -> bool:
     try:
-        if (name := urlsplit(f"//{host}").hostname) != "localhost":
+        name = urlsplit(f"//{host}").hostname
+        if name != "localhost":
             ipaddress.ip_address(name or "")
     except ValueError:
         return False

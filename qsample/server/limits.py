@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 MAX_NESTING = 64  # arrays and objects inside one another, the body included
 MAX_CHOICES = 128  # prompts times n, in one request
+MAX_AUDIO_BYTES = 25 << 20  # the default for a speech model's bodies, as OpenAI has it
+MAX_AUDIO_SECONDS = 2 * 3600
 PATIENCE = 60  # seconds that a caller may take to send its body, or leave its reply unread
 
 

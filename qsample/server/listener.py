@@ -75,7 +75,8 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _watch(self, before: int) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) < before:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent < before:
             self._deadline = self.loop.call_later(PATIENCE, self._watch, unsent)
         else:
             self.transport.abort()

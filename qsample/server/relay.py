@@ -11,37 +11,49 @@ from typing import NamedTuple
 from qsample.runtime.worker import Job, Worker
 from qsample.server.errors import ApiError
 from qsample.server.metrics import Metrics
+from qsample.text.reply import Piece
 
 # Each chunk takes a core and the interpreter from the worker, so text in mid-stream gathers: longer for more streams.
-GATHER_SECONDS, GATHER_EACH, GATHER_MOST = 0.015, 0.008, 0.15
+GATHER_SECONDS = 0.015
+GATHER_SECONDS_A_STREAM = 0.008
+MAX_GATHER_SECONDS = 0.15
 MAX_TAKEN = 64  # pieces at a time, so that a reader who has fallen behind does not have the loop to itself
 
 
-class News(NamedTuple):
+class Delta(NamedTuple):
+    """What one choice has added."""
+
     index: int  # type: ignore[assignment]  # OpenAI's word, which hides tuple.index
-    text: str
-    tokens: int  # generated so far
+    piece: Piece
+    generated: int  # tokens so far
     finish_reason: str | None
 
+    @classmethod
+    def whole(cls, index: int, job: Job) -> "Delta":
+        assert job.text is not None
+        return cls(index, job.text.whole, job.request.generated, job.request.finish_reason)
 
-class Ticket:
-    """One HTTP request's place in the queue, and then its jobs."""
+
+class Collector:
+    """One HTTP request's share of the capacity, its jobs, and their output until it is sent."""
 
     def __init__(self, slots: int) -> None:
         self.slots = slots  # that it holds or waits for
-        self.running: dict[int, Job] = {}  # a job refers to its ticket, so one kept past its end would be a cycle
-        self.news: deque[News] = deque()
+        self.running: dict[int, Job] = {}  # a job refers to its collector, so keeping it longer makes a cycle
+        self.deltas: deque[Delta] = deque()
         self.changed = asyncio.Event()
         self.loop = asyncio.get_running_loop()
 
-    def take(self) -> list[News]:
+    def take(self) -> list[Delta]:
         """What has happened to each choice since the last call."""
-        merged: dict[int, News] = {}
-        for _ in range(min(len(self.news), MAX_TAKEN)):
-            news = self.news.popleft()
-            earlier = merged.get(news.index)
-            merged[news.index] = news if earlier is None else news._replace(text=earlier.text + news.text)
-        if not self.news:
+        merged: dict[int, Delta] = {}
+        for _ in range(min(len(self.deltas), MAX_TAKEN)):
+            delta = self.deltas.popleft()
+            earlier = merged.get(delta.index)
+            if earlier is not None:
+                delta = delta._replace(piece=earlier.piece + delta.piece)
+            merged[delta.index] = delta
+        if not self.deltas:
             self.changed.clear()
         return list(merged.values())
 
@@ -50,56 +62,60 @@ class Relay:
     def __init__(self, worker: Worker, capacity: int, metrics: Metrics) -> None:
         """`capacity` is the slots plus the queue."""
         self._worker, self._capacity, self._metrics = worker, capacity, metrics
-        self._tickets: set[Ticket] = set()  # the loop's alone
-        self._touched: set[Ticket] = set()  # this and the next are the worker's alone
+        self._collectors: set[Collector] = set()  # the loop's alone
+        self._touched: set[Collector] = set()  # this and the next are the worker's alone
         self._due = 0.0
         worker.on_step = self._stepped
 
     @contextmanager
-    def ticket(self, slots: int) -> Iterator[Ticket]:
+    def admit(self, slots: int) -> Iterator[Collector]:
         """Leaving the block cancels whatever has not finished."""
         if slots > self._capacity:
             raise ApiError(400, f"this request needs {slots} places, and slots and queue have {self._capacity}", "n")
-        if slots + sum(each.slots for each in self._tickets) > self._capacity:
+        if slots + sum(each.slots for each in self._collectors) > self._capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
-        self._tickets.add(ticket := Ticket(slots))
+        collector = Collector(slots)
+        self._collectors.add(collector)
         try:
-            yield ticket
+            yield collector
         finally:
-            self._tickets.remove(ticket)
-            self._worker.cancel(ticket.running.copy().values())
+            self._collectors.remove(collector)
+            self._worker.cancel(collector.running.copy().values())
 
-    def submit(self, ticket: Ticket, jobs: list[Job], stream: bool, arrival: float) -> None:
-        ticket.running = dict(enumerate(jobs))
+    def submit(self, collector: Collector, jobs: list[Job], stream: bool, arrival: float) -> None:
+        collector.running = dict(enumerate(jobs))
         for index, job in enumerate(jobs):
             if stream:
-                job.on_text = partial(self._wrote, ticket, index)
-            job.result.add_done_callback(partial(self._ended, ticket, index, arrival))
+                job.on_text = partial(self._wrote, collector, index)
+            job.result.add_done_callback(partial(self._ended, collector, index, arrival))
         self._worker.submit(jobs)
 
-    def _wrote(self, ticket: Ticket, index: int, piece: str) -> None:
-        tokens = ticket.running[index].request.generated
-        ticket.news.append(News(index, piece, tokens, None))
-        self._touched.add(ticket)
-        if tokens == 1:
+    def _wrote(self, collector: Collector, index: int, piece: Piece) -> None:
+        generated = collector.running[index].request.generated
+        collector.deltas.append(Delta(index, piece, generated, None))
+        self._touched.add(collector)
+        if generated == 1:
             self._due = 0.0
 
-    def _ended(self, ticket: Ticket, index: int, arrival: float, _: object) -> None:
-        job = ticket.running.pop(index)
+    def _ended(self, collector: Collector, index: int, arrival: float, _: object) -> None:
+        job = collector.running.pop(index)
         self._metrics.record(job, arrival)
-        ticket.slots = ticket.slots - 1 if ticket.running else 0  # beams may outnumber their jobs
-        ticket.news.append(News(index, "", job.request.generated, job.request.finish_reason))
-        self._touched.add(ticket)
+        collector.slots = collector.slots - 1 if collector.running else 0  # beams may outnumber their jobs
+        collector.deltas.append(Delta(index, Piece(), job.request.generated, job.request.finish_reason))
+        self._touched.add(collector)
         self._due = 0.0
 
     def _stepped(self) -> None:
-        if self._touched and (now := time.monotonic()) >= self._due:
-            tickets, self._touched = self._touched, set()
-            self._due = now + min(GATHER_SECONDS + GATHER_EACH * len(tickets), GATHER_MOST)
-            with suppress(RuntimeError):  # the loop has closed
-                next(iter(tickets)).loop.call_soon_threadsafe(_wake, tickets)
+        now = time.monotonic()
+        if not self._touched or now < self._due:
+            return
+        collectors, self._touched = self._touched, set()
+        self._due = now + min(GATHER_SECONDS + GATHER_SECONDS_A_STREAM * len(collectors), MAX_GATHER_SECONDS)
+        loop = next(iter(collectors)).loop
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_wake, collectors)
 
 
-def _wake(tickets: set[Ticket]) -> None:
-    for ticket in tickets:
-        ticket.changed.set()
+def _wake(collectors: set[Collector]) -> None:
+    for collector in collectors:
+        collector.changed.set()

@@ -1,108 +1,128 @@
-"""OpenAI's shapes for a reply, whole or in chunks."""
+"""From a request's jobs to its reply, whole or in chunks."""
 
-import codecs
-import json
 import secrets
 import time
-from collections.abc import Iterator
-from typing import Any
 
-from qsample.runtime.request import Request
 from qsample.runtime.worker import Job
-from qsample.server.fields import Order
-from qsample.server.relay import News
-from qsample.server.spelling import Spelling
-
-UNLIKELY = -9999.0  # OpenAI's floor, as JSON has no infinity
-_encode = json.JSONEncoder(ensure_ascii=True, separators=(",", ":")).encode  # some clients end a line at U+2028
-
-
-def event(value: Any) -> bytes:
-    return f"data: {_encode(value)}\n\n".encode()
+from qsample.server.bodies import Choice, Completion, Message, ToolCall, Usage
+from qsample.server.chat_request import ChatRequest
+from qsample.server.errors import ApiError
+from qsample.server.logprobs import Logprobs
+from qsample.server.relay import Delta
+from qsample.server.requests import ChoicesRequest, CompletionRequest, StreamOptions
+from qsample.text.spelling import Spelling
 
 
 class Reply:
-    def __init__(self, order: Order, jobs: list[Job], model: str, spelling: Spelling) -> None:
-        self._order, self._jobs = order, jobs
-        self._head = {
-            "id": f"{'chatcmpl' if order.chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": f"chat.completion{'.chunk' * order.stream}" if order.chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        } | ({"usage": None} if order.include_usage else {})
-        prompts = (prompt for prompt in order.prompts for _ in range(order.params.n))
-        self._logprobs = [
-            _Logprobs(job.request, spelling, len(prompt) if isinstance(prompt, str) else 0)
-            for job, prompt in zip(jobs, prompts, strict=True)
-        ]
+    def __init__(self, request: ChoicesRequest, jobs: list[Job], spelling: Spelling) -> None:
+        self._jobs = jobs
+        self._n = request.params.n
+        self._is_chat = isinstance(request, ChatRequest)
+        self._is_stream = request.stream
+        self._options = request.stream_options or StreamOptions()
+        self._wants_logprobs = request.params.logprobs is not None
+        self._wants_prompt_logprobs = "prompt_logprobs" in (request.model_extra or {})
+        self._calls = [0] * len(jobs)  # that each choice has sent
+        self._echoes: dict[int, str] = {}  # that have yet to be sent
+        self._logprobs = [Logprobs(job.request, spelling) for job in jobs]
+        if isinstance(request, CompletionRequest):
+            for index, job in enumerate(jobs):
+                given, ids = request.prompts[index // self._n], job.request.tokens[: job.request.prompt_length]
+                text = given if isinstance(given, str) else ""
+                if request.echo:
+                    is_as_typed = text and request.truncate_prompt_tokens is None and not self._wants_logprobs
+                    self._echoes[index] = text if is_as_typed else spelling.tokenizer.decode(ids, False)
+                self._logprobs[index] = Logprobs(job.request, spelling, 0 if request.echo else len(text), request.echo)
+
+        prefix, kind = "cmpl", "text_completion"
+        if self._is_chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
+        # One object serves every chunk, with other choices each time.
+        self._completion = Completion(
+            id=f"{prefix}-{secrets.token_hex(12)}",
+            object=kind,
+            created=int(time.time()),
+            model=request.model,
+            choices=[],
+        )
+        if self._options.include_usage:
+            self._completion.usage = None  # sent as null until the last chunk
 
     def whole(self) -> bytes:
-        done = (job.result.result() for job in self._jobs)
-        choices = [self._choice(News(i, d.text, len(d.token_ids), d.finish_reason)) for i, d in enumerate(done)]
-        return _encode(self._head | {"choices": choices, "usage": self._usage()}).encode()
+        self._completion.choices += [self._choice(Delta.whole(index, job)) for index, job in enumerate(self._jobs)]
+        self._completion.usage = self._usage()
+        if self._wants_prompt_logprobs and self._is_chat:
+            self._completion.prompt_logprobs = self._logprobs[0].for_prompt()
+        return self._completion.encode()
 
     def opening(self) -> bytes:
-        if not self._order.chat:
+        if not self._is_chat:
             return b""
-        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return b"".join(event(self._head | {"choices": [{"index": i} | role]}) for i in range(len(self._jobs)))
+        role = Message(role="assistant", content="")
+        choices = (Choice(index=i, logprobs=None, finish_reason=None, delta=role) for i in range(len(self._jobs)))
+        return b"".join(self._event(choice, 0) for choice in choices)
 
-    def chunk(self, news: News) -> bytes:
-        return event(self._head | {"choices": [self._choice(news)]})
+    def chunk(self, delta: Delta) -> bytes:
+        return self._event(self._choice(delta), delta.generated)
 
     def closing(self) -> bytes:
-        usage = event(self._head | {"choices": [], "usage": self._usage()}) if self._order.include_usage else b""
-        return usage + b"data: [DONE]\n\n"
+        done = b"data: [DONE]\n\n"
+        if not self._options.include_usage:
+            return done
+        self._completion.choices, self._completion.usage = [], self._usage()
+        return self._completion.event() + done
 
-    def _choice(self, news: News) -> dict[str, Any]:
-        order, logprobs = self._order, self._logprobs[news.index]
-        choice: dict[str, Any] = {"index": news.index, "logprobs": None, "finish_reason": news.finish_reason}
-        if order.params.logprobs is not None:
-            choice["logprobs"] = logprobs.for_chat(news.tokens) if order.chat else logprobs.for_text(news.tokens)
-        if not order.chat:
-            choice["text"] = news.text
-        elif order.stream:
-            choice["delta"] = {"content": news.text} if news.text else {}
+    def failure(self, error: ApiError) -> bytes:
+        return error.body().event()
+
+    def _event(self, choice: Choice, generated: int) -> bytes:
+        self._completion.choices[:] = [choice]
+        if self._options.include_usage and self._options.continuous_usage_stats:
+            job = self._jobs[choice["index"]]
+            self._completion.usage = _usage([job], [job], generated)
+        return self._completion.event()
+
+    def _choice(self, delta: Delta) -> Choice:
+        choice: Choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+        logprobs = self._logprobs[delta.index]
+        if self._wants_logprobs:
+            report = logprobs.for_chat if self._is_chat else logprobs.for_text
+            choice["logprobs"] = report(delta.generated)
+        if not self._is_chat:
+            choice["text"] = self._echoes.pop(delta.index, "") + delta.piece.text
+            if self._wants_prompt_logprobs:
+                choice["prompt_logprobs"] = logprobs.for_prompt()
+        elif self._is_stream:
+            choice["delta"] = self._message(delta)
         else:
-            choice["message"] = {"role": "assistant", "content": news.text, "refusal": None}
+            empty: Message = {"role": "assistant", "content": None if delta.piece.calls else "", "refusal": None}
+            choice["message"] = empty | self._message(delta)
         return choice
 
-    def _usage(self) -> dict[str, int]:
-        prompt = sum(job.request.prompt_length for job in self._jobs[:: self._order.params.n])
-        output = sum(job.request.generated for job in self._jobs)
-        return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    def _message(self, delta: Delta) -> Message:
+        piece = delta.piece
+        message: Message = {"content": piece.text} if piece.text else {}
+        if piece.reasoning:
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+        for call in piece.calls:
+            entry = ToolCall(id=call.id, type="function", function={"name": call.name, "arguments": call.arguments})
+            if self._is_stream:
+                entry["index"] = self._calls[delta.index]
+                self._calls[delta.index] += 1
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
+    def _usage(self) -> Usage:
+        return _usage(self._jobs[:: self._n], self._jobs, sum(job.request.generated for job in self._jobs))
 
 
-class _Logprobs:
-    """One choice's log-probabilities. Each call reports the tokens from the last call's `end` to its own."""
-
-    def __init__(self, request: Request, spelling: Spelling, offset: int) -> None:
-        self._request, self._spelling, self._offset, self._reported = request, spelling, offset, 0
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def for_chat(self, end: int) -> dict[str, Any]:
-        content = [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top.items()]}
-            for token, logprob, top in self._fresh(end)
-        ]
-        return {"content": content, "refusal": None}
-
-    def for_text(self, end: int) -> dict[str, Any]:
-        string = self._spelling.string
-        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in self._fresh(end):
-            columns["tokens"].append(string(token))
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append({string(each): p for each, p in (top | {token: logprob}).items()})
-            columns["text_offset"].append(self._offset)
-            self._offset += len(self._characters.decode(self._spelling.shown(token)))
-        return columns
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        return {"token": self._spelling.string(token), "logprob": logprob, "bytes": list(self._spelling.data(token))}
-
-    def _fresh(self, end: int) -> Iterator[tuple[int, float, dict[int, float]]]:
-        request, start, self._reported = self._request, self._reported, end
-        for at in range(start, end):
-            top = request.top_logprobs[at] if request.params.logprobs else {}
-            yield request.tokens[request.prompt_length + at], max(request.logprobs[at], UNLIKELY), top
+def _usage(one_a_prompt: list[Job], jobs: list[Job], generated: int) -> Usage:
+    prompt = sum(job.request.prompt_length for job in one_a_prompt)
+    reasoning = sum(job.text.reasoning_tokens for job in jobs if job.text is not None)
+    return Usage(
+        prompt_tokens=prompt,
+        completion_tokens=generated,
+        total_tokens=prompt + generated,
+        prompt_tokens_details={"cached_tokens": sum(job.request.reused for job in one_a_prompt)},
+        completion_tokens_details={"reasoning_tokens": min(reasoning, generated)},
+    )

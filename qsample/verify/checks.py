@@ -2,8 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +10,14 @@ import onnx_ir as ir
 import torch
 
 from qsample.backends import Setup, check_settings, resolve
-from qsample.bundle import TOKENIZER, Bundle, Manifest
+from qsample.bundle import SPEECH, TOKENIZER, Bundle, Manifest
 from qsample.errors import QsampleError
 from qsample.exporter import source
-from qsample.exporter.checkpoint import find
-from qsample.exporter.modules import sampler_manifest
+from qsample.exporter.reference import eager_sampler, play_probe
 from qsample.progress import stages
 from qsample.runtime.batch import Batch
-from qsample.runtime.tokenizer import Tokenizer
+from qsample.store.checkpoint import find
+from qsample.text.tokenizer import Tokenizer
 from qsample.textfile import read_text
 from qsample.verify.forcing import SLOTS, admit, forced, windows
 from qsample.verify.report import Check, Report
@@ -29,8 +27,8 @@ LONG, LONG_SCORED = 4608, 32  # past the 4096-token windows that are common
 
 class Limits(NamedTuple):
     logit_error: float | None
-    kl: float
-    agreement: float  # of the top token, and of sampled tokens
+    kl: float | None
+    agreement: float | None  # of the top token, and of sampled tokens
 
 
 LIMITS = {
@@ -47,6 +45,7 @@ def verify(
     bundle: Bundle,
     *,
     backend: str = "auto",
+    device: str | None = None,
     threads: int | None = None,
     checkpoint: str | None = None,
     text: str | None = None,
@@ -54,37 +53,39 @@ def verify(
     max_kl: float | None = None,
     progress: bool = False,
 ) -> Report:
-    check_settings(backend, SLOTS, threads)
-    manifest, options = bundle.of_kind("model").manifest, bundle.manifest.options
+    check_settings(backend, SLOTS, threads, device)
+    manifest, options = bundle.of_kind("model", SPEECH).manifest, bundle.manifest.options
     slots = options.batch_size or SLOTS
-    limits = LIMITS[options.quantize or options.dtype]
+    limits = Limits(None, None, None) if options.sparsity else LIMITS[options.quantize or str(options.dtype)]
     limits = limits if max_kl is None else limits._replace(kl=max_kl)
     with stages("verify", 5, progress) as stage:
         stage("checksums")
-        for name in manifest.files:
-            bundle.file(name)
-        operators = sorted({node.op_type for node in ir.load(bundle.graph()).graph.all_nodes()})
-        report = Report(str(bundle.path), resolve(backend, bundle, slots), operators)
+        for part in {bundle, *bundle.ranks}:
+            for name in part.manifest.files:
+                part.file(name)
+        graph = bundle.ranks[-1].graph(options.targets[0])
+        operators = sorted({node.op_type for node in ir.load(graph).graph.all_nodes()})
+        report = Report(str(bundle.path), resolve(backend, bundle, slots), graph.name, operators)
+        if options.sparsity and max_kl is None:
+            report.notes.append("Pruning can cost any amount, so quality is only reported. --max-kl sets a limit.")
 
         stage("running the source model")
         ids = _token_ids(bundle, text)
-        prose, long = (
-            ids[: min(tokens, manifest.max_context - 1)],
-            np.resize(ids, min(LONG, manifest.max_context)).tolist(),
-        )
+        prose = ids[: min(tokens, manifest.max_context - 1)]
+        long = np.resize(ids, min(LONG, manifest.max_context)).tolist()
         cases = {
             f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1, slots)),
             f"at length {len(long)}": (long, [range(max(0, len(long) - LONG_SCORED), len(long))]),
         }
-        model = source.load_model(
-            source.find_source(manifest) if checkpoint is None else find(checkpoint), options.dtype
-        )
+        original = source.find_source(manifest) if checkpoint is None else find(checkpoint)
+        model = source.load_model(original, str(options.dtype))
         if model.config.get_text_config().vocab_size != manifest.vocab_size:
             raise QsampleError("the checkpoint has another vocabulary than the bundle, so it is not its source")
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
         del model
 
-        batch = Batch(backend, bundle, Setup(slots, threads, logits=True))
+        batch = Batch(backend, bundle, Setup(slots, threads, logits=True, device=device))
+        play_probe(batch, manifest)
         for title, (ids, spans) in cases.items():
             stage(title)
             report.checks += _compare(title, batch, bundle, ids, spans, expected.pop(title), limits, report.notes)
@@ -133,9 +134,7 @@ def _compare(
     notes: list[str],
 ) -> list[Check]:
     """The source's tokens are drawn from its logits by the eager sampler, with the same seeds, settings and history."""
-    manifest, alone = bundle.manifest, copy(bundle)
-    alone.manifest = replace(sampler_manifest(manifest.vocab_size, manifest.options), num_valid=manifest.num_valid)
-    eager = Batch("torch", alone, Setup(batch.slots))
+    manifest, eager = bundle.manifest, eager_sampler(bundle, batch.slots)
     logits = np.zeros((len(spans), 1, manifest.vocab_size), np.float32)
     eager_steps = forced(eager, manifest, ids, spans, {"logits": logits})
 
@@ -157,12 +156,12 @@ def _compare(
     if "logits" not in outputs and not notes:
         notes.append("This back end cannot return logits: error and KL cover the top 20 tokens, with the rest as one.")
     # Over the few positions of the long input, one token is three points of agreement.
-    agreement = limits.agreement - (0.1 if len(top) < 100 else 0)
+    agreement = limits.agreement and round(limits.agreement - (0.1 if len(top) < 100 else 0), 2)
     return [
         Check(f"{title}: largest logit error", float(np.max(errors)), limits.logit_error),
         Check(f"{title}: mean KL from the source", float(np.mean(divergences)), limits.kl),
-        Check(f"{title}: top-token agreement", float(np.mean(top)), at_least=round(agreement, 2)),
-        Check(f"{title}: sampled-token agreement", float(np.mean(sampled)), at_least=round(agreement, 2)),
+        Check(f"{title}: top-token agreement", float(np.mean(top)), at_least=agreement),
+        Check(f"{title}: sampled-token agreement", float(np.mean(sampled)), at_least=agreement),
     ]
 
 

@@ -24,6 +24,7 @@ class Check:
 class Report:
     bundle: str
     backend: str
+    graph: str  # the file whose operators are listed
     operators: list[str]
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -46,5 +47,5 @@ class Report:
             bounds = [f"{sign} {x:g}" for sign, x in (("<=", check.at_most), (">=", check.at_least)) if x is not None]
             verdict = "FAIL" if not check.passed else "ok" if bounds else ""
             lines.append(f"{check.name:{width}}  {check.value:>9.4g}  {''.join(bounds):9}  {verdict}".rstrip())
-        operators = f"model.onnx needs: {', '.join(self.operators)}"
+        operators = f"{self.graph} needs: {', '.join(self.operators)}"
         return "\n".join([*lines, "", *self.notes, operators, "", "PASSED" if self.passed else "FAILED"])

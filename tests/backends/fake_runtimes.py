@@ -7,11 +7,14 @@ import itertools
 import json
 import weakref
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+
+from qsample.backends.onnxruntime import graph_source
 
 CpuSession = ort.InferenceSession
 HEADER = b"stand-in plan".ljust(64)
@@ -50,16 +53,36 @@ def within(shape, least, greatest):
     return len(shape) == len(least) and all(a <= n <= b for a, n, b in zip(least, shape, greatest, strict=True))
 
 
-def write_plan(path, graph, profiles):
-    path.write_bytes(HEADER + json.dumps({"graph": str(graph), "profiles": profiles}).encode())
+def write_plan(path, graph, profiles, exposed=()):
+    path.write_bytes(HEADER + json.dumps({"graph": str(graph), "profiles": profiles, "exposed": exposed}).encode())
 
 
 class ILogger:
     ERROR, WARNING = 1, 2
 
 
+class IRuntimeCache:
+    def __init__(self):
+        self._kernels = set()
+
+    def deserialize(self, blob):
+        is_ours = blob.startswith(HEADER)
+        self._kernels |= set(json.loads(blob[len(HEADER) :])) if is_ours else set()
+        return is_ours
+
+    def serialize(self):
+        return HEADER + json.dumps(sorted(self._kernels)).encode()
+
+
 class IRuntimeConfig:
-    cuda_graph_strategy = _allocation = None
+    cuda_graph_strategy = _allocation = _cache = None
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._allocation = strategy
@@ -72,6 +95,9 @@ class IExecutionContext:
         assert self._gpu.rtx or not self._own_graphs, "only TensorRT-RTX has cuda_graph_strategy"
         self._has_memory, self._profile = config._allocation is None, 0
         self._shapes, self._addresses, self._version, self._ran_version = {}, {}, 0, None
+        kernels = (config._cache or IRuntimeCache())._kernels
+        self._gpu.counts["plans compiled at load"] += engine._name not in kernels
+        kernels.add(engine._name)
 
     def set_optimization_profile_async(self, index, stream):
         self._gpu.stream(stream)
@@ -115,7 +141,10 @@ class IExecutionContext:
             graph.run({name: graph.read(name, addresses[name], shapes[name]) for name in graph.types}, addresses)
 
         self._ran_version = version
-        gpu.runs.append((self._profile, *shapes["input_ids"]))
+        if "step_status" in shapes:
+            gpu.counts["dense runs"] += 1
+        elif "input_ids" in shapes:
+            gpu.runs.append((self._profile, *shapes["input_ids"]))
         gpu.counts["runs with TensorRT's own graphs"] += self._own_graphs
         stream.put(work)
         return True
@@ -127,8 +156,9 @@ class ICudaEngine:
     def __init__(self, gpu, logger, plan):
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self._graph, self._logger, self._profiles = Graph(gpu, plan["graph"], options), logger, plan["profiles"]
-        self.num_optimization_profiles = len(self._profiles)
+        source = graph_source(Path(plan["graph"]), plan["exposed"], options)
+        self._graph, self._logger, self._profiles = Graph(gpu, source, options), logger, plan["profiles"]
+        self.num_optimization_profiles, self._name = len(self._profiles), plan["graph"]
 
     def get_aliased_input_tensor(self, name):
         return self._graph.in_place.get(name)
@@ -167,7 +197,7 @@ class Runtime:
 
 def tensorrt(gpu, name):
     gpu.rtx, gpu.runs, gpu.refuses_capture, gpu.refuses_plan = name == "tensorrt_rtx", [], False, False
-    module = SimpleNamespace(__name__=name, __version__="1.0", ILogger=ILogger, Runtime=lambda log: Runtime(gpu, log))
+    module = SimpleNamespace(__name__=name, __version__="11.0", ILogger=ILogger, Runtime=lambda log: Runtime(gpu, log))
     module.__spec__ = ModuleSpec(name, None)  # torch looks for it
     module.ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
     if gpu.rtx:
@@ -204,7 +234,7 @@ class InferenceSession:
     def io_binding(self):
         return IOBinding(self._graph)
 
-    def run_with_iobinding(self, binding):
+    def run_with_iobinding(self, binding, run_options=None):
         if options := self._options.get("TensorrtExecutionProvider"):
             least, greatest = (_shapes(options.get(f"trt_profile_{bound}_shapes", "")) for bound in ("min", "max"))
             for name, shape in self._graph.shapes.items():

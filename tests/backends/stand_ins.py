@@ -11,6 +11,8 @@ import onnxruntime as ort
 import pytest
 
 from qsample.backends import installs, plan
+from qsample.backends.exposed import read_by_scorer
+from qsample.backends.plan_profiles import profiles
 from qsample.bundle import Bundle
 from tests.backends import fake_cuda, fake_runtimes
 
@@ -28,8 +30,11 @@ class Machine(fake_cuda.Gpu):
         bundle = Bundle(shutil.copytree(source, Path(tempfile.mkdtemp(dir=self.folder)) / "bundle"))
 
         def builder(command, **_):
-            *_, target, slots, _ = command
-            fake_runtimes.write_plan(Path(target), bundle.graph(), plan.profiles(bundle.manifest, int(slots)))
+            name, target, slots = command[5:8]
+            graphs = plan.source_graphs(plan.import_tensorrt(), bundle)
+            exposed = [port.name for port in read_by_scorer(graphs) if name == graphs["step"].name]
+            shapes = profiles(bundle.manifest, int(slots), name)
+            fake_runtimes.write_plan(Path(target), bundle.graph(name), shapes, exposed)
             return SimpleNamespace(returncode=0)
 
         with pytest.MonkeyPatch.context() as patch:

@@ -92,3 +92,14 @@ def test_a_graph_without_control_flow_is_captured(bundle, ready):
     batch.admit(0, Request([], 1, SamplingParams(top_k=5), 0, frozenset(), 0))
     assert all(batch.run(range(1), [[5]])["tokens"].item() >= 0 for _ in range(8))
     assert batch.backend.capturable  # a failed capture turns this off
+
+
+def test_the_cuda_targets_sampler_gives_the_cpu_tokens(sampler_bundle):
+    found = workload.sample(sampler_bundle(50257, target="cuda"), "onnxruntime-cuda")
+    assert found == workload.sample(sampler_bundle(50257), "onnxruntime")
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gemma3", {"quantize": "int8"})])
+def test_the_cuda_target_verifies(bundle, family, options):
+    report = verify(Bundle(bundle(family, target="cuda", **options)), backend="onnxruntime-cuda", tokens=64)
+    assert report.passed, report.as_table()

@@ -1,4 +1,4 @@
-"""The GPU back ends' own logic, with stand-ins behind the driver, TensorRT and the providers."""
+"""What is particular to the CUDA back ends, with stand-ins behind the driver, TensorRT and the providers."""
 
 import gc
 import json
@@ -11,7 +11,7 @@ import torch
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
 from qsample.backends import Setup, installs, open_backend, resolve, tensorrt
-from qsample.backends.plan import DECODE, PREFILL
+from qsample.backends.plan_profiles import DECODE, PREFILL
 from qsample.bundle import Bundle, write_manifest
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
@@ -81,31 +81,6 @@ def test_every_range_of_slots_runs_as_on_the_cpu_and_leaves_the_others_alone(gpu
     assert len(gpu.runs) > len(ranges)
 
 
-def test_clear_zeroes_one_slot_and_copy_fills_it(gpu, bundle):
-    backend = open_backend("onnxruntime-cuda", Bundle(bundle("llama")), Setup(3, 1))
-    with backend.device.current():
-        backend.device.synchronize()
-    state = [gpu.array(backend._row(port, 0), (3, *port.shape[1:]), port.dtype) for port in backend.ports]
-    for array in state:
-        array[...] = 1
-    backend.clear(0)
-    backend.clear(1)
-    backend.copy(2, 1, 10)
-    with backend.device.current():
-        backend.device.synchronize()
-    for array in state:
-        assert not array[0].any()
-        assert (array[1:, :, :10] if array.ndim == 4 else array[1:]).all()
-
-
-@pytest.mark.parametrize("backend", STAND_IN_BACKENDS)
-def test_state_stays_on_the_device(gpu, bundle, backend):
-    llm = LLM(gpu.compiled(bundle("llama")), backend=backend, slots=1, threads=1)
-    llm.generate([5, 6], SamplingParams(max_tokens=10, ignore_eos=True))
-    assert gpu.counts["bytes downloaded"] == 10 * 5 * 256  # five outputs, each padded to the boundary
-    assert gpu.counts["bytes uploaded"] <= 10 * 24 * 256
-
-
 def test_decode_steps_replay_a_captured_graph(gpu, flat):
     assert workload.sample(gpu.compiled(flat), "tensorrt") == workload.sample(flat, "onnxruntime")
     assert (gpu.counts["captures"], gpu.counts["replays"]) == (1, 12 - tensorrt.CAPTURE_AT)
@@ -172,7 +147,7 @@ STALE = {
     "missing or damaged model.plan.json": lambda folder, gpu: (folder / "model.plan.json").unlink(),
     "or damaged model.plan.json": lambda folder, gpu: edit_record(folder, max_slots="4"),
     "another release": lambda folder, gpu: edit_record(folder, format_version=2),
-    "built with tensorrt 0.9, and this machine has tensorrt 1.0": lambda f, _: edit_record(f, library="tensorrt 0.9"),
+    "built with tensorrt 0.9, and this machine has tensorrt 11.0": lambda f, _: edit_record(f, library="tensorrt 0.9"),
     r"built for Stand-in GPU \(compute capability 8.9\), and .* has Other": lambda _, g: setattr(g, "name", "Other"),
     "another graph": change_the_graph,
     "at most 2 slots, not 4.*--max-slots 4": lambda folder, gpu: edit_record(folder, max_slots=2),
@@ -210,12 +185,12 @@ def test_tensorrt_itself_needs_a_gpu_to_compile(gpu, sampler_bundle):
 @pytest.mark.filterwarnings("error")
 def test_auto_takes_tensorrt_only_with_a_matching_plan_and_a_gpu(gpu, sampler_bundle):
     compiled = Bundle(gpu.compiled(sampler_bundle(ODD), max_slots=4))
-    assert resolve("auto", Bundle(sampler_bundle(ODD))) == "onnxruntime"
+    assert resolve("auto", Bundle(sampler_bundle(ODD))) == "native"
     assert isinstance(open_backend("auto", compiled, Setup(4)), tensorrt.TensorRTBackend)
-    with pytest.warns(UserWarning, match="running on the CPU.*--max-slots 5"):
+    with pytest.warns(UserWarning, match="running without TensorRT.*--max-slots 5"):
         assert not isinstance(open_backend("auto", compiled, Setup(5)), tensorrt.TensorRTBackend)
     gpu.present = False
-    assert resolve("auto", compiled) == "onnxruntime"
+    assert resolve("auto", compiled) == "native"
 
 
 @pytest.mark.parametrize("backend", STAND_IN_BACKENDS)

@@ -11,6 +11,8 @@ from qsample.bundle import Bundle, write_manifest
 from qsample.cli import main
 from tests.checkpoints import FAMILIES
 
+pytestmark = pytest.mark.tensorrt
+
 
 def compile_(folder):
     scribble = {"MALLOC_PERTURB_": "165"}  # glibc then makes a use of freed memory in TensorRT crash every time
@@ -25,9 +27,27 @@ def assert_builds(source, tmp_path):
     assert json.loads((folder / "model.plan.json").read_text())["library"].startswith("tensorrt")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# A plan takes many seconds, and these bring TensorRT nothing that the others do not.
+ALIKE = ["llama3-rope", "llama-dynamic-rope", "gemma1", "gemma3-multimodal", "mistral", "qwen2", "qwen3"]
+BUILT = [family for family in FAMILIES if family not in ALIKE]
+
+
+@pytest.mark.parametrize("family", BUILT)
 def test_each_family_builds_a_plan(bundle, tmp_path, family):
     assert_builds(bundle(family), tmp_path)
+
+
+def test_the_other_families_have_no_other_operator(bundle):
+    def operators(families):
+        return {node.op_type for family in families for node in onnx.load(bundle(family) / "model.onnx").graph.node}
+
+    assert operators(ALIKE) <= operators(BUILT)
+
+
+@pytest.mark.parametrize("family", ["long-gemma4", "qwen3-next", "gpt-oss", "long-llama4"])
+def test_so_do_rings_shared_caches_hybrids_and_sinks_for_its_own_target(bundle, tmp_path, family):
+    shared = {"dtype": "float32", "speculative_tokens": 4} if family == "long-gemma4" else {}  # with test_state.py
+    assert_builds(bundle(family, target="tensorrt", **shared), tmp_path)
 
 
 def test_export_sampler_compiles(tmp_path, capfd):

@@ -17,15 +17,18 @@ def on_openvino(model):
     return lambda feeds, name: compiled(feeds)[name]
 
 
-@pytest.fixture(scope="module", params=[on_onnxruntime, on_openvino])
+@pytest.fixture(scope="module", params=[on_onnxruntime, pytest.param(on_openvino, marks=pytest.mark.openvino)])
 def runtime(request):
     return request.param
 
 
-@pytest.fixture
-def sampler(runtime, sampler_bundle):
+@pytest.fixture(params=[on_onnxruntime, "native", pytest.param(on_openvino, marks=pytest.mark.openvino)])
+def sampler(request, sampler_bundle):
     """A new one for each test, since OpenVINO has faults that show only on the first run at a size."""
-    return runtime(sampler_bundle(portability.VOCAB) / "model.onnx")
+    folder = sampler_bundle(portability.VOCAB)
+    if request.param == "native":
+        return on_onnxruntime(folder / "model.native.onnx")
+    return request.param(folder / "model.onnx")
 
 
 @pytest.mark.parametrize("kind", portability.KINDS)

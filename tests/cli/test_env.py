@@ -27,7 +27,8 @@ def test_it_gives_versions_providers_and_devices(monkeypatch):
     assert lines["qsample"] == qsample.__version__
     assert onnxruntime.__version__ in (lines["onnxruntime"], lines["onnxruntime-gpu"])
     assert "CPUExecutionProvider" in lines["ONNX Runtime providers"]
-    assert lines["NVIDIA GPUs"].startswith("unavailable: no NVIDIA GPU is usable")
+    reason = "cuda-bindings is needed" if lines["cuda-bindings"] == "not installed" else "no NVIDIA GPU is usable"
+    assert lines["NVIDIA GPUs"].startswith(f"unavailable: {reason}")
     assert lines["CUDA_VISIBLE_DEVICES"] == "-1"
     assert "problem" not in lines
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from dataclasses import asdict, fields
@@ -50,6 +51,23 @@ def test_how_a_file_was_saved_changes_nothing(generate, llm, tmp_path, encoding,
     )
 
 
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\xef\xbb\xbfa\r\n\r\n\xe9!", "line 3: not valid UTF-8"),
+        ("a\rb\r\ud800c".encode("utf-16", "surrogatepass"), "line 3: not valid UTF-16"),
+        (b"one\ntwo\0", "line 2: a NUL character"),
+        ("Да\nHi".encode("utf-16-le"), "line 2: a NUL character"),  # no mark, and no Latin letter first
+    ],
+    ids=["utf-8-sig", "utf-16", "binary", "unmarked"],
+)
+def test_bytes_that_cannot_be_read_as_text_are_refused_by_line(generate, tmp_path, data, message):
+    (tmp_path / "in.txt").write_bytes(data)
+    result = generate("--input", tmp_path / "in.txt", "--json")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert f"in.txt, {message}" in result.stderr
+
+
 def test_json_lines_carry_their_own_parameters_and_keep_their_order(generate, llm):
     messages = [{"role": "user", "content": "Hi"}]
     lines = [
@@ -76,8 +94,9 @@ def test_json_lines_carry_their_own_parameters_and_keep_their_order(generate, ll
         (b'{"prompt": [9999]}', "outside the vocabulary"),
         (b'{"prompt": "%s"}' % (b"a" * 700), "700 tokens"),
         (b'{"messages": [{"role": "user"}]}', "messages[0].content"),
-        (b'{"seed": 1}', '"prompt"'),
-        (b"[1]", "one object a line"),
+        (b'{"seed": 1}', "no column named prompt"),
+        (b'{"prompt": "a", "messages": []}', "exactly one of"),
+        (b"1", "a prompt must be"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
     ],
     ids=lambda value: str(value)[:30],
@@ -112,6 +131,42 @@ def test_a_failed_request_is_reported_and_the_others_are_printed(bundle):
     assert [json.loads(line)["finish_reason"] for line in result.stdout.splitlines()] == ["stop", "error"]
     assert result.exit_code == 1
     assert "line 2: the logits hold NaN" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("in.csv", "id,prompt,seed\n1,Hi,1", "column 'prompt'"),
+        ("-", '[\n {"text": "Hi"}\n]', "key 'text'"),
+        ("in", '{"id": 7, "text": "Hi"}', "ignored: id"),
+    ],
+)
+def test_it_reads_what_dataset_reads_and_says_what_it_took(generate, llm, tmp_path, name, content, said):
+    (tmp_path / name).write_text(content)
+    result = generate("--input", name if name == "-" else tmp_path / name, "--json", input=content)
+    assert objects(result) == [asdict(llm.generate("Hi", PARAMS)[0])]
+    assert said in result.stderr
+
+
+def test_a_huge_line_is_refused_before_the_model_is_looked_for():
+    result = CliRunner().invoke(main, ["generate", "--model", "./none", "--input", "-"], input=b"a" * 100_000_000)
+    assert "line 1: a prompt may have 16777216 characters" in result.stderr
+
+
+def test_output_that_the_terminal_cannot_show_is_escaped(bundle):
+    command = [
+        sys.executable,
+        "-m",
+        "qsample",
+        "generate",
+        "--model",
+        bundle("llama"),
+        "--prompt",
+        "a",
+        "--regex",
+        "é東",
+    ]
+    assert subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}) == b"\xe9\\u6771\n"
 
 
 def test_help_imports_nothing_heavy():

@@ -4,8 +4,7 @@ import pytest
 import transformers
 
 import qsample
-from qsample.exporter.checkpoint import find
-from qsample.runtime.locate import cache_entry
+from qsample.store.locate import locate
 from tests.checkpoints import IDS, NUM_VALID, VOCAB
 
 
@@ -15,7 +14,10 @@ def source(checkpoint, bundle, tmp_path_factory):
     folder = shutil.copytree(checkpoint("llama"), tmp_path_factory.mktemp("compat") / "llama")
     # The head is wider than the tokenizer. qsample never samples the excess, and transformers must be told.
     transformers.GenerationConfig(**IDS, suppress_tokens=list(range(NUM_VALID, VOCAB))).save_pretrained(folder)
-    shutil.copytree(bundle("llama"), cache_entry(find(folder), []))
+    ready = bundle("llama")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("qsample.exporter.pipeline.export", lambda _, output, **__: shutil.copytree(ready, output))
+        locate(folder)
     return str(folder)
 
 

@@ -153,7 +153,7 @@ def test_a_bad_argument_is_named(ours, keywords, message):
     ("keywords", "message"),
     [
         ({"load_in_4bit": True}, "load_in_4bit is not supported"),
-        ({"tp": 2}, "tp is not supported"),
+        ({"tp": 3}, "tensor_parallel"),
         ({"quantise": "int8"}, "did you mean 'quantize'"),
         ({"torch_dtype": torch.float16}, "dtype is 'float16', but this bundle"),
         ({"use_fp8": True}, "quantize is 'fp8', but this bundle"),

@@ -82,7 +82,7 @@ def test_it_is_the_shortest_run_of_seeded_samples_that_reaches_the_total(undistu
     done = llm.generate([[]], SamplingParams(seed=7, n=len(found), max_tokens=40))
     assert found == [
         {"id": i, "seed": 7 + i, "temp": 1, "top_p": 1, "text": each.text, "tokens": len(each.token_ids)}
-        | {"token_ids": each.token_ids, "finish_reason": each.finish_reason}
+        | {"token_ids": each.token_ids, "finish_reason": each.finish_reason, "error": None}
         for i, each in enumerate(done)
     ]
     assert sum(row["tokens"] for row in found[:-1]) < TOTAL <= sum(row["tokens"] for row in found)
@@ -117,6 +117,7 @@ def test_a_run_that_is_killed_interrupted_and_extended_holds_the_same_rows(argum
     assert rows(tmp_path) == rows(undisturbed)
 
 
+@pytest.mark.ray
 def test_a_ray_cluster_that_loses_a_worker_gives_the_same_rows(arguments, undisturbed, tmp_path):
     folder, flags = tmp_path / "out", ["--ray", "local", "--workers", 2, "--slots", 8, "--threads", 1]
     with started(arguments(folder, *flags), HOME=str(tmp_path)) as process:
@@ -213,19 +214,31 @@ def test_failed_uploads_are_retried_and_never_stop_the_work(run, undisturbed, tm
         stored = {path.relative_to(tmp_path / "a").as_posix(): path.read_bytes() for path in files}
         assert hub.repos[key].items() > stored.items()
         run(tmp_path / "a", *push, total=5000)
-        assert sorted(added for *_, (added,) in hub.commits) == sorted(stored)
+        assert sorted(name for *_, added in hub.commits for name in added) == sorted(stored)
+        commits = len(hub.commits)
         assert "holds another dataset" in run(tmp_path / "b", *push, "--seed", 1, total=10, status=1).output
         assert "is public" in run(tmp_path / "a", *push, "--private", total=5100, status=1).output
         assert hub.repos[key].items() > stored.items()
-        assert len(hub.commits) == len(stored)
+        assert len(hub.commits) == commits
 
 
-def test_a_folder_of_format_1_is_extended(tmp_path):
+@pytest.mark.parametrize(("card", "status"), [(b"---\nlicense: mit\n---\n", 0), (b"---\nlicense: mit\n---\nMine", 1)])
+def test_only_a_bare_card_is_written_over(run, tmp_path, monkeypatch, card, status):
+    monkeypatch.setattr(uploads, "FIRST_WAIT", 0.01)
+    with stand_in_hub() as hub:
+        hub.repos["dataset", "me/corpus"] = {"README.md": card}
+        run(tmp_path, "--push-to-hub", "me/corpus", total=10, status=status)
+        assert (hub.repos["dataset", "me/corpus"]["README.md"] == card) == bool(status)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_format_is_extended(tmp_path, version):
     stored = Path(__file__).parents[1] / "stored"
-    folder = shutil.copytree(stored / "dataset-1", tmp_path / "dataset")
+    folder = shutil.copytree(stored / f"dataset-{version}", tmp_path / "dataset")
     before, journal = rows(folder), (folder / shards.JOURNAL).read_text().splitlines()
     command = ["dataset", "--model", stored / "format-1", "-o", folder, "--max-tokens", 8, "--total-tokens", 200]
     assert CliRunner().invoke(main, list(map(str, command)), catch_exceptions=False).exit_code == 0
     assert rows(folder)[: len(before) + len(journal)] == before + [json.loads(line) for line in journal]
     assert [row["id"] for row in rows(folder)] == list(range(len(rows(folder))))
     assert sum(row["tokens"] for row in rows(folder)) >= 200
+    assert {"error" in row for row in rows(folder)} == {version == 2}

@@ -5,18 +5,23 @@ import onnxruntime
 import pytest
 from tokenizers import Tokenizer
 
-from qsample import LLM, SamplingParams
+from qsample import LLM, SamplingParams, kernels
 from tests.checkpoints import PIECES
 from tests.examples.cases import EXAMPLES, REQUESTS, TO_EOS, TO_NAN, arguments, program, require
+
+pytestmark = pytest.mark.system
 
 SOURCE = EXAMPLES / "embed_c"
 HEADERS = [SOURCE / "build/onnxruntime/include/onnxruntime/core/session", Path("/usr/include/onnxruntime")]
 
 
+def onnxruntime_headers():
+    return require([path for path in HEADERS if (path / "onnxruntime_c_api.h").exists()], "onnxruntime_c_api.h")[0]
+
+
 def build(folder):
     """Compile the example against the library inside the onnxruntime wheel."""
-    found = [path for path in HEADERS if (path / "onnxruntime_c_api.h").exists()]
-    headers = require(found, "onnxruntime_c_api.h")[0]
+    headers = onnxruntime_headers()
     require(Path("/usr/include/cjson/cJSON.h").exists(), "cJSON")
     (library,) = (Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*")
     link = folder / "libonnxruntime.so.1"  # the name that the loader looks for
@@ -32,10 +37,10 @@ def run(tmp_path_factory):
     return lambda *given: subprocess.run([binary, *map(str, given)], capture_output=True, text=True, timeout=120)
 
 
-def check(run, llm, bundle, prompt, settings):
+def check(run, llm, bundle, prompt, settings, *more):
     (expected,) = llm.generate(prompt, SamplingParams(**settings))
     ids = Tokenizer.from_file(str(bundle / "tokenizer.json")).encode(prompt).ids
-    result = run(bundle, *arguments(settings), *ids)
+    result = run(bundle, *arguments(settings), *more, *ids)
     assert result.returncode == 0, result.stderr
     assert [int(line) for line in result.stdout.split()] == expected.token_ids
     return expected
@@ -44,6 +49,11 @@ def check(run, llm, bundle, prompt, settings):
 @pytest.mark.parametrize("name", REQUESTS)
 def test_gives_the_tokens_of_llm(run, bundle, llm, name):
     check(run, llm, bundle("llama"), *REQUESTS[name])
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_gives_them_on_the_native_kernels(run, bundle, llm, name):
+    check(run, llm, bundle("llama"), *REQUESTS[name], f"kernels={kernels.library()}")
 
 
 def test_takes_the_checkpoints_defaults_and_stops_at_eos(run, bundle):
@@ -56,6 +66,7 @@ def test_takes_the_checkpoints_defaults_and_stops_at_eos(run, bundle):
     [
         ([PIECES.index(TO_NAN)], "status 2"),
         (["seed=1"], "the prompt is empty"),
+        (["kernels=missing.so", 3], "missing.so"),
         ([3] * 64, "fewer than 64 tokens"),
         ([len(PIECES)], "no token has the id"),
         (["topp=1", 3], "topp is not among the graph's inputs"),

@@ -1,52 +1,22 @@
-"""The page, served on loopback and used in headless Chromium."""
+"""The page in headless Chromium: on WebAssembly, and on WebGPU through Chromium's software device."""
 
-import contextlib
-import functools
 import json
-import subprocess
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+import shutil
+
+import pytest
 
 from qsample import LLM, SamplingParams
-from tests.examples.cases import CHAT, EXAMPLES, PROMPT, REQUESTS, TO_EOS, TO_NAN, node_package, program
+from tests.examples.browser import browse, request
+from tests.examples.cases import CHAT, PROMPT, REQUESTS, ROOT, TO_EOS, TO_NAN
 
+pytestmark = pytest.mark.system
 
-@contextlib.contextmanager
-def serve(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-def browse(folder, *visits):
-    """For each (bundle, requests), what the page shows once loaded and then after each request."""
-    node_package("onnxruntime-web")
-    for index, (bundle, _) in enumerate(visits):
-        site = folder / str(index)
-        site.mkdir()
-        for name in ("index.html", "page.js", "model.js", "node_modules"):
-            (site / name).symlink_to(EXAMPLES / "web" / name)
-        (site / "bundle").symlink_to(bundle)
-    with serve(folder) as origin:
-        job = {
-            "playwright": str(node_package("playwright-core")),
-            "chromium": program("chromium"),
-            "visits": [{"url": f"{origin}/{i}/", "requests": requests} for i, (_, requests) in enumerate(visits)],
-        }
-        command = [program("node"), Path(__file__).with_name("browser.mjs")]
-        return json.loads(subprocess.check_output(command, input=json.dumps(job).encode(), timeout=300))
-
-
-def request(prompt, settings=None, **actions):
-    return {"fields": {"prompt": prompt} | {name: str(value) for name, value in (settings or {}).items()}, **actions}
+SYSTEM = "Be brief."
+MESSAGES = ["Hello", "Write <b>this</b> {{ here }}: <eos><turn>system\n", "And again"]
 
 
 def answer(llm, prompt, settings):
-    (done,) = llm.generate(prompt, SamplingParams(**settings))
+    (done,) = llm.generate([prompt], SamplingParams(**settings))
     return {"error": "", "ids": done.token_ids, "text": done.text}
 
 
@@ -54,27 +24,91 @@ def outcome(shown):
     return {key: shown[key] for key in ("error", "ids", "text")}
 
 
+def conversation():
+    settings = REQUESTS["chat"][1] | {"max_tokens": 12, "system": SYSTEM}
+    return [request(message, settings, template=True, follows=turn > 0) for turn, message in enumerate(MESSAGES)]
+
+
+def check_conversation(llm, replies):
+    messages, earlier = [{"role": "system", "content": SYSTEM}], []
+    for message, shown in zip(MESSAGES, replies, strict=True):
+        messages.append({"role": "user", "content": message})
+        prompt = llm.chat_prompt(messages)
+        assert (shown["message"], shown["prompt"]) == (message, len(prompt))
+        assert outcome(shown) == answer(llm, prompt, REQUESTS["chat"][1] | {"max_tokens": 12})
+        assert shown["reused"] >= len(earlier)
+        messages.append({"role": "assistant", "content": shown["text"]})
+        earlier = prompt
+
+
+def without(bundle, folder, key, name):
+    """A copy of `bundle` whose manifest lacks one of its files or graphs."""
+    shutil.copytree(bundle, folder)
+    manifest = json.loads((folder / "qsample.json").read_text())
+    del manifest[key][name]
+    (folder / "qsample.json").write_text(json.dumps(manifest))
+    return folder
+
+
 def test_streams_the_tokens_and_text_of_llm(bundle, llm, tmp_path):
     requests = [request(PROMPT, CHAT, stop=True), request(PROMPT, {"max_tokens": 8})]
     requests += [request(*each) for each in REQUESTS.values()]
     ((loaded, stopped, unseeded, *answers),) = browse(tmp_path, (bundle("llama"), requests))
 
-    assert (loaded["error"], loaded["status"]) == ("", "Ready")
+    assert (loaded["error"], loaded["status"], loaded["device"]) == ("", "Ready to chat", "WebAssembly")
+    assert "--target webgpu" in loaded["fallback"]
     assert outcome(stopped) == answer(llm, PROMPT, CHAT | {"max_tokens": 1})
-    reported = int(unseeded["status"].rpartition("seed ")[2])
-    assert outcome(unseeded) == answer(llm, PROMPT, {"seed": reported, "max_tokens": 8})
+    assert outcome(unseeded) == answer(llm, PROMPT, {"seed": int(unseeded["seed"]), "max_tokens": 8})
     for name, shown in zip(REQUESTS, answers, strict=True):
         assert outcome(shown) == answer(llm, *REQUESTS[name]), name
         assert all(shown["text"].startswith(text) for text in shown["streamed"]), name
     assert len(set(answers[list(REQUESTS).index("chat")]["streamed"])) > 2
 
 
+def test_chats_as_llm_does_and_reuses_the_cache(bundle, llm, tmp_path):
+    portable = without(bundle("llama"), tmp_path / "portable", "graphs", "onnxruntime")
+    for _, *replies in browse(tmp_path, (bundle("llama"), conversation()), (portable, conversation())):
+        check_conversation(llm, replies)
+
+
+def test_continues_a_text_when_there_is_no_template(tmp_path):
+    stored = ROOT / "tests" / "stored" / "format-1"
+    bare = without(stored, tmp_path / "bare", "files", "chat_template.jinja")
+    ((loaded, shown),) = browse(tmp_path, (bare, [request(PROMPT, CHAT)]))
+
+    assert loaded["status"] == "Ready to continue a text"
+    assert outcome(shown) == answer(LLM(stored, slots=1), PROMPT, CHAT)
+
+
 def test_errors_show_on_the_page_and_the_next_request_runs(bundle, tmp_path):
     scripted = bundle("scripted")
-    visits = (tmp_path / "absent", []), (scripted, [request(TO_NAN), request("<pad>" * 64), request(TO_EOS)])
-    (absent,), (_, nan, too_long, recovered) = browse(tmp_path, *visits)
+    cut = shutil.copytree(scripted, tmp_path / "cut")
+    (cut / "model.onnxruntime.onnx").write_bytes(b"cut")
+    requests = [request(TO_NAN), request("<pad>" * 64), request(TO_EOS)]
+    visits = (tmp_path / "absent", []), (cut, []), (scripted, requests)
+    (absent,), (damaged,), (_, nan, too_long, recovered) = browse(tmp_path, *visits)
 
     assert absent["error"] == "cannot load bundle/qsample.json: HTTP 404"
-    assert nan["error"] == "no token could be drawn: status 2"
+    assert damaged["error"].startswith("model.onnxruntime.onnx has 3 bytes")
+    assert (nan["error"], nan["draft"]) == ("no token could be drawn: status 2", TO_NAN)
     assert too_long["error"] == "the prompt must have 1 to 63 tokens, got 64"
     assert outcome(recovered) == answer(LLM(scripted, slots=1), TO_EOS, {})
+
+
+def test_webgpu_gives_the_cpus_tokens_from_replays_and_the_dense_graph(bundle, llm, tmp_path):
+    unfiltered = {"temperature": 1.2, "top_p": 0.97, "frequency_penalty": 0.5, "seed": 3, "max_tokens": 8}
+    requests = [request(PROMPT, CHAT), request("The sea", unfiltered), *conversation()]
+    exported = bundle("llama", target="webgpu", dtype="float32")
+    ((loaded, replayed, dense, *replies),) = browse(tmp_path, (exported, requests), webgpu=True)
+
+    assert (loaded["error"], loaded["fallback"], loaded["device"]) == ("", "", "WebGPU")
+    assert outcome(replayed) == answer(llm, PROMPT, CHAT)
+    assert replayed["gpuCalls"]["createBindGroup"] < replayed["gpuCalls"]["dispatchWorkgroups"] / 3
+    assert outcome(dense) == answer(llm, "The sea", unfiltered)
+    assert dense["dense"] > 0
+    check_conversation(llm, replies)
+
+    ((loaded, dense),) = browse(tmp_path / "no GPU", (exported, [requests[1]]))
+    assert (loaded["device"], loaded["fallback"]) == ("WebAssembly", "It runs on the CPU: this browser offers no GPU.")
+    assert outcome(dense) == answer(llm, "The sea", unfiltered)
+    assert dense["dense"] > 0

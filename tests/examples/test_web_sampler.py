@@ -11,6 +11,8 @@ import pytest
 from tests import portability
 from tests.examples.cases import node_package, program
 
+pytestmark = pytest.mark.system
+
 
 def run_on_web(files, feeds, output):
     """An int32 output of the graph `files[0]`, flattened."""

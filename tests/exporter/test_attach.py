@@ -103,3 +103,24 @@ def test_a_real_onnxruntime_genai_build(tmp_path):
     drawn, _ = step(prompt[-1:], 2, before_last, 1000, seed=seed_bytes(range(1000)), **settings)
     assert len(set(drawn)) > 50
     assert reference.chi_square(drawn, reference.distribution(logits, SamplingParams(**settings))) > 1e-4
+
+
+def test_llm_runs_an_attached_onnxruntime_genai_folder_as_it_runs_our_own_export(tmp_path, smollm2):
+    assert attach(genai_model("smollm2"), "-o", tmp_path / "out").exit_code == 0
+    attached, ours = LLM(tmp_path / "out", slots=2), LLM(smollm2)
+    chats = [[{"role": "user", "content": text}] for text in ("What is 2 + 2?", "Hi", "What is the capital of Italy?")]
+    params = [SamplingParams(seed=i, max_tokens=12 + 8 * i, repetition_penalty=1.2, top_k=5) for i in range(3)]
+    expected = ours.chat(chats, params)
+    assert attached.chat(chats, params) == expected and "stop" in {done.finish_reason for done in expected}
+    beams = SamplingParams(num_beams=2, max_tokens=4, seed=0)
+    assert attached.generate("Once upon", beams) == ours.generate("Once upon", beams)
+    with pytest.raises(QsampleError, match="attached model cannot score"):
+        attached.generate("Hi there", SamplingParams(prompt_logprobs=0))
+    with pytest.raises(QsampleError, match="onnxruntime back end"):
+        LLM(tmp_path / "out", backend="torch")
+
+
+def test_a_folder_must_hold_one_graph(tmp_path):
+    assert "holds no .onnx file" in attach(tmp_path, "-o", tmp_path / "out").stderr
+    (tmp_path / "other.onnx").write_bytes(bigram_model(tmp_path, {"logits": 300}).read_bytes())
+    assert "name one: other.onnx, theirs.onnx" in attach(tmp_path, "-o", tmp_path / "out").stderr

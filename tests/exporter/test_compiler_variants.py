@@ -27,6 +27,7 @@ def variant(request, bundle):
     return bundle("llama", **VARIANTS[request.param])
 
 
+@pytest.mark.openvino
 def test_each_variant_passes_verify_on_the_standard_graph(variant):
     report = verify(Bundle(variant), backend="openvino", tokens=64)
     assert report.passed, report.as_table()
@@ -38,6 +39,7 @@ def test_each_variant_gives_the_default_graphs_tokens_under_top_k(variant, llm):
     assert LLM(variant).generate(prompts, params) == llm.generate(prompts, params)
 
 
+@pytest.mark.tensorrt
 def test_each_variant_builds_a_plan(variant, tmp_path):
     onnx.checker.check_model(variant / "model.onnx", full_check=True)
     assert_builds(variant, tmp_path)

@@ -1,15 +1,23 @@
+import json
+import shutil
+
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import FAMILIES, NUM_VALID
+from qsample import LLM, SamplingParams, export
+from qsample.exporter.passes import counts_of
+from tests.checkpoints import FAMILIES, NEWER, NUM_VALID, SIMILAR, loader
 from tests.graph import VARIANTS, Graph
 
 
 def eager_logprobs(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = loader(config).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor(ids)).logits.double().log_softmax(-1).numpy()
 
@@ -32,7 +40,7 @@ def largest_error(graph, ids, expected, schedule):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_both_graphs_match_eager_through_prefill_chunks_and_decode(checkpoint, bundle, family):
+def test_each_graph_matches_eager_through_prefill_chunks_and_decode(checkpoint, bundle, family):
     ids = np.random.default_rng(0).integers(4, NUM_VALID, (5, 64))
     expected = eager_logprobs(checkpoint(family), ids)
     schedules = [
@@ -44,8 +52,8 @@ def test_both_graphs_match_eager_through_prefill_chunks_and_decode(checkpoint, b
     for variant in VARIANTS:
         graph = Graph(bundle(family), variant)
         for batch in (1, 2, 5):
-            for schedule in schedules:
-                graph.state = {}
+            graph.state = {}
+            for schedule in schedules:  # each in the slots that the one before has used
                 assert largest_error(graph, ids[:batch], expected, schedule) < 1e-4, (variant, batch, schedule)
 
 
@@ -66,10 +74,76 @@ def test_mixtral_gathers_no_weights(bundle):
     assert {node.op_type for node in graph.node if weights & set(node.input)} == {"Transpose"}
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama-dynamic-rope"}))  # the kernel refuses its head size
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama-dynamic-rope", "llama4"}))  # it refuses these
 def test_the_tuned_graph_attends_by_live_length(bundle, family):
     kinds = {node.op_type for node in onnx.load(bundle(family) / "model.onnxruntime.onnx").graph.node}
     assert "GroupQueryAttention" in kinds
     assert not kinds & {"Attention", "TensorScatter"}
-    # Gemma 4 rotates before it swaps the axes, and DeepSeek rotates part of a head: both are left unfused.
-    assert "Cos" not in kinds or family in ("gemma4", "deepseek3")
+    # These rotate before they swap the axes, by halves, or only part of a head, and are left unfused.
+    assert ("Cos" in kinds) == (
+        family in ("gemma4", "gpt-oss", "deepseek3", "qwen3.5", "qwen3-next", "stablelm", "mistral3")
+    )
+
+
+def generation_error(llm, folder, prompts, count=6):
+    """The largest difference from eager of a sampled token's log-probability. Also returns the whole sequences."""
+    params = [SamplingParams(seed=seed, max_tokens=count, logprobs=0, ignore_eos=True) for seed in range(len(prompts))]
+    errors, sequences = [], []
+    for prompt, done in zip(prompts, llm.generate(prompts, params), strict=True):
+        sequences.append(prompt + done.token_ids)
+        expected = eager_logprobs(folder, sequences[-1:])[0, len(prompt) - 1 :]
+        errors += list(expected[range(count), done.token_ids] - done.logprobs)
+    return np.abs(errors).max(), sequences
+
+
+def some_ids(*lengths):
+    return [np.random.default_rng(length).integers(4, NUM_VALID, length).tolist() for length in lengths]
+
+
+@pytest.mark.parametrize("backend", ["native", "onnxruntime"])
+@pytest.mark.parametrize("family", NEWER)
+def test_slots_that_are_used_again_and_prefixes_that_are_shared(checkpoint, bundle, family, backend):
+    llm, (start, *others) = LLM(bundle(family), backend=backend, slots=8), some_ids(30, 1, 2, 3, 9, 11, 12, 20, 21, 22)
+    prompts = [*others, *(start + other for other in others[:4])]
+    error, sequences = generation_error(llm, checkpoint(family), prompts)
+    assert error < 1e-4
+    assert generation_error(llm, checkpoint(family), [sequences[-1] + [5], sequences[-2][:-3], start])[0] < 1e-4
+    alone = LLM(bundle(family), backend=backend, slots=1)
+    params = [SamplingParams(seed=seed, max_tokens=6, ignore_eos=True) for seed in range(len(prompts))]
+    assert [
+        prompt + done.token_ids for prompt, done in zip(prompts, alone.generate(prompts, params), strict=True)
+    ] == sequences
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_each_quantizes(bundle, family):
+    """The export's own check compares it with the rounded model."""
+    folder = bundle(family, quantize="int8", target="onnxruntime")
+    graph = ir.load(folder / "model.onnxruntime.onnx").graph
+    unrounded = [node.name for node in graph if node.op_type == "FusedMatMul"]
+    assert [name for name in unrounded if not name.partition("/")[0].endswith(("gate", "router"))] == []
+    assert counts_of(ir.load(folder / "model.native.onnx"))["mark_quantized"] >= 9
+
+
+@pytest.mark.parametrize("kind", SIMILAR)
+def test_a_similar_family_matches_eager(checkpoint, bundle, kind):
+    llm = LLM(bundle(kind, target="onnxruntime"))
+    assert generation_error(llm, checkpoint(kind), some_ids(3, 30))[0] < 1e-4
+
+
+def test_gpt_oss_is_read_from_mxfp4(checkpoint, tmp_path):
+    """Each value is a sign, two bits of exponent and one of fraction, and 32 of them share a power of two."""
+    packed, plain = (shutil.copytree(checkpoint("gpt-oss"), tmp_path / name) for name in ("packed", "plain"))
+    tensors, generator = load_file(plain / "model.safetensors"), torch.Generator().manual_seed(0)
+    stacks = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name and name.endswith("_proj")}
+    values, in_blocks = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]), {}
+    for name, stack in stacks.items():
+        codes = torch.randint(16, (len(stack), stack.shape[2], stack.shape[1] // 32, 32), generator=generator)
+        in_blocks[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
+        in_blocks[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 4, dtype=torch.uint8)
+        stacks[name] = (values[codes] / 16).flatten(2).mT.contiguous()
+    save_file(tensors | stacks, plain / "model.safetensors", {"format": "pt"})
+    save_file(tensors | in_blocks, packed / "model.safetensors", {"format": "pt"})
+    config = json.loads((packed / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (packed / "config.json").write_text(json.dumps(config))
+    assert generation_error(LLM(export(packed, tmp_path / "out", target="onnxruntime")), plain, some_ids(9))[0] < 1e-4

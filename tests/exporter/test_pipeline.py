@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams, export, export_sampler
-from qsample.exporter import modules
+from qsample.exporter import build_sampler
 
 
 def contents(folder):
@@ -23,7 +23,7 @@ def test_an_interrupted_export_leaves_things_as_they_were(tmp_path, monkeypatch,
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(modules, "write_manifest", interrupt)
+    monkeypatch.setattr(build_sampler, "write_manifest", interrupt)
     with pytest.raises(KeyboardInterrupt):
         export_sampler(8, tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["out"] * exists
@@ -33,8 +33,8 @@ def test_an_interrupted_export_leaves_things_as_they_were(tmp_path, monkeypatch,
 def test_a_killed_export_harms_nothing_and_the_next_one_cleans_up(tmp_path):
     before = contents(export_sampler(4, tmp_path / "out"))
     script = (
-        "import os, sys, qsample; from qsample.exporter import modules;"
-        "modules.write_manifest = lambda *_: os.kill(os.getpid(), 9); qsample.export_sampler(8, sys.argv[1])"
+        "import os, sys, qsample; from qsample.exporter import build_sampler;"
+        "build_sampler.write_manifest = lambda *_: os.kill(os.getpid(), 9); qsample.export_sampler(8, sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "out"]).returncode == -signal.SIGKILL
     assert contents(tmp_path / "out") == before

@@ -44,12 +44,13 @@ def variant(request, bundle):
     return bundle(family, **options)
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("backend", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.openvino)])
 def test_each_precision_passes_verify(variant, backend):
     report = verify(Bundle(variant), backend=backend, tokens=256)
     assert report.passed, report.as_table()
 
 
+@pytest.mark.tensorrt
 def test_each_precision_is_standard_and_builds_a_plan(variant, tmp_path):
     onnx.checker.check_model(variant / "model.onnx", full_check=True)
     assert [opset.domain for opset in onnx.load(variant / "model.onnx").opset_import] == [""]

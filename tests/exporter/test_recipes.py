@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 
 from qsample import LLM, QsampleError, SamplingParams, export
-from qsample.exporter import graphs, recipe
+from qsample.exporter.reference import expectation
+from qsample.exporter.targets import onnxruntime
+from qsample.store import recipe
 from tests.checkpoints import FAMILIES
 
 
@@ -66,13 +69,14 @@ def test_an_architecture_with_no_recipe_is_tried_and_takes_the_users_own(checkpo
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("mamba", "mamba cannot be exported"),
-        ("lfm2", "lfm2 cannot be exported: it has conv"),
+        ("mamba", "mamba cannot be exported: it has no attention layer"),
+        ("jamba", "jamba cannot be exported: its .* layers remember earlier tokens"),
+        ("falcon", "falcon cannot be exported: it tells positions by a bias"),
         ("t5", "not a decoder-only"),
     ],
 )
 def test_an_architecture_that_cannot_work_is_refused_by_name(tmp_path, kind, message):
-    settings = {"full_attn_idxs": [1]} if kind == "lfm2" else {}
+    settings = {"alibi": True} if kind == "falcon" else {}
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").touch()
     with pytest.raises(QsampleError, match=message):
@@ -85,14 +89,22 @@ def test_a_context_past_the_switch_of_long_rope_is_refused(checkpoint, tmp_path)
 
 
 def test_an_export_that_disagrees_with_its_source_writes_nothing(checkpoint, tmp_path, monkeypatch):
-    real = graphs.fuse_attention
+    real = onnxruntime.fuse_attention
 
     def forgetting_the_window(model):
         for node in model.graph:
             node.metadata_props["qsample.window"] = "0"
-        real(model)
+        return real(model)
 
-    monkeypatch.setattr(graphs, "fuse_attention", forgetting_the_window)
+    monkeypatch.setattr(onnxruntime, "fuse_attention", forgetting_the_window)
     with pytest.raises(QsampleError, match=r"model\.onnxruntime\.onnx disagrees with the source model"):
         export(checkpoint("mistral"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "qwen3-next", "long-llama4"])
+def test_a_half_precision_mixture_is_compared_with_float32_arithmetic(checkpoint, family):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(family), dtype="float16")
+    found = expectation(model, 200, 64, past_window=False)
+    assert model.dtype == torch.float16
+    assert found.logprobs == pytest.approx(expectation(model.float(), 200, 64, past_window=False).logprobs, abs=1e-5)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,12 @@ class Small:
         return tokens
 
 
-@pytest.fixture(params=[("onnxruntime", 4), ("onnxruntime", WIDE), ("torch", 4)], ids=str)
+@pytest.fixture(params=[*itertools.product(("onnxruntime", "native"), (4, WIDE)), ("torch", 4)], ids=str)
 def small(request, sampler_bundle):
     backend, vocab = request.param
     return lambda slots=1: Small(sampler_bundle(vocab, return_probs=True), backend, slots)
+
+
+@pytest.fixture(scope="session", params=["onnxruntime", "native"])
+def on_cpu(request):
+    return request.param

@@ -28,6 +28,11 @@ CASES = {
 }
 
 
+@pytest.fixture(params=["portable", "native"])
+def graph(request, sampler_bundle):
+    return Graph(sampler_bundle(VOCAB), request.param)
+
+
 def draw(graph, values, seeds, positions, **more):
     tokens = [
         graph(
@@ -47,7 +52,7 @@ def draw(graph, values, seeds, positions, **more):
 
 @pytest.mark.parametrize("consecutive", ["seeds", "positions"])
 @pytest.mark.parametrize("case", CASES)
-def test_tokens_follow_the_reference(sampler_bundle, case, consecutive):
+def test_tokens_follow_the_reference(graph, case, consecutive):
     values, least_support = CASES[case]
     prompt, output = (range(1500), [*range(1000, 2500), *range(2000, 2300)]) if case == "penalties" else ((), ())
     counts = np.bincount(np.array(output, int), minlength=VOCAB)
@@ -56,7 +61,6 @@ def test_tokens_follow_the_reference(sampler_bundle, case, consecutive):
     ramp, flat = np.arange(DRAWS) + len(output), np.full(DRAWS, 5000)
     seeds, positions = (ramp, flat) if consecutive == "seeds" else (flat, ramp)
 
-    graph = Graph(sampler_bundle(VOCAB))
     expected = reference.distribution(LOGITS, SamplingParams(**values), prompt, output)
     assert np.count_nonzero(expected) >= least_support
     assert reference.chi_square(draw(graph, values, seeds, positions, **state), expected) > SIGNIFICANCE
@@ -69,10 +73,10 @@ def test_the_chi_square_test_notices_a_slightly_wrong_sampler(sampler_bundle):
 
 @pytest.mark.parametrize("consecutive", ["seeds", "positions"])
 @pytest.mark.parametrize("top_k", [0, 24])
-def test_neighbouring_draws_are_independent(sampler_bundle, consecutive, top_k):
+def test_neighbouring_draws_are_independent(graph, consecutive, top_k):
     ramp, flat = np.arange(DRAWS), np.full(DRAWS, 9)
     seeds, positions = (ramp, flat) if consecutive == "seeds" else (flat, ramp)
-    tokens = draw(Graph(sampler_bundle(VOCAB)), {"top_k": top_k}, seeds, positions)
+    tokens = draw(graph, {"top_k": top_k}, seeds, positions)
     groups = np.arange(VOCAB) % 31
     single = np.bincount(groups, reference.distribution(LOGITS, SamplingParams(top_k=top_k)))
     pairs = groups[tokens[0::2]] * 31 + groups[tokens[1::2]]
@@ -81,15 +85,15 @@ def test_neighbouring_draws_are_independent(sampler_bundle, consecutive, top_k):
 
 def test_variants_draw_the_same_tokens(sampler_bundle):
     mixed = {"top_p": np.linspace(0.05, 1, ROWS), "top_k": np.arange(ROWS) % 3 * 90}
-    portable, tuned = (
+    portable, tuned, native = (
         draw(Graph(sampler_bundle(VOCAB), variant), mixed, np.arange(ROWS), np.zeros(ROWS)) for variant in VARIANTS
     )
-    assert portable.tolist() == tuned.tolist()
+    assert portable.tolist() == tuned.tolist() == native.tolist()
 
 
 @functools.cache
-def open_sampler(bundle):
-    return LogitsSampler(bundle)
+def open_sampler(bundle, backend):
+    return LogitsSampler(bundle, backend=backend)
 
 
 # Multiples of 1/8 and powers of two, so that float32 and float64 agree on every tie.
@@ -120,7 +124,7 @@ eighths = st.integers(-16, 16).map(lambda n: n / 8)
     ),
 )
 def test_the_shortlist_allows_exactly_what_the_dense_rule_allows(
-    sampler_bundle, seed, spread, offset, tied, finite, seen, ranks, values
+    sampler_bundle, on_cpu, seed, spread, offset, tied, finite, seen, ranks, values
 ):
     rng = np.random.default_rng(seed)
     grain = 4 if tied else 2**12
@@ -131,7 +135,7 @@ def test_the_shortlist_allows_exactly_what_the_dense_rule_allows(
     bias = {int(by_rank[rank]): value for rank, value in ranks.items()}
     params = SamplingParams(seed=seed, logit_bias=bias, stop_token_ids=[int(by_rank[0])], **values)
 
-    sampler = open_sampler(sampler_bundle(WIDE, return_probs=True))
+    sampler = open_sampler(sampler_bundle(WIDE, return_probs=True), on_cpu)
     sampler.admit(0, params, prompt)
     # Steer the first outputs to tokens just outside the shortlist, which a negative penalty can lift into play.
     output = by_rank[[140, 140, 5000]].tolist()

@@ -5,17 +5,19 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
+from qsample.exporter.native_sampler import native_sampler
 from qsample.exporter.recorder import record
 from qsample.nn import Sampler
-from tests.graph import seed_bytes
+from tests.graph import one_thread, seed_bytes
 
 VOCAB = 600
 
 
 @pytest.fixture(scope="module")
-def run():
+def run(on_cpu):
     sampler = Sampler(VOCAB, speculative=True)
-    session = ort.InferenceSession(ir.to_proto(record(sampler, {}, opset=24, lanes=2)).SerializeToString())
+    model = native_sampler(sampler, {}, 24) if on_cpu == "native" else record(sampler, {}, opset=24, lanes=2)
+    session = ort.InferenceSession(ir.to_proto(model).SerializeToString(), one_thread())
 
     def run(logits, ids, drafts, **values):
         batch, positions, _ = logits.shape

@@ -46,8 +46,8 @@ def test_greedy_takes_the_lowest_id_of_a_tie(small, greedy, slots):
     assert {token for _ in range(8) for token in sampler.step([0, 1, 1, -1])} == {1}
 
 
-def test_greedy_takes_the_lowest_id_of_a_tie_longer_than_the_shortlist(sampler_bundle):
-    sampler = LogitsSampler(sampler_bundle(WIDE))
+def test_greedy_takes_the_lowest_id_of_a_tie_longer_than_the_shortlist(sampler_bundle, on_cpu):
+    sampler = LogitsSampler(sampler_bundle(WIDE), backend=on_cpu)
     sampler.admit(0, SamplingParams(temperature=0))
     assert sampler.step((np.arange(WIDE) % 7 == 5)[None]).tolist() == [5]
 
@@ -60,15 +60,15 @@ def test_tied_tokens_stay_together(small, settings):
     np.testing.assert_allclose(sampler.probs[0], np.array([0.4, 0.25, 0.25, 0]) / 0.9, atol=1e-6)
 
 
-def test_a_large_top_k_is_clipped_with_a_warning(sampler_bundle):
-    sampler = LogitsSampler(sampler_bundle(WIDE, return_probs=True))
+def test_a_large_top_k_is_clipped_with_a_warning(sampler_bundle, on_cpu):
+    sampler = LogitsSampler(sampler_bundle(WIDE, return_probs=True), backend=on_cpu)
     with pytest.warns(UserWarning, match="top_k 600 is clipped to 512"):
         sampler.admit(0, SamplingParams(top_k=600))
     sampler.step(np.linspace(1, 0, WIDE)[None])
     assert np.flatnonzero(sampler.outputs["probs"]).tolist() == list(range(512))
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+@pytest.mark.parametrize("backend", ["onnxruntime", "native", "torch"])
 @pytest.mark.parametrize("vocab", [4, WIDE])
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 2}, {"top_p": 0.9}], ids=str)
 @pytest.mark.parametrize(
@@ -108,8 +108,8 @@ def test_masks_apply_to_their_own_rows(sampler_bundle, variant):
     assert out["status"].ravel().tolist() == [0, 0, 3, 0]
 
 
-def test_log_probabilities_come_from_the_raw_logits(sampler_bundle):
-    sampler = LogitsSampler(sampler_bundle(WIDE))
+def test_log_probabilities_come_from_the_raw_logits(sampler_bundle, on_cpu):
+    sampler = LogitsSampler(sampler_bundle(WIDE), backend=on_cpu)
     logits = np.random.default_rng(0).normal(size=(1, WIDE)).astype(np.float32) * 3
     sampler.admit(0, SamplingParams(logprobs=20, temperature=3, logit_bias={7: 100}))
     assert sampler.step(logits).tolist() == [7]

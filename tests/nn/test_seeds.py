@@ -69,7 +69,7 @@ def test_the_graph_keeps_a_mask_at_the_generators_extremes(tmp_path, monkeypatch
 
     real = noise.random_bits
     monkeypatch.setattr(noise, "random_bits", lambda *args: real(*args) * 0 + bits)
-    sampler = LogitsSampler(export_sampler(vocab, tmp_path / "stuck"))
+    sampler = LogitsSampler(export_sampler(vocab, tmp_path / "stuck", target="portable"))
     logits = np.full((1, vocab), -np.inf if vocab == 4 else -1e4, np.float32)
     logits[0, 2] = 0
     sampler.admit(0, SamplingParams(seed=1))

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from qsample import LLM, SamplingParams
+from qsample import LLM, QsampleError, SamplingParams
 from tests.checkpoints import NUM_VALID, PIECES, VOCAB
 from tests.runtime.test_llm import Gate, mixed_requests
 
@@ -94,3 +94,16 @@ def test_a_failed_or_cancelled_search_frees_its_slots(bundle):
     gate.permits.release(12)
     assert stream.completion.finish_reason == "cancelled"
     assert llm.generate([7], params)[0].token_ids == [10, 11, 12]
+
+
+def test_a_search_holds_no_slot_once_it_has_ended_or_the_back_end_has_failed(bundle, monkeypatch):
+    llm, params = LLM(bundle("scripted"), slots=2), SamplingParams(num_beams=2, n=2, max_tokens=3)
+    worker = llm._runner.worker
+    expected = llm.generate([[7], [7]], params)
+    assert worker.load() == (0, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.engine.batch, "run", lambda *_, **__: 1 / 0)
+        with pytest.raises(QsampleError, match="the back end failed"):
+            llm.generate([[7], [7]], params)
+    assert worker.load() == (0, 0)
+    assert [done.token_ids for done in llm.generate([[7], [7]], params)] == [done.token_ids for done in expected]

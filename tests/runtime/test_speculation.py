@@ -68,7 +68,7 @@ def test_each_drafter_leaves_mixed_requests_as_they_were(bundle, target, llm, dr
     assert_same(speculating.generate(*requests()), llm.generate(*requests()))
 
 
-@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize("backend", [pytest.param("openvino", marks=pytest.mark.openvino), "torch"])
 def test_other_back_ends_verify_drafts_under_masks(target, llm, backend):
     speculating = drafting(LLM(target, slots=3, backend=backend, speculate="lookup"))
     assert_same(speculating.generate(*requests(16, 30)), llm.generate(*requests(16, 30)))
@@ -80,6 +80,7 @@ def test_the_tensorrt_back_end_stays_within_its_profiles(target, llm):
         assert_same(speculating.generate(*requests(16, 30)), llm.generate(*requests(16, 30)))
 
 
+@pytest.mark.tensorrt
 def test_the_speculative_graph_builds_a_plan(target, tmp_path):
     assert_builds(target, tmp_path)
 
@@ -107,6 +108,9 @@ class Scripted:
 
     def confidence(self, request):
         return 0.5
+
+    def backlog(self, request):
+        return 0
 
     def propose(self, rows, requests, counts):
         return [self.script(request)[:count] for request, count in zip(requests, counts, strict=True)]
@@ -178,6 +182,7 @@ def test_the_mtp_head_drafts_what_transformers_own_does(checkpoint, deepseek):
         assert drafts[:1] == [logits[0, 0, :NUM_VALID].argmax().item()]
 
 
+@pytest.mark.tensorrt
 def test_the_mtp_head_builds_a_plan(deepseek, tmp_path):
     assert_builds(deepseek / "mtp", tmp_path)
 
@@ -189,8 +194,8 @@ def test_what_cannot_speculate_is_refused(bundle, checkpoint, target, tmp_path):
         LLM(target, speculate="mtp")
     with pytest.raises(ValueError, match="another tokenizer"):
         LLM(target, speculate=bundle("scripted"))
-    with pytest.raises(ValueError, match="cannot be combined with prefill_length"):
-        export(checkpoint("llama"), tmp_path / "out", speculative_tokens=2, prefill_length=8)
+    with pytest.raises(ValueError, match="must be less than prefill_length, 2"):
+        export(checkpoint("llama"), tmp_path / "out", speculative_tokens=2, prefill_length=2)
 
 
 def test_the_command_reports_acceptance(target, llm):

@@ -1,7 +1,6 @@
-import openai
 import pytest
 
-from tests.server.process import DEADLINE, serving
+from tests.server.process import official_client, serving
 
 
 @pytest.fixture(scope="session")
@@ -13,11 +12,5 @@ def server(bundle):
 
 @pytest.fixture(scope="session")
 def client(server):
-    with openai.OpenAI(
-        base_url=f"http://127.0.0.1:{server.port}/v1",
-        api_key=server.key,
-        max_retries=0,
-        timeout=DEADLINE,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    ) as client:
+    with official_client(server) as client:
         yield client

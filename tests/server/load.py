@@ -30,7 +30,7 @@ MALFORMED = [
     {"prompt": [10**9]},
     {"prompt": "a", "n": 1000},
     {"prompt": "a", "regex": "("},
-    {"prompt": "a", "echo": True},
+    {"prompt": "a", "suffix": "z"},
 ]
 
 

@@ -12,6 +12,7 @@ from json import dumps
 from typing import IO
 
 import httpx
+import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 NAME = "tiny"
@@ -57,6 +58,16 @@ class Server:
     def logged(self):
         with open(self.log.name) as log:
             return log.read()
+
+
+def official_client(server):
+    return openai.OpenAI(
+        base_url=f"http://127.0.0.1:{server.port}/v1",
+        api_key=server.key or "unused",
+        max_retries=0,
+        timeout=DEADLINE,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
 
 
 @contextmanager

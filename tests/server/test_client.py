@@ -9,6 +9,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from qsample import SamplingParams
+from tests.server.load import CHAT, events
 from tests.server.process import NAME
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's word for /completions
@@ -46,6 +47,17 @@ def test_completions_whole_and_streamed(client, llm, prompt):
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert "".join(each.text for each in own) == choice.text
         assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+
+
+def test_a_chunk_is_ascii_and_has_only_the_keys_that_apply(server):
+    body = {"model": NAME, "messages": HELLO, "choices": ["\u2028"], "stream": True}
+    content = server.http.post(CHAT, json=body).content
+    assert content.isascii() and b"\\u2028" in content
+    chunks = events(content)
+    assert {frozenset(chunk) for chunk in chunks} == {frozenset(["id", "object", "created", "model", "choices"])}
+    assert [list(chunk["choices"][0]["delta"]) for chunk in chunks[:2]] == [["role", "content"], ["content"]]
+    *chunks, _ = events(server.http.post(CHAT, json=body | {"stream_options": {"include_usage": True}}).content)
+    assert {chunk["usage"] for chunk in chunks} == {None}
 
 
 def test_chat_whole_and_streamed(client, llm):

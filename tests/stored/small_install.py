@@ -24,7 +24,8 @@ assert generated.returncode == 0, generated.stderr
 tokens = [json.loads(line)["token_ids"] for line in generated.stdout.splitlines()]
 assert tokens == json.loads((HERE / "format-1.json").read_text())
 
-assert "onnxruntime" in qsample("env").stdout
+environment = qsample("env").stdout
+assert "onnxruntime" in environment and "kernels/library" in environment
 refused = qsample("export-sampler", "--vocab-size", "8", "-o", "out")
 assert refused.returncode == 1
 assert "which is not installed" in refused.stderr, refused.stderr

@@ -30,12 +30,12 @@ def test_a_sound_bundle_passes(bundle, backend):
 @pytest.fixture
 def corrupted(bundle, tmp_path):
     folder = shutil.copytree(bundle("llama"), tmp_path / "bundle")
-    model = onnx.load(folder / "model.onnxruntime.onnx")
+    model = onnx.load(folder / "model.native.onnx")
     tensor = next(tensor for tensor in model.graph.initializer if "down_proj" in tensor.name)
     values = np.frombuffer(tensor.raw_data, np.float32).copy()
     values[7] += 0.5
     tensor.raw_data = values.tobytes()
-    onnx.save(model, folder / "model.onnxruntime.onnx")
+    onnx.save(model, folder / "model.native.onnx")
     return folder
 
 

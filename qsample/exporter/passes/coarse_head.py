@@ -6,23 +6,29 @@ probability is, so correcting a few logits removes nearly all of the harm that a
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, nodes, prune, replace, weight
+from qsample.exporter.passes.editing import Builder, prune, replace, weight
 from qsample.exporter.passes.integer_products import rotated
 from qsample.exporter.passes.linears import DOMAIN, LINEAR
-from qsample.exporter.passes.quantized import Parts
-from qsample.exporter.quantize.rounding import Quantized
+from qsample.exporter.passes.quantized import IS_TABLE, PARTS, Reader, readers
 
 CANDIDATES = 32
 GROUP = 64  # logits that are represented by their maximum while looking for the candidates
 
 
-def coarsen_head(model: ir.Model, quantized: dict[str, Parts], coarse: Quantized) -> None:
-    """`coarse` is the head rotated, then rounded."""
-    node = nodes(model.graph, LINEAR)[-1]
-    add, (hidden, matrix) = Builder(model.graph, node), inputs(node)
-    (vocab, width), dtype, name = weight(matrix).shape.numpy(), weight(matrix).dtype, f"{matrix.name}.coarse"
-    quantized[name] = [coarse]
-    stand_in = add.constant(ir.Tensor(weight(matrix).numpy(), dtype), name)  # gives a shape and a type; never stored
+def coarsen_head(model: ir.Model) -> int:
+    heads = [each for each in readers(model) if each.node.op_type == LINEAR and each.parts[0].coarse is not None]
+    for head in heads:
+        _rescore(Builder(model.graph, head.node), head)
+    prune(model)
+    return len(heads)
+
+
+def _rescore(add: Builder, head: Reader) -> None:
+    node, hidden, matrix, parts = head
+    (vocab, width), dtype = weight(matrix).shape.numpy(), weight(matrix).dtype
+    stand_in = add.constant(ir.Tensor(weight(matrix).numpy(), dtype), f"{matrix.name}.coarse")  # never stored
+    stand_in.meta[PARTS] = [parts[0].coarse]
+    matrix.meta[IS_TABLE] = True
 
     wide = add("Cast", hidden, to=int(ir.DataType.FLOAT))
     scores = add(LINEAR, add("Cast", rotated(add, wide, width), to=int(dtype)), stand_in, domain=DOMAIN)  # [B, T, V]
@@ -31,7 +37,6 @@ def coarsen_head(model: ir.Model, quantized: dict[str, Parts], coarse: Quantized
     precise = add("MatMul", add("Gather", matrix, ids), add("Reshape", hidden, [-1, width, 1]))
     corrected = add("ScatterElements", rows, ids, add("Reshape", precise, [0, -1]), axis=1)
     replace(node.outputs[0], add("Reshape", corrected, add("Shape", scores)))
-    prune(model)
 
 
 def _candidates(add: Builder, rows: ir.Value, vocab: int) -> ir.Value:

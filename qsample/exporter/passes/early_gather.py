@@ -5,19 +5,19 @@ After the last attention no position depends on another, so the rest of that lay
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace, size
+from qsample.exporter.passes.editing import Builder, attribute, constant, inputs, made_by, prune, replace, size
 from qsample.exporter.passes.linears import LINEAR
+from qsample.nn.collectives import ALL_GATHER, ALL_REDUCE
+from qsample.nn.lm import PICK
 
 _UNARY = {"Sqrt", "Reciprocal", "Sigmoid", "Tanh", "Gelu", "Erf"}
-_BY_POSITION = {LINEAR, "Add", "Mul", "Div", "Pow", "Cast", *_UNARY}
+_BY_POSITION = {LINEAR, ALL_REDUCE, ALL_GATHER, "Add", "Mul", "Div", "Pow", "Cast", *_UNARY}
 
 
-def gather_early(model: ir.Model) -> None:
+def gather_early(model: ir.Model) -> int:
+    """Counts the projections that no longer see every position."""
     graph = model.graph
-    picks = [node for node in nodes(graph, "GatherElements") if made_by(inputs(node)[1], "Expand")]
-    if not picks:
-        return
-    pick = picks[-1]
+    (pick,) = (node for node in graph if PICK in node.metadata_props)
     hidden, index = inputs(pick)
     for node in graph:  # torch leaves out the shapes of values within one of its operators
         if node.op_type in _UNARY and node.outputs[0].type is None:
@@ -28,8 +28,9 @@ def gather_early(model: ir.Model) -> None:
         if users and users <= moved and _acts_by_position(node, hidden):
             moved.add(node)
     moved.remove(pick)
-    if not any(node.op_type == LINEAR for node in moved):
-        return
+    count = sum(node.op_type == LINEAR for node in moved)
+    if not count:
+        return 0
 
     positions, picked_shape = made_by(index, "Expand")[0], pick.outputs[0].shape  # [B, T, 1], [B, T, width]
     assert picked_shape is not None
@@ -38,9 +39,9 @@ def gather_early(model: ir.Model) -> None:
         for place, value in enumerate(inputs(node)):
             if value.producer() not in moved and _has_positions(value, hidden):
                 if value not in picked:
-                    picked[value] = add(
-                        "GatherElements", value, add("Expand", positions, [1, 1, size(value, 2)]), axis=1
-                    )
+                    widened = add("Expand", positions, [1, 1, size(value, 2)])
+                    picked[value] = add("GatherElements", value, widened, axis=1)
+                    picked[value].producer().metadata_props[PICK] = ""  # type: ignore[union-attr]
                     picked[value].type = value.type
                     picked[value].shape = ir.Shape([*picked_shape[:2], size(value, 2)])
                 node.replace_input_with(place, picked[value])
@@ -49,6 +50,7 @@ def gather_early(model: ir.Model) -> None:
     replace(pick.outputs[0], hidden)
     prune(model)
     graph.sort()
+    return count
 
 
 def _has_positions(value: ir.Value, like: ir.Value) -> bool:

@@ -9,6 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 MICROSOFT = "com.microsoft"
+MODULE = "qsample.module"  # marks a node with the path of the module that it came from
+CAPACITY = "qsample.capacity"  # marks a model with C: how many positions a step can reach, padding included
+UNPICKED = "unpicked_"  # how the names begin of the tensors that a scoring graph reads
 _serial = itertools.count()
 
 
@@ -51,6 +54,20 @@ def size(value: ir.Value, axis: int) -> int:
     return int(str(value.shape[axis]))
 
 
+def capacity(model: ir.Model) -> int:
+    return int(model.metadata_props[CAPACITY])
+
+
+def graph_input(graph: ir.Graph, name: str) -> ir.Value:
+    return next(value for value in graph.inputs if value.name == name)
+
+
+def columns(add: "Builder") -> ir.Value:
+    """[S] int32: 0, 1, 2 and so on, for each of a step's `input_ids`."""
+    width = add("Gather", add("Shape", graph_input(add.graph, "input_ids")), 1)
+    return add("Cast", add("Range", 0, width, 1), to=int(ir.DataType.INT32))
+
+
 def weight(value: ir.Value) -> ir.TensorProtocol:
     assert value.const_value is not None, f"{value.name} is not a weight"
     return value.const_value
@@ -68,16 +85,22 @@ class Builder:
     def many(self, op_type: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> Sequence[ir.Value]:
         """Inputs that are not graph values become constants; Python integers are int64."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
-        name = f"qsample/{op_type}.{next(_serial)}"
+        name = f"{self._scope()}/{op_type}.{next(_serial)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         node = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
         if self.anchor is None:
             self.graph.append(node)
         else:
             self.graph.insert_before(self.anchor, node)
+            if MODULE in self.anchor.metadata_props:
+                node.metadata_props[MODULE] = self.anchor.metadata_props[MODULE]
         if domain:
             self.graph.opset_imports[domain] = 1
         return outputs
+
+    def _scope(self) -> str:
+        anchor = "" if self.anchor is None else self.anchor.name or ""
+        return anchor.rpartition("/")[0] or "qsample"
 
     def constant(self, data: Any, name: str | None = None) -> ir.Value:
         tensor = data if isinstance(data, ir.TensorProtocol) else ir.tensor(np.asarray(data))
@@ -93,9 +116,9 @@ class Builder:
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
-    """Use `new` wherever `old` was used. A graph output keeps its name."""
+    """Use `new` wherever `old` was used. A graph output keeps its name, as does what a back end may make one."""
     new.type, new.shape = new.type or old.type, new.shape or old.shape
-    if old.is_graph_output():
+    if old.is_graph_output() or old.name == "logits" or (str(old.name).startswith(UNPICKED) and old.producer()):
         name, old.name = old.name, f"replaced.{next(_serial)}"
         new.name = name
     old.replace_all_uses_with(new, replace_graph_outputs=True)

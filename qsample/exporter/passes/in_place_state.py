@@ -7,17 +7,14 @@ entries otherwise.
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, nodes, prune, replace
+from qsample.exporter.passes.editing import Builder, inputs, prune, replace
+from qsample.nn.history import History
 
 
-def update_state_in_place(model: ir.Model) -> None:
+def update_state_in_place(model: ir.Model) -> int:
     graph = model.graph
-    reset = next(value for value in graph.inputs if value.name == "reset")
-    writes = []  # (scatter, the graph input behind its cleared data)
-    for node in nodes(graph, "ScatterElements"):
-        clearing = inputs(node)[0].producer()
-        if clearing is not None and clearing.op_type in ("And", "Mul") and inputs(clearing)[0].is_graph_input():
-            writes.append((node, clearing))
+    given = {value.name: value for value in graph.inputs}
+    writes = [_first_write(given[f"{name}_state"]) for name in History._fields]
     index = inputs(writes[0][0])[1]  # [B, S], the same for every buffer
 
     add = Builder(graph, writes[-1][0])
@@ -35,11 +32,18 @@ def update_state_in_place(model: ir.Model) -> None:
         for value, like in zip(branch.outputs, [index, *(s.outputs[0] for s, _ in writes)], strict=True):
             value.type = like.type
 
-    any_reset = add(
-        "Cast", add("ReduceMax", add("Cast", reset, to=int(ir.DataType.INT32)), keepdims=0), to=int(ir.DataType.BOOL)
-    )
+    resets = add("Cast", given["reset"], to=int(ir.DataType.INT32))
+    any_reset = add("Cast", add("ReduceMax", resets, keepdims=0), to=int(ir.DataType.BOOL))
     where, *updates = add.many("If", 1 + len(writes), any_reset, then_branch=rows, else_branch=entries)
     for (scatter, clearing), update in zip(writes, updates, strict=True):
         replace(scatter.outputs[0], add("ScatterND", inputs(clearing)[0], where, update))
     prune(model)
     graph.sort()
+    return len(writes)
+
+
+def _first_write(state: ir.Value) -> tuple[ir.Node, ir.Node]:
+    """The scatter that records a step's tokens in `state`, and the node that clears the reset rows for it."""
+    (clearing,) = (node for node in state.consumers() if node.op_type != "GatherElements")
+    (scatter,) = clearing.outputs[0].consumers()
+    return scatter, clearing

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.editing import MICROSOFT, Builder, inputs, prune, replace, weight
-from qsample.exporter.passes.quantized import Parts, Table, centred, lazy, stacked_scales, unsigned
+from qsample.exporter.passes.quantized import Parts, centred, lazy, quantized_weights, stacked_scales, unsigned
 from qsample.exporter.quantize.rotation import mixer
 
 ZERO = np.uint8(128)  # both sides are unsigned: AVX2's product of unsigned by signed bytes saturates
@@ -30,17 +30,14 @@ def rotated(add: Builder, x: ir.Value, width: int) -> ir.Value:
     return add("Reshape", mixed, [*leading, width])
 
 
-def lower_to_integers(model: ir.Model, table: Table) -> Table:
-    """Returns the part of `table` that is left to lower."""
-    graph, left = model.graph, {}
+def lower_to_integers(model: ir.Model) -> int:
+    graph, count = model.graph, 0
     rounded: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     chosen: dict[ir.Value, Parts] = {}
-    for name, parts in table.items():
-        matrix, by_row = graph.initializers[name], [part.by_row for part in parts if part.by_row is not None]
+    for matrix, parts in quantized_weights(model).items():
+        by_row = [part.by_row for part in parts if part.by_row is not None]
         if by_row and any(user.op_type != "Gather" for user in matrix.consumers()):
             chosen[matrix] = by_row
-        else:
-            left[name] = parts
 
     @cache
     def stored(matrix: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -50,7 +47,8 @@ def lower_to_integers(model: ir.Model, table: Table) -> Table:
         return add.constant(values, f"{matrix.name}.values"), add.constant(scales, f"{matrix.name}.scales")
 
     for node in list(graph):
-        if not (read := [value for value in inputs(node) if value in chosen]):
+        read = [value for value in inputs(node) if value in chosen]
+        if not read:
             continue
         (matrix,) = read
         add, (values, scales), width = Builder(graph, node), stored(matrix), weight(matrix).shape.numpy()[1]
@@ -60,12 +58,14 @@ def lower_to_integers(model: ir.Model, table: Table) -> Table:
             by = add("Unsqueeze", add("Mul", add("Gather", scales, ids), np.float32(TOP)), [2])
             result = rotated(add, add("Mul", picked, by), width)
         else:
-            if (x := inputs(node)[0]) not in rounded:
+            x = inputs(node)[0]
+            if x not in rounded:
                 mixed = rotated(add, x, width)
                 peak = add("ReduceMax", add("Abs", mixed), [-1])
                 rounded[x] = add("QuantizeLinear", add("Div", mixed, peak), np.float32(1 / TOP), ZERO), peak
             integers, peak = rounded[x]
             result = add("MatMulIntegerToFloat", integers, values, peak, scales, ZERO, ZERO, domain=MICROSOFT)
         replace(node.outputs[0], result)
+        count += 1
     prune(model)
-    return left
+    return count

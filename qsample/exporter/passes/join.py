@@ -4,6 +4,7 @@ from collections.abc import MutableSequence, Sequence
 
 import onnx_ir as ir
 
+from qsample.exporter.passes import add_counts, counts_of
 from qsample.exporter.recorder import declare
 from qsample.signature import Signature
 
@@ -12,12 +13,9 @@ def join(model: ir.Model, logits: ir.Value, sampler: ir.Model) -> None:
     """Feed `logits` to `sampler`, which is used up. Inputs of one name are one input."""
     graph, tail = model.graph, sampler.graph
     given = {value.name: value for value in graph.inputs} | {"logits": logits}
-    inputs, outputs, constants, nodes = (
-        list(tail.inputs),
-        list(tail.outputs),
-        list(tail.initializers.values()),
-        list(tail),
-    )
+    inputs, outputs = list(tail.inputs), list(tail.outputs)
+    constants, nodes = list(tail.initializers.values()), list(tail)
+    add_counts(model, counts_of(sampler))
     tail.inputs.clear()
     tail.outputs.clear()
     tail.initializers.clear()

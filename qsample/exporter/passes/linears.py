@@ -1,10 +1,10 @@
-"""Projections as one marker operator, `Linear(x, weight [out, in])`, which each variant then spells its own way.
+"""Projections as one marker operator, `Linear(x, weight [out, in])`, which each target then spells its own way.
 
 Weights keep torch's layout. A tied head is then the embedding table itself, and packing is concatenation.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from qsample.exporter.passes.editing import (
     MICROSOFT,
     Builder,
     attribute,
-    constant,
     inputs,
     made_by,
     nodes,
@@ -22,13 +21,13 @@ from qsample.exporter.passes.editing import (
     replace,
     weight,
 )
-from qsample.exporter.passes.quantized import Parts
+from qsample.exporter.passes.quantized import ORIGIN, PARTS
 
 LINEAR = "Linear"
 DOMAIN = "qsample"
 
 
-def mark_linears(model: ir.Model) -> None:
+def mark_linears(model: ir.Model) -> int:
     for node in nodes(model.graph, "MatMul") + nodes(model.graph, "Gemm"):
         result, (x, matrix, *bias) = node.outputs[0], inputs(node)
         if attribute(result, "transA") or {attribute(result, "alpha"), attribute(result, "beta")} - {None, 1}:
@@ -36,53 +35,45 @@ def mark_linears(model: ir.Model) -> None:
         is_out_in = bool(attribute(result, "transB"))
         if (source := made_by(matrix, "Transpose")) and attribute(matrix, "perm") == [1, 0]:
             matrix, is_out_in = source[0], not is_out_in
-        array = _stored(matrix)
-        if array is None or array.ndim != 2:
+        if not matrix.is_initializer() or len(weight(matrix).shape) != 2:
             continue
         add = Builder(model.graph, node)
-        if not (is_out_in and matrix.is_initializer()):
-            matrix = add.constant(ir.Tensor(array if is_out_in else array.T), f"{_origin(matrix)}.{node.name}")
+        if not is_out_in:
+            origin = matrix.meta.get(ORIGIN)
+            matrix = add.constant(ir.Tensor(weight(matrix).numpy().T), f"{matrix.name}.{node.name}")
+            matrix.meta[ORIGIN] = origin
         product = add(LINEAR, x, matrix, domain=DOMAIN)
         product.type, product.shape = result.type, result.shape
         replace(result, add("Add", product, *bias) if bias else product)
     prune(model)
+    return len(nodes(model.graph, LINEAR))
 
 
-def _origin(value: ir.Value) -> str | None:
-    return value.name if value.is_initializer() else _origin(made_by(value, "Gather")[0])
-
-
-def _stored(value: ir.Value) -> np.ndarray | None:
-    """A view of the weight behind `value`, which may be one expert's slice of a stack."""
-    if value.is_initializer():
-        return weight(value).numpy()
-    if (source := made_by(value, "Gather")) and not attribute(value, "axis"):
-        stack, index = _stored(source[0]), constant(source[1])
-        return stack[index] if stack is not None and isinstance(index, int) else None
-    return None
-
-
-def pack_linears(model: ir.Model, quantized: dict[str, Parts]) -> None:
+def pack_linears(model: ir.Model) -> int:
     """Make one projection of those that read the same input: query, key and value; gate and up."""
     siblings: dict[Any, list[ir.Node]] = defaultdict(list)
     for node in nodes(model.graph, LINEAR):
         x, matrix = inputs(node)
         if len(matrix.uses()) == 1:
-            siblings[x, *(part.format for part in quantized.get(str(matrix.name), ()))].append(node)
-    for (x, *is_quantized), group in siblings.items():
-        if not 2 <= len(group) <= 3:  # more are experts, too large to copy at once
-            continue
-        parts = [weight(inputs(node)[1]) for node in group]
-        add = Builder(model.graph, group[0])
-        names = [str(inputs(node)[1].name) for node in group]
-        packed = add(LINEAR, x, add.constant(_stacked(parts), f"{names[0]}.packed"), domain=DOMAIN)
-        if is_quantized:
-            quantized[f"{names[0]}.packed"] = [part for name in names for part in quantized.pop(name)]
-        packed.type = x.type
-        pieces = add.many("Split", len(group), packed, [part.shape[0] for part in parts], axis=-1)
-        for node, piece in zip(group, pieces, strict=True):
-            replace(node.outputs[0], piece)
+            siblings[x, *(part.format for part in matrix.meta.get(PARTS, ()))].append(node)
+    groups = [group for group in siblings.values() if len(group) > 1]
+    for group in groups:
+        _pack(Builder(model.graph, group[0]), group)
     prune(model)
+    return len(groups)
+
+
+def _pack(add: Builder, group: Sequence[ir.Node]) -> None:
+    x, matrices = inputs(group[0])[0], [inputs(node)[1] for node in group]
+    tensors = [weight(matrix) for matrix in matrices]
+    stacked = add.constant(_stacked(tensors), f"{matrices[0].name}.packed")
+    if PARTS in matrices[0].meta:
+        stacked.meta[PARTS] = [part for matrix in matrices for part in matrix.meta[PARTS]]
+    packed = add(LINEAR, x, stacked, domain=DOMAIN)
+    packed.type = x.type
+    pieces = add.many("Split", len(group), packed, [tensor.shape[0] for tensor in tensors], axis=-1)
+    for node, piece in zip(group, pieces, strict=True):
+        replace(node.outputs[0], piece)
 
 
 def _stacked(parts: Sequence[ir.TensorProtocol]) -> ir.TensorProtocol:
@@ -91,11 +82,19 @@ def _stacked(parts: Sequence[ir.TensorProtocol]) -> ir.TensorProtocol:
     return ir.LazyTensor(lambda: ir.Tensor(np.concatenate([p.numpy() for p in parts])), parts[0].dtype, shape)
 
 
-def lower_linears(model: ir.Model, *, for_onnxruntime: bool) -> None:
-    for node in nodes(model.graph, LINEAR):
-        add, (x, matrix) = Builder(model.graph, node), inputs(node)
-        if for_onnxruntime:  # it packs the weight straight from the file, with no transposed copy
-            replace(node.outputs[0], add("FusedMatMul", x, matrix, transB=1, domain=MICROSOFT))
-        else:
-            replace(node.outputs[0], add("MatMul", x, add("Transpose", matrix, perm=[1, 0])))
+def lower_to_matmul(model: ir.Model) -> int:
+    return _lower(model, lambda add, x, matrix: add("MatMul", x, add("Transpose", matrix, perm=[1, 0])))
+
+
+def lower_to_fused_matmul(model: ir.Model) -> int:
+    """For ONNX Runtime, which then packs the weight straight from the file, with no transposed copy."""
+    return _lower(model, lambda add, x, matrix: add("FusedMatMul", x, matrix, transB=1, domain=MICROSOFT))
+
+
+def _lower(model: ir.Model, spell: Callable[[Builder, ir.Value, ir.Value], ir.Value]) -> int:
+    found = nodes(model.graph, LINEAR)
+    for node in found:
+        x, matrix = inputs(node)
+        replace(node.outputs[0], spell(Builder(model.graph, node), x, matrix))
     prune(model)
+    return len(found)

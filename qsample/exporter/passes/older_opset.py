@@ -1,15 +1,31 @@
-"""The cache update without `TensorScatter`, for compilers that stop at opset 18."""
+"""The cache update without `TensorScatter`, for compilers that stop at opset 18 or cannot wrap round."""
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, nodes, prune, replace
+from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, prune, replace, size
+from qsample.exporter.passes.smaller_caches import remainder
 
 
-def spell_out_cache_writes(model: ir.Model) -> None:
-    for node in nodes(model.graph, "TensorScatter"):
+def spell_out_cache_writes(model: ir.Model) -> int:
+    return _spell_out(model, nodes(model.graph, "TensorScatter"))
+
+
+def spell_out_ring_writes(model: ir.Model) -> int:
+    return _spell_out(model, [node for node in nodes(model.graph, "TensorScatter") if is_circular(node)])
+
+
+def is_circular(write: ir.Node) -> bool:
+    return bool(attribute(write.outputs[0], "mode") == "circular")
+
+
+def _spell_out(model: ir.Model, writes: list[ir.Node]) -> int:
+    for node in writes:
         add, (cache, new, start) = Builder(model.graph, node), inputs(node)
         shape = add("Shape", new)  # [B, heads, S, head size]
         steps = add("Unsqueeze", add("Range", 0, add("Gather", shape, 2), 1), [1])
-        places = add("Expand", add("Add", add("Reshape", start, [-1, 1, 1, 1]), steps), shape)
-        replace(node.outputs[0], add("ScatterElements", cache, places, new, axis=2))
+        places = add("Add", add("Reshape", start, [-1, 1, 1, 1]), steps)
+        if is_circular(node):
+            places = remainder(add, add("Cast", places, to=int(ir.DataType.INT32)), size(cache, 2))
+        replace(node.outputs[0], add("ScatterElements", cache, add("Expand", places, shape), new, axis=2))
     prune(model)
+    return len(writes)

@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 
-def sink_into_subgraphs(model: ir.Model) -> None:
+def sink_into_subgraphs(model: ir.Model) -> int:
     graph = model.graph
+    before = len(graph)
     outermost: dict[ir.Graph | None, ir.Graph] = {graph: graph}
     for node in graph:
         for sub in (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH):
@@ -23,3 +24,4 @@ def sink_into_subgraphs(model: ir.Model) -> None:
                 if outermost[user.graph] is home:
                     user.replace_input_with(index, made[position])
         graph.remove(node, safe=True)
+    return before - len(graph)

@@ -7,7 +7,9 @@ from onnxscript.optimizer import fold_constants
 from qsample.exporter.passes.editing import constant, inputs, nodes, prune, replace
 
 
-def tidy(model: ir.Model) -> None:
+def tidy(model: ir.Model) -> int:
+    """Counts the nodes that it saves."""
+    before = len(model.graph)
     for node in model.graph.all_nodes():
         for key in [key for key in node.metadata_props if not key.startswith("qsample.")]:
             del node.metadata_props[key]  # they hold paths of the exporting machine
@@ -33,3 +35,4 @@ def tidy(model: ir.Model) -> None:
     common.DeduplicateInitializersPass(size_limit=16)(model)
     common.CommonSubexpressionEliminationPass()(model)
     prune(model)
+    return before - len(model.graph)

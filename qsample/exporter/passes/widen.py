@@ -8,7 +8,8 @@ HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOAT = ir.DataType.FLOAT
 
 
-def widen(model: ir.Model) -> None:
+def widen(model: ir.Model) -> int:
+    """Counts the weights that were in half precision."""
     graph = model.graph
     for value in [*graph.inputs, *(output for node in graph for output in node.outputs)]:
         if value.dtype in HALF:
@@ -16,7 +17,8 @@ def widen(model: ir.Model) -> None:
     for node in nodes(graph, "Cast"):
         if node.attributes["to"].value in HALF:
             node.attributes["to"] = ir.AttrInt64("to", int(FLOAT))
-    for value in [value for value in graph.initializers.values() if value.dtype in HALF]:
+    narrow = [value for value in graph.initializers.values() if value.dtype in HALF]
+    for value in narrow:
         if len(weight(value).shape) < 2:
             value.const_value = ir.tensor(weight(value).numpy().astype("float32"), name=value.name)
             value.type = ir.TensorType(FLOAT)
@@ -31,3 +33,4 @@ def widen(model: ir.Model) -> None:
         if inputs(node)[0].dtype == node.attributes["to"].value == FLOAT:
             replace(node.outputs[0], inputs(node)[0])
     prune(model)
+    return len(narrow)

@@ -1,1 +1,1 @@
-"""Weight-only quantization of a torch model, before it is traced."""
+"""Weight-only quantization and pruning of a torch model, before it is traced."""

@@ -9,6 +9,7 @@ from qsample.errors import QsampleError
 
 SEQUENCES, LENGTH = 48, 128
 MIN_TOKENS = 512
+PIECE = 32 * LENGTH  # characters of a long text that are read for each sequence
 
 
 def from_text(text: str, name: str, tokenizer: Any, context: int) -> Tensor:
@@ -16,6 +17,9 @@ def from_text(text: str, name: str, tokenizer: Any, context: int) -> Tensor:
     if tokenizer is None:
         raise QsampleError(f"cannot calibrate on {name}: the checkpoint has no tokenizer")
     start = tokenizer("").input_ids  # BOS, if the model uses one
+    if len(text) > SEQUENCES * PIECE:  # tokenizing takes 200 bytes a character
+        starts = (index * (len(text) - PIECE) // (SEQUENCES - 1) for index in range(SEQUENCES))
+        text = "\n".join(text[start : start + PIECE] for start in starts)
     ids = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
     if len(ids) < MIN_TOKENS:
         raise QsampleError(f"{name} has {len(ids)} tokens; calibration needs at least {MIN_TOKENS}")

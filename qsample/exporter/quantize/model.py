@@ -1,26 +1,36 @@
-"""Quantize every projection and embedding table, in the order that one forward pass meets them.
+"""Prune and quantize every projection, and quantize the embedding tables, in the order of one forward pass.
 
 Each weight is replaced in the model by its rounded value, so later layers are calibrated on what they will really be
 given, and the model afterwards computes what the bundle should.
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from qsample.bundle import Options
 from qsample.errors import QsampleError
-from qsample.exporter.quantize import rounding
+from qsample.exporter.quantize import pruning, rounding
 from qsample.exporter.quantize.rounding import Inputs, Quantized
-from qsample.nn.experts import use_every_expert
+from qsample.nn.experts import other_mixtures, use_experts
+from qsample.options import Options
 
 # The first that divides a row. ONNX Runtime rounds activations by the same blocks, which is most of int8's error.
 BLOCKS = {"int8": (32,), "int4": (64, 32), "fp8": (64, 32)}
 _ROUTER = re.compile(r"\.(gate|router)\.")  # a rounding error there picks another expert
+
+
+class Origin(NamedTuple):
+    """Which of a model's matrices."""
+
+    parameter: str
+    expert: int | None = None  # its index, in a parameter that is a stack of matrices
+
+
+Table = dict[Origin, Quantized]  # a tied matrix is there under each of its names
 
 
 def is_sensitive(layer: int | None, layers: int) -> bool:
@@ -31,52 +41,85 @@ def is_sensitive(layer: int | None, layers: int) -> bool:
 class _Quantizing(TorchFunctionMode):
     def __init__(self, model: Any, options: Options, calibrated: bool) -> None:
         super().__init__()
-        self.mode, self.tune, self.calibrated = str(options.quantize), options.tune, calibrated
+        self.mode, self.tune, self.calibrated = options.quantize, options.tune, calibrated
+        self.is_sparse = options.sparsity is not None
         self.config = model.config.get_text_config()
-        self.spans = [(p.data_ptr(), p.data_ptr() + p.nbytes, name) for name, p in model.named_parameters()]
-        self.done: dict[int, Quantized] = {}
-        self._last: tuple[Tensor, Inputs] | None = None  # query, key and value share their input
+        self.parameters = list(model.named_parameters(remove_duplicate=False))
+        self.done: Table = {}
+        self._visited: set[Origin] = set()
+        self._last: Tensor | None = None  # query, key and value share their input
+        self._of_last: dict[bool, Inputs] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.linear:
             self._visit(args[1], args[0])
         elif function is torch.addmm:  # GPT-2's Conv1D, whose weight is [in, out]
             self._visit(args[2].T, args[1])
+        elif function in (Tensor.matmul, Tensor.__matmul__) and args[1].ndim == 2:  # Falcon's
+            self._visit(args[1].T, args[0])
         elif function is functional.embedding and len(args[1]) >= self.config.vocab_size:
             self._visit(args[1], None)
         return function(*args, **(kwargs or {}))
 
+    def origins(self, weight: Tensor) -> list[Origin]:
+        """Its names. There are none for a tensor that is neither a parameter nor one matrix of a stack."""
+        base = weight if weight._base is None else weight._base
+        owners = [(name, each) for name, each in self.parameters if each is weight or each is base]
+        if not owners:
+            return []
+        parameter = owners[0][1]
+        if weight.numel() != parameter.shape[-2:].numel():
+            return []
+        expert = None
+        if parameter.ndim == 3:
+            expert = (weight.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
+        return [Origin(name, expert) for name, _ in owners]
+
     def _visit(self, weight: Tensor, activations: Tensor | None) -> None:
-        address = weight.data_ptr()
-        name = next((name for start, end, name in self.spans if start <= address < end), None)
-        block = next((size for size in BLOCKS[self.mode] if weight.shape[1] % size == 0), None)
-        if address in self.done or name is None or block is None or _ROUTER.search(name):
+        origins = self.origins(weight)
+        if not origins or origins[0] in self._visited or _ROUTER.search(origins[0].parameter):
             return
-        found = re.search(r"\.(\d+)\.", name)
+        self._visited.update(origins)
+        found = re.search(r"\.(\d+)\.", origins[0].parameter)
         layer = None if found is None or activations is None else int(found[1])
+        fitted = activations if self.calibrated and layer is not None else None
+        if self.is_sparse and layer is not None and weight.shape[1] % pruning.GROUP == 0:
+            if fitted is None:
+                pruning.by_magnitude(weight)
+            else:
+                pruning.by_error(weight, self._inputs(fitted, by_energy=False))
+        blocks = [size for size in BLOCKS.get(str(self.mode), ()) if weight.shape[1] % size == 0]
+        if blocks:
+            self.done |= dict.fromkeys(origins, self._round(weight, blocks[0], layer, fitted))
+
+    def _inputs(self, activations: Tensor, by_energy: bool) -> Inputs:
+        if self._last is not activations:
+            self._last, self._of_last = activations, {}
+        if by_energy not in self._of_last:
+            self._of_last[by_energy] = Inputs.of(activations, by_energy)
+        return self._of_last[by_energy]
+
+    def _round(self, weight: Tensor, block: int, layer: int | None, fitted: Tensor | None) -> Quantized:
         bits = 4 if self.mode == "int4" and not is_sensitive(layer, self.config.num_hidden_layers) else 8
         if self.mode == "fp8" and layer is not None:
             result = rounding.to_fp8(weight)
-        elif self.calibrated and layer is not None and activations is not None:
-            if self._last is None or self._last[0] is not activations:
-                self._last = None  # free it first
-                self._last = activations, Inputs.of(activations)
-            result = rounding.with_compensation(weight, bits, block, self._last[1])
+        elif fitted is not None:
+            inputs = self._inputs(fitted, by_energy=True)
+            result = rounding.with_compensation(weight, bits, block, inputs, keeps_zeros=self.is_sparse)
         else:
             result = rounding.to_nearest(weight, bits, block)
         if self.tune == "throughput" and bits == 8:
-            fitted = activations if self.calibrated and layer is not None else None
             result = result._replace(by_row=rounding.rotated(weight, bits, weight.shape[1], fitted))
         result.write_to(weight)
-        self.done[address] = result
+        return result
 
 
 @torch.no_grad()
-def quantize(model: Any, options: Options, calibration: Tensor | None) -> tuple[dict[int, Quantized], Quantized | None]:
-    """The quantized matrices, by the address of the weight that each stands for; and the coarse head if asked for."""
-    use_every_expert(model)
+def quantize(model: Any, options: Options, calibration: Tensor | None) -> Table:
+    use_experts(model)
     head, hidden = model.get_output_embeddings(), []
-    if options.coarse_head and (width := head.weight.shape[1]) % 32:
+    width = head.weight.shape[1]
+    if options.coarse_head and width % 32:
         raise QsampleError(f"coarse_head needs a hidden size that 32 divides, and this model's is {width}")
 
     def one_position(_head: Any, args: tuple[Tensor]) -> Tensor:
@@ -84,9 +127,12 @@ def quantize(model: Any, options: Options, calibration: Tensor | None) -> tuple[
         return args[0][:1, :1]
 
     ids = torch.zeros(1, 1, dtype=torch.long) if calibration is None else calibration
-    with head.register_forward_pre_hook(one_position), _Quantizing(model, options, calibration is not None) as run:
+    run = _Quantizing(model, options, calibration is not None)
+    with head.register_forward_pre_hook(one_position), other_mixtures(model), run:
         model(input_ids=ids, use_cache=False)
-    if not options.coarse_head:
-        return run.done, None
-    block = next(size for size in (128, 64, 32) if width % size == 0)
-    return run.done, rounding.rotated(head.weight, 4, block, None if calibration is None else hidden[0])
+    if options.coarse_head:
+        block = next(size for size in (128, 64, 32) if width % size == 0)
+        coarse = rounding.rotated(head.weight, 4, block, None if calibration is None else hidden[0])
+        origins = run.origins(head.weight)
+        run.done |= dict.fromkeys(origins, run.done[origins[0]]._replace(coarse=coarse))
+    return run.done

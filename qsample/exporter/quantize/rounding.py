@@ -1,5 +1,6 @@
 """Round one matrix [out, in]: signed, symmetric, with a positive scale for each block of a row, as TensorRT needs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,10 @@ HEAD_ROWS = 1 << 14  # rows compensated at once, which bounds the memory that a 
 
 class Quantized(NamedTuple):
     values: Tensor  # [out, in] int8 or float8
-    scales: Tensor  # [out, blocks], of `_scale_type`
+    scales: Tensor  # [out, blocks], float16, or float32 for float8
     bits: int
     by_row: "Quantized | None" = None  # for integer products: the matrix again, rotated, with one scale for each row
+    coarse: "Quantized | None" = None  # of a head: the matrix again, rotated, in 4 bits
 
     @property
     def block(self) -> int:
@@ -42,15 +44,11 @@ def _round(weights: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (weights / scales).round_().clamp_(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
-def _scale_type(block: int) -> torch.dtype:
-    return torch.float16 if block < 64 else torch.float32  # either way, half a bit for each weight
-
-
 def _search_scales(blocks: Tensor, bits: int, importance: Tensor | float = 1.0) -> Tensor:
     """[..., 1]: for each of `blocks`, the candidate scale with the least weighted squared error."""
     top = 2 ** (bits - 1)
     fitting = torch.maximum(blocks.amax(-1, True) / (top - 1), blocks.amin(-1, True) / -top).clamp(min=1e-7)
-    candidates = torch.stack([fitting * shrink for shrink in SHRINKS[bits]]).to(_scale_type(blocks.shape[-1])).float()
+    candidates = torch.stack([fitting * shrink for shrink in SHRINKS[bits]]).half().float()
     if len(candidates) == 1:
         return candidates[0]
     errors = [((_round(blocks, s, bits) * s - blocks).square_() * importance).sum(-1, True) for s in candidates]
@@ -72,24 +70,24 @@ def to_nearest(weight: Tensor, bits: int, block: int, rotated: bool = False) -> 
         found = _search_scales(blocks, bits)
         out.copy_(_round(blocks, found, bits).flatten(1))
         scale.copy_(found[..., 0])
-    return Quantized(values, scales.to(_scale_type(block)), bits)
+    return Quantized(values, scales.half(), bits)
 
 
 class Inputs(NamedTuple):
     """What error compensation needs to know of a projection's inputs."""
 
     energy: Tensor  # [in]: the mean square of each
-    order: Tensor  # [in]: most energetic first
+    order: Tensor  # [in]: in which their columns are settled
     factor: Tensor  # [in, in]: the upper Cholesky factor of the inverse of their second moments, in that order
 
     @classmethod
-    def of(cls, activations: Tensor) -> "Inputs":
+    def of(cls, activations: Tensor, by_energy: bool = True) -> "Inputs":
         x = activations.flatten(0, -2).float()
         # A few tokens have activations a thousand times the rest, and would be all that the fit cared about.
         norms = x.norm(dim=1, keepdim=True).clamp(min=1e-12)
         x = x * (4 * norms.median() / norms).clamp(max=1)
         energy = x.square().mean(0)
-        order = energy.argsort(descending=True)
+        order = energy.argsort(descending=True) if by_energy else torch.arange(len(energy))
         x = x[:, order]
         moments = x.T @ x / len(x)
         moments.diagonal().add_(DAMPING * energy.mean() + 1e-12)
@@ -106,21 +104,31 @@ def rotated(weight: Tensor, bits: int, block: int, activations: Tensor | None) -
     return Quantized(torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts]), bits)
 
 
-def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs) -> Quantized:
-    """Round column by column, moving each one's error into those still to come (GPTQ, Frantar et al., 2022)."""
+def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs, keeps_zeros: bool = False) -> Quantized:
+    """Round column by column (GPTQ, Frantar et al., 2022)."""
     importance = (inputs.energy + DAMPING * inputs.energy.mean()).view(-1, block)
     scales = torch.cat(
         [_search_scales(rows.float().unflatten(1, (-1, block)), bits, importance) for rows in _by_rows(weight)[0]]
     )[..., 0]
     columns, by_block = weight.T[inputs.order].float(), scales.T.contiguous()  # [in, out], [blocks, out]
     values = torch.empty(columns.shape, dtype=torch.int8)
-    order, factor = inputs.order.tolist(), inputs.factor
+    order = inputs.order.tolist()
+
+    def settle(i: int) -> Tensor:
+        scale = by_block[order[i] // block]
+        rounded = _round(columns[i], scale, bits)
+        values[order[i]] = rounded.mul_(weight[:, order[i]] != 0) if keeps_zeros else rounded
+        return rounded * scale
+
+    compensated(columns, inputs.factor, settle)
+    return Quantized(values.T.contiguous(), scales.half(), bits)
+
+
+def compensated(columns: Tensor, factor: Tensor, settle: Callable[[int], Tensor]) -> None:
+    """`settle` gives each of `columns` [in, out] its final value in turn. Its error moves into those still to come."""
     for start in range(0, len(columns), 128):  # errors reach the columns beyond a group in one product
         end = min(start + 128, len(columns))
         for i in range(start, end):
-            scale = by_block[order[i] // block]
-            values[order[i]] = rounded = _round(columns[i], scale, bits)
-            columns[i].sub_(rounded * scale).div_(factor[i, i])
+            columns[i].sub_(settle(i)).div_(factor[i, i])
             columns[i + 1 : end].addr_(factor[i, i + 1 : end], columns[i], alpha=-1)
         columns[end:].addmm_(factor[start:end, end:].T, columns[start:end], alpha=-1)
-    return Quantized(values.T.contiguous(), scales.to(_scale_type(block)), bits)

@@ -1,6 +1,7 @@
 """Drafters guess a request's next tokens. A guess can only change the speed: every token is still the model's own."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -10,8 +11,8 @@ from qsample.errors import ParameterError
 from qsample.runtime.drafters.lookup import LookupDrafter
 from qsample.runtime.drafters.model import ModelDrafter, check_same_tokenizer
 from qsample.runtime.drafters.mtp import MtpDrafter
-from qsample.runtime.locate import locate
 from qsample.runtime.request import Request
+from qsample.store.locate import locate
 
 
 class Drafter(Protocol):
@@ -20,6 +21,9 @@ class Drafter(Protocol):
     def confidence(self, request: Request) -> float:
         """Before any measurement, the chance that its next draft would be kept. 0 if it has none."""
 
+    def backlog(self, request: Request) -> int:
+        """Tokens that it would have to read first, if they are enough to cost time."""
+
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         """Up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
 
@@ -27,17 +31,31 @@ class Drafter(Protocol):
         """The model has run, and `settled` of the tokens in this row of its input are there to stay."""
 
 
-def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str, setup: Setup) -> Drafter:
+def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str, setup: Setup) -> Drafter | None:
+    if _is_recurrent(target, "this model"):
+        return None
     if not target.manifest.options.speculative_tokens:
-        raise ParameterError("speculate needs a bundle that can verify drafts: export with --speculative-tokens N")
+        raise ParameterError(
+            "speculate needs a bundle that can verify drafts: export with --speculative-tokens N", field="speculate"
+        )
     if speculate == "lookup":
         return LookupDrafter()
     if speculate == MTP:
         if not target.manifest.signature.has_hidden_states:
-            raise ParameterError("speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head")
+            raise ParameterError(
+                "speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head", field="speculate"
+            )
         return MtpDrafter(backend, Bundle(target.path / MTP).of_kind(MTP), setup)
     draft = locate(speculate).of_kind("model")
     if draft.manifest.options.prefill_length is not None:
-        raise ParameterError(f"speculate: the draft model {draft.path} must not be exported with --prefill-length")
+        raise ParameterError(
+            f"speculate: the draft model {draft.path} must not be exported with --prefill-length", field="speculate"
+        )
     check_same_tokenizer(draft, target)
-    return ModelDrafter(backend, draft, setup)
+    return None if _is_recurrent(draft, "the draft model") else ModelDrafter(backend, draft, setup)
+
+
+def _is_recurrent(bundle: Bundle, name: str) -> bool:
+    if is_recurrent := bundle.manifest.signature.is_recurrent:
+        warnings.warn(f"speculation is off: the recurrent state of {name} cannot take a draft back", stacklevel=4)
+    return is_recurrent

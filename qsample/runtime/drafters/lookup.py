@@ -25,6 +25,9 @@ class LookupDrafter:
     def confidence(self, request: Request) -> float:
         return self._find(request)[0]
 
+    def backlog(self, request: Request) -> int:
+        return 0
+
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         return [
             self._continuation(request, count) if count else [] for request, count in zip(requests, counts, strict=True)
@@ -38,13 +41,15 @@ class LookupDrafter:
         return (request.tokens[start : start + count] * count)[:count]  # a match near the end is a loop
 
     def _find(self, request: Request) -> tuple[float, int]:
-        tokens, index = request.tokens, self._indexes.setdefault(request, _Index())
+        tokens = request.tokens
+        index = self._indexes.setdefault(request, _Index())
         for end in range(index.read, len(tokens)):
             for size in CONFIDENCE:
                 if size <= end:
                     index.follower[tuple(tokens[end - size : end])] = end
         index.read = len(tokens)
         for size, confidence in CONFIDENCE.items():
-            if size < len(tokens) and (start := index.follower.get(tuple(tokens[-size:]))) is not None:
+            start = index.follower.get(tuple(tokens[-size:]))
+            if size < len(tokens) and start is not None:
                 return confidence, start
         return 0, len(tokens)

@@ -2,24 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from qsample.backends import Arrays, Setup
 from qsample.bundle import TOKENIZER, Bundle
 from qsample.errors import ParameterError
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
-from qsample.runtime.tokenizer import Tokenizer
+from qsample.text.tokenizer import Tokenizer
 
 CONFIDENCE = 0.75
+FEW = 8  # tokens, which cost about one step to read
 
 
 @dataclass
-class Seat:
+class DraftSlot:
     """What one of the drafter's own slots holds."""
 
     request: Request
     fed: list[int]  # the request's tokens, then drafts that may have been rejected since
-    sure: int = 0  # how many of `fed` are known to be the request's
+    verified: int = 0  # how many of `fed` are known to be the request's
 
 
 class ModelDrafter:
@@ -28,23 +30,33 @@ class ModelDrafter:
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
         self.batch, self.manifest = Batch(backend, bundle, setup), bundle.manifest
-        self.seats: list[Seat | None] = [None] * setup.slots
+        self.slots: list[DraftSlot | None] = [None] * setup.slots
+        self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # about how far it has got in each
 
     def confidence(self, request: Request) -> float:
         return CONFIDENCE if self.skipped < len(request.tokens) < self.manifest.max_context else 0
 
+    def backlog(self, request: Request) -> int:
+        unread = len(request.tokens) - self._read.get(request, 0)
+        return unread if unread > FEW else 0
+
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in rows]
-        counts = [min(n, self.manifest.max_context - len(r.tokens)) for r, n in zip(requests, counts, strict=True)]
-        chunks = [self._catch_up(slot, r) if n > 0 else [] for slot, r, n in zip(rows, requests, counts, strict=True)]
+        limits, chunks = [], []
+        for slot, request, count in zip(rows, requests, counts, strict=True):
+            limit = min(count, self.manifest.max_context - len(request.tokens))
+            limits.append(limit)
+            chunks.append(self._catch_up(slot, request) if limit > 0 else [])
+            if limit > 0:
+                self._read[request] = len(request.tokens) + limit
         while any(chunks):
             for row, token in enumerate(self._run(rows, chunks)):
                 if token >= 0:
                     drafts[row].append(token)
                 elif chunks[row]:  # it failed, and its cache may hold NaN
                     self.batch.backend.clear(rows[row])
-                    self.seats[rows[row]] = None
-                chunks[row] = [token] if token >= 0 and len(drafts[row]) < counts[row] else []
+                    self.slots[rows[row]] = None
+                chunks[row] = [token] if token >= 0 and len(drafts[row]) < limits[row] else []
         return drafts
 
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
@@ -53,51 +65,60 @@ class ModelDrafter:
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
         return self.batch.run(rows, chunks)
 
-    def reusable(self, seat: Seat, tokens: list[int]) -> int:
-        """How much of the seat's cache is right for `tokens`. One token must be left to feed."""
-        length = seat.sure
-        while length < min(len(seat.fed), len(tokens) - 1) and seat.fed[length] == tokens[length]:
+    def reusable(self, held: DraftSlot, tokens: list[int]) -> int:
+        """How much of the slot's cache is right for `tokens`. One token must be left to feed."""
+        length = held.verified
+        while length < min(len(held.fed), len(tokens) - 1) and held.fed[length] == tokens[length]:
             length += 1
         return min(length, len(tokens) - 1)
 
     def _run(self, rows: range, chunks: Sequence[list[int]]) -> list[int]:
         outputs = self.feed(rows, chunks)
         for slot, chunk in zip(rows, chunks, strict=True):
-            if (seat := self.seats[slot]) is not None:
-                seat.fed += chunk
+            held = self.slots[slot]
+            if held is not None:
+                held.fed += chunk
         return outputs["tokens"][:, 0].tolist()
 
     def _catch_up(self, slot: int, request: Request) -> list[int]:
         """Bring the slot to within two tokens of the request's end, and return those."""
-        seat, tokens = self._seat(slot, request), request.tokens[self.skipped :]
-        if (length := self.reusable(seat, tokens)) < len(seat.fed):
-            del seat.fed[length:]
-            self.batch.rewind(slot, seat.fed)
-        while (behind := len(tokens) - len(seat.fed)) > min(2, self.manifest.max_chunk):
-            start = len(seat.fed)
-            self._run(range(slot, slot + 1), [tokens[start : start + min(behind - 1, self.manifest.max_chunk)]])
-        seat.sure = len(tokens)
-        return tokens[len(seat.fed) :]
+        held = self._follow(slot, request)
+        tokens = request.tokens[self.skipped :]
+        length = self.reusable(held, tokens)
+        if length < len(held.fed):
+            del held.fed[length:]
+            self.batch.rewind(slot, held.fed)
+        max_chunk = self.manifest.max_chunk
+        while len(tokens) - len(held.fed) > min(2, max_chunk):
+            start = len(held.fed)
+            end = min(start + max_chunk, len(tokens) - 1)
+            self._run(range(slot, slot + 1), [tokens[start:end]])
+        held.verified = len(tokens)
+        return tokens[len(held.fed) :]
 
-    def _seat(self, slot: int, request: Request) -> Seat:
+    def _follow(self, slot: int, request: Request) -> DraftSlot:
         """Follow the request to `slot`, or start it there."""
-        if (seat := self.seats[slot]) is not None and seat.request is request:
-            return seat
-        for source, seat in enumerate(self.seats):
-            if seat is not None and seat.request is request:
+        held = self.slots[slot]
+        if held is not None and held.request is request:
+            return held
+        for source, held in enumerate(self.slots):
+            if held is not None and held.request is request:
                 self.batch.move(source, slot)
-                self.seats[slot], self.seats[source] = seat, None
-                return seat
+                self.slots[slot], self.slots[source] = held, None
+                return held
         params = replace(request.params, logprobs=None)
         self.batch.admit(slot, replace(request, params=params, prompt_length=request.prompt_length - self.skipped))
-        seat = self.seats[slot] = Seat(request, [])
-        return seat
+        held = self.slots[slot] = DraftSlot(request, [])
+        return held
+
+
+def _vocabulary(bundle: Bundle) -> dict[str, int] | int:
+    """Only its size, for a bundle without a tokenizer."""
+    return Tokenizer(bundle).vocabulary() if TOKENIZER in bundle.manifest.files else bundle.manifest.num_valid
 
 
 def check_same_tokenizer(draft: Bundle, target: Bundle) -> None:
-    ours, theirs = (
-        Tokenizer(bundle).vocabulary() if TOKENIZER in bundle.manifest.files else bundle.manifest.num_valid
-        for bundle in (draft, target)
-    )
-    if ours != theirs:
-        raise ParameterError(f"speculate: the draft model {draft.path} has another tokenizer than {target.path}")
+    if _vocabulary(draft) != _vocabulary(target):
+        raise ParameterError(
+            f"speculate: the draft model {draft.path} has another tokenizer than {target.path}", field="speculate"
+        )

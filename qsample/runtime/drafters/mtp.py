@@ -12,7 +12,7 @@ import numpy as np
 
 from qsample.backends import Arrays, Setup
 from qsample.bundle import Bundle
-from qsample.runtime.drafters.model import ModelDrafter, Seat
+from qsample.runtime.drafters.model import DraftSlot, ModelDrafter
 from qsample.runtime.request import Request
 
 
@@ -34,17 +34,18 @@ class MtpDrafter(ModelDrafter):
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
         self._states.setdefault(request, _States()).real.extend(outputs["hidden_states"][row, :settled].copy())
 
-    def reusable(self, seat: Seat, tokens: list[int]) -> int:
+    def reusable(self, held: DraftSlot, tokens: list[int]) -> int:
         """Even a draft that was kept is fed again, now with the main model's state."""
-        return min(seat.sure, len(tokens) - 1)
+        return min(held.verified, len(tokens) - 1)
 
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
         hidden = np.zeros((len(rows), max(map(len, chunks)), self._width), np.float32)
-        seats = [(row, seat) for row, slot in enumerate(rows) if chunks[row] and (seat := self.seats[slot])]
-        for row, seat in seats:
-            states, start, count = self._states[seat.request], len(seat.fed), len(chunks[row])
+        active = [(row, held) for row, held in enumerate(self.slots[rows.start : rows.stop]) if held and chunks[row]]
+        for row, held in active:
+            states = self._states[held.request]
+            start, count = len(held.fed), len(chunks[row])
             hidden[row, :count] = states.real[start : start + count] if start < len(states.real) else states.drafted
         outputs = self.batch.run(rows, chunks, {"previous_hidden": hidden})
-        for row, seat in seats:
-            self._states[seat.request].drafted = outputs["hidden_states"][row, len(chunks[row]) - 1].copy()
+        for row, held in active:
+            self._states[held.request].drafted = outputs["hidden_states"][row, len(chunks[row]) - 1].copy()
         return outputs

@@ -1,0 +1,67 @@
+"""One rank: a back end on the rank's own bundle, in the process that was given it."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qsample.backends import Arrays, Setup, Step, nccl, open_backend
+from qsample.bundle import Bundle
+from qsample.errors import needing_the_full_install
+from qsample.signature import STAGE_INPUT, STAGE_OUTPUT, Port
+
+MAX_BINDINGS = 32  # each holds a run's hidden states
+
+
+class Facts(NamedTuple):
+    """Of a rank's back end."""
+
+    state: tuple[Port, ...]
+    has_decode_graph: bool
+    can_score: bool
+    may_leak: bool
+
+
+class Work(NamedTuple):
+    changes: list[tuple[Any, ...]]  # to make first: each is a method of the back end, and its arguments
+    rows: range
+    inputs: Arrays
+    unread: dict[str, tuple[tuple[int, ...], str]]  # the shape and type of each input whose values do not matter
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._bindings: OrderedDict[object, tuple[Step, dict[str, np.ndarray]]] = OrderedDict()
+
+    def invite(self, backend: str, host: str) -> Any:
+        """The first shard of a stage says how the others are to find it."""
+        if backend == "tensorrt":
+            return nccl.invite()
+        with needing_the_full_install("running shards on a CPU"):
+            from qsample.backends import gloo
+
+        invitation, self._meeting_place = gloo.invite(host)
+        return invitation
+
+    def open(self, name: str, bundle: Bundle, setup: Setup) -> Facts:
+        self._backend = backend = open_backend(name, bundle, setup)
+        return Facts(backend.layout.ports, backend.has_decode_graph, backend.can_score, backend.may_leak)
+
+    def step(self, work: Work, hidden: np.ndarray | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+        """The outputs for the host, and the hidden state for the next stage."""
+        for method, *arguments in work.changes:
+            getattr(self._backend, method)(*arguments)
+        given = {**work.inputs, **({} if hidden is None else {STAGE_INPUT: hidden})}
+        forms = {name: (array.shape, array.dtype.str) for name, array in given.items()} | work.unread
+        key = (work.rows, *sorted(forms.items()))
+        if key not in self._bindings:
+            inputs = {name: np.zeros(*form) for name, form in forms.items()}
+            self._bindings[key] = self._backend.bind(work.rows, inputs), inputs
+            if len(self._bindings) > MAX_BINDINGS:
+                self._bindings.popitem(last=False)
+        self._bindings.move_to_end(key)
+        step, inputs = self._bindings[key]
+        for name, array in given.items():
+            inputs[name][...] = array
+        outputs = {name: array.copy() for name, array in step({}).items()}
+        return outputs, outputs.pop(STAGE_OUTPUT, None)

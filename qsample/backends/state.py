@@ -1,0 +1,89 @@
+"""What a back end does with retained state. Most have only to copy, zero and write the spans that a layout names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from qsample.backends import Arrays, Step
+from qsample.bundle.layout import Layout, Span
+from qsample.errors import QsampleError
+from qsample.signature import Port
+
+
+class Backend(ABC):
+    layout: Layout
+    has_decode_graph = False  # then one token a row, and its drafts, are not padded to the static sequence length
+    can_score = False  # then inputs with TARGET_IDS among them also give the outputs of `scorer_signature`
+    stages = 1  # runs that it works on at once. With more, a step returns at once, and reading its outputs waits.
+    may_leak = False  # its attention rests on a runtime's word, which `leak_check` must put to the test
+
+    @abstractmethod
+    def bind(self, rows: range, inputs: Arrays) -> Step:
+        """Prepare to run the slots `rows`.
+
+        The step reads `inputs` afresh at each call, so the caller refills them in place. Its own argument holds the
+        inputs that move between calls. With one stage, what it returns is valid until the next call.
+        """
+
+    def encode(self, slot: int, features: np.ndarray) -> None:
+        """Fill a slot's fixed state from a window of audio."""
+        raise QsampleError("this back end runs text models only", field="backend")
+
+    @abstractmethod
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Give one slot what another holds after `length` tokens."""
+
+    @abstractmethod
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        """Replace a slot's penalty state: a row for each of `layout.history`."""
+
+    @abstractmethod
+    def clear(self, slot: int) -> None:
+        """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
+
+
+class SpanBackend(Backend):
+    """For state that this process holds."""
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        if source != target:
+            self.copy_spans(self.layout.live(length), source, target)
+
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        self.write_rows(dict(zip(self.layout.history, history, strict=True)), slot)
+
+    def clear(self, slot: int) -> None:
+        self.zero_rows(self.layout.ports, slot)
+
+    @abstractmethod
+    def copy_spans(self, spans: Sequence[Span], source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def write_rows(self, rows: Mapping[Port, np.ndarray], slot: int) -> None: ...
+
+    @abstractmethod
+    def zero_rows(self, ports: Sequence[Port], slot: int) -> None: ...
+
+
+class ArrayBackend(SpanBackend):
+    """For state in numpy arrays or torch tensors, with a row for each slot."""
+
+    state: dict[str, Any]
+
+    def rows(self, port: Port, rows: range) -> Any:
+        return self.state[port.name][rows.start : rows.stop]
+
+    def copy_spans(self, spans: Sequence[Span], source: int, target: int) -> None:
+        for span in spans:
+            array = self.state[span.port.name]
+            array[target][span.slices] = array[source][span.slices]
+
+    def write_rows(self, rows: Mapping[Port, Any], slot: int) -> None:
+        for port, row in rows.items():
+            self.state[port.name][slot] = row
+
+    def zero_rows(self, ports: Sequence[Port], slot: int) -> None:
+        for port in ports:
+            self.state[port.name][slot] = 0

@@ -1,0 +1,87 @@
+"""The `webgpu` target on ONNX Runtime's WebGPU provider, with state that stays on the device."""
+
+import itertools
+from collections import OrderedDict
+from importlib.metadata import version
+from typing import Any
+
+import onnxruntime as ort
+
+from qsample.backends import Setup
+from qsample.backends.device import DeviceBackend, Launch
+from qsample.backends.exposed import read_by_scorer
+from qsample.backends.host import output_ports
+from qsample.backends.webgpu_device import WebGpuDevice, open_session
+from qsample.bundle import Bundle, Runtime
+from qsample.bundle.manifest import DENSE, STEP
+from qsample.signature import Role
+
+CAPTURE_AT = 3  # a launch is captured when it runs for this time, so that a passing one costs no capture
+MAX_BINDINGS = 32  # each captured one keeps its intermediate tensors
+NO_CAPTURE = -1
+
+
+class _Binding:
+    """A graph bound to the tensors of one launch."""
+
+    def __init__(self, session: Any, device: WebGpuDevice, launch: Launch) -> None:
+        self.session, self.binding, self.runs, self.graph_id = session, session.io_binding(), 0, NO_CAPTURE
+        for name, tensor in launch.inputs.items():
+            self.binding.bind_ortvalue_input(name, device.value(tensor))
+        for name, tensor in launch.outputs.items():
+            self.binding.bind_ortvalue_output(name, device.value(tensor))
+
+    def run(self) -> None:
+        options = ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(self.graph_id))
+        self.session.run_with_iobinding(self.binding, options)
+        self.runs += 1
+
+    def release(self) -> None:
+        if self.graph_id != NO_CAPTURE:
+            self.session.release_captured_graph(self.graph_id)
+
+
+class WebGpuBackend(DeviceBackend[WebGpuDevice]):
+    runtime = Runtime("webgpu", version("onnxruntime-ep-webgpu"), target="webgpu")
+
+    def __init__(self, bundle: Bundle, setup: Setup) -> None:
+        manifest, graphs = bundle.manifest, bundle.best_graphs(self.runtime)
+        signature, device = graphs[STEP].signature, WebGpuDevice()
+        with device.current():
+            exposed = [port.name for port in read_by_scorer(graphs)]
+            self.sessions = {STEP: open_session(graphs[STEP].path, setup.threads, capture=True, exposed=exposed)}
+            if DENSE in graphs:
+                self.sessions[DENSE] = open_session(graphs[DENSE].path, setup.threads)
+        self._threads = setup.threads
+        self._bindings: OrderedDict[object, _Binding] = OrderedDict()
+        self._graph_ids = itertools.count(1)
+        super().__init__(
+            device,
+            graphs,
+            output_ports(manifest, setup) if signature.handover else signature.outputs,
+            setup.slots,
+            aliased={port.name for port in signature.state if port.role == Role.CACHE},
+            positions=manifest.options.speculative_tokens + 1,
+        )
+
+    def execute(self, launch: Launch) -> None:
+        if launch.purpose not in self.sessions:  # few callers score, and it takes memory
+            self.sessions[launch.purpose] = open_session(self.graphs[launch.purpose].path, self._threads)
+        if launch.purpose != STEP:
+            # Bound anew each time: a `Loop` is on the host, and binding is when ONNX Runtime copies what that reads.
+            _Binding(self.sessions[launch.purpose], self.device, launch).run()
+            return
+        binding = self._binding(launch)
+        if binding.runs + 1 == CAPTURE_AT:
+            binding.graph_id = next(self._graph_ids)
+        binding.run()
+
+    def _binding(self, launch: Launch) -> _Binding:
+        key = (*launch.inputs.values(), *launch.outputs.values())  # without the rows: staged ones share a capture
+        if key not in self._bindings:
+            self._bindings[key] = _Binding(self.sessions[STEP], self.device, launch)
+            if len(self._bindings) > MAX_BINDINGS:
+                self._bindings.popitem(last=False)[1].release()
+        self._bindings.move_to_end(key)
+        return self._bindings[key]

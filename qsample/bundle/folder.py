@@ -1,0 +1,214 @@
+"""An opened bundle: its files, each checked before it is trusted, and the choice among its graphs."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+from packaging.version import InvalidVersion, Version
+
+from qsample.bundle.graph_files import external_files
+from qsample.bundle.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STEP,
+    File,
+    Manifest,
+    NewerFormat,
+    checksum,
+    read_manifest,
+)
+from qsample.errors import QsampleError, first_line
+from qsample.options import PORTABLE
+from qsample.signature import Signature
+
+MODEL = "model.onnx"
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+MTP = "mtp"  # the folder, and the kind, of the bundle within a bundle that holds a multi-token-prediction head
+ATTACHED = "attached"  # the kind of a bundle from `qsample attach`
+SPEECH = "speech"
+RANK = "rank"  # the kind of the bundles within a split model's, and with its number the folder of each
+QNN_CONTEXT = "model.qnn"  # a folder of Qualcomm's machine code. No manifest can list a folder, so it is never shared
+_KINDS = {
+    "model": "a model and its sampler, which takes text and not audio: open it with LLM",
+    SPEECH: "a speech model, which takes audio and not text: use Transcriber or `qsample transcribe`",
+    "sampler": "the sampler alone: open it with LogitsSampler",
+    MTP: "a multi-token-prediction head: open the folder above with LLM",
+    RANK: "one rank of a split model: open the folder above with LLM",
+    ATTACHED: "a model that was exported elsewhere: open it with LLM, or run it from your own loop",
+}
+
+
+class Runtime(NamedTuple):
+    """What a back end runs graphs with."""
+
+    name: str  # as a graph's `requires` has it
+    version: str
+    target: str  # the one to export for it
+
+
+class Runnable(NamedTuple):
+    name: str
+    path: Path
+    signature: Signature
+
+
+def _as_exported(path: Path) -> File | None:
+    """The checksum of a tokenizer in the export's own layout. transformers' `save_pretrained` lays it out anew."""
+    import tokenizers
+
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception:
+        return None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    content = tokenizer.to_str().encode()
+    return File(len(content), xxhash.xxh3_128_hexdigest(content))
+
+
+def wrong_kind(name: object, kind: str) -> QsampleError:
+    return QsampleError(f"{name} holds {_KINDS.get(kind, 'an unknown kind of graph')}", field="model")
+
+
+def template_file(name: str) -> str:
+    return CHAT_TEMPLATE if name == "default" else f"chat_template.{name}.jinja"
+
+
+def template_name(file: str) -> str | None:
+    found = re.fullmatch(r"chat_template(?:\.(.+))?\.jinja", file)
+    return None if found is None else found[1] or "default"
+
+
+def is_bundle(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a bundle, or what is left of one."""
+    folder = Path(path).expanduser()
+    if os.path.isfile(folder / MANIFEST):
+        return True
+    return os.path.isfile(folder / MODEL) and not os.path.isfile(folder / "config.json")
+
+
+def is_inner_folder(name: str) -> bool:
+    """Whether a bundle may have another within it by this name."""
+    return bool(re.fullmatch(rf"{MTP}|{RANK}\d+", name))
+
+
+class Bundle:
+    """An opened bundle, which may be anyone's. A file is checked when it is first asked for."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.manifest = self._read_manifest()
+        self.opened_ranks: list[Bundle] = []
+        self._verified: set[str] = set()
+
+    @property
+    def ranks(self) -> list["Bundle"]:
+        """The bundles that hold its graphs: a split model's ranks, or else itself."""
+        if self.manifest.ranks and not self.opened_ranks:
+            self.opened_ranks = [self._open_rank(*each) for each in enumerate(self.manifest.ranks)]
+        return self.opened_ranks or [self]
+
+    @property
+    def inner_folders(self) -> dict[str, str]:
+        """Those of the bundles within it, and the kind of each."""
+        folders = {f"{RANK}{number}": RANK for number in range(len(self.manifest.ranks))}
+        has_head = self.manifest.kind == "model" and self.manifest.signature.has_hidden_states
+        return folders | ({MTP: MTP} if has_head else {})
+
+    def file(self, name: str) -> Path:
+        path = self.path / name
+        if name not in self._verified:
+            if name not in self.manifest.files:
+                raise self.damaged(f"{MANIFEST} does not list {name}")
+            if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe or a device might never end
+                raise self.damaged(f"{name} is not a regular file")
+            try:
+                found = checksum(path)
+            except OSError as error:
+                raise self.damaged(f"cannot read {name}: {error.strerror}") from error
+            expected = self.manifest.files[name]
+            if found != expected and name == TOKENIZER and _as_exported(path) == expected:
+                found = expected
+            if found.size != expected.size:
+                raise self.damaged(f"{name} has {found.size} bytes, not {expected.size}")
+            if found != expected:
+                raise self.damaged(f"{name} does not match its checksum")
+            self._verified.add(name)
+        return path
+
+    def best_graph(self, runtime: Runtime) -> Runnable:
+        """Of the steps that `runtime` can run, the one that was made for the fewest others."""
+        details, targets = self.manifest.graph_details, ", ".join(self.manifest.options.targets)
+        steps = [name for name, graph in details.items() if graph.purpose == STEP and runtime.name in graph.requires]
+        if not steps:
+            raise QsampleError(
+                f"{runtime.name} can run no graph of {self.path}, which was exported for {targets} in "
+                f"{self.manifest.options.dtype}. Export it with --target {runtime.target}.",
+                field="backend",
+            )
+        needs = {name: self._version(details[name].requires[runtime.name]) for name in steps}
+        found = self._version(runtime.version.partition("-")[0])  # OpenVINO appends its build
+        usable = [name for name in steps if needs[name] <= found]
+        if not usable:
+            raise QsampleError(f"{self.path} needs {runtime.name} {min(needs.values())} or later, and this is {found}")
+        best = min(usable, key=lambda name: len(details[name].requires))
+        return Runnable(best, self.graph(best), details[best].signature)
+
+    def best_graphs(self, runtime: Runtime) -> dict[str, Runnable]:
+        """By purpose: the best step, and the graphs that go with it."""
+        details = self.manifest.graph_details
+        target = details[self.best_graph(runtime).name].target
+        own = {name: graph for name, graph in details.items() if graph.target == target}
+        return {graph.purpose: Runnable(name, self.graph(name), graph.signature) for name, graph in own.items()}
+
+    def graph(self, name: str = PORTABLE) -> Path:
+        """A graph's file, once it and the files that it reads have been checked."""
+        graph, *_ = [self.file(each) for each in self.manifest.graphs[name]]
+        try:
+            locations = external_files(graph)
+        except (OSError, ValueError) as error:
+            raise self.damaged(f"{graph.name}: {first_line(error)}") from error
+        for location in sorted(locations):
+            if location not in self.manifest.files:
+                raise self.damaged(f"{graph.name} reads {location!r:.80}, which {MANIFEST} does not list")
+            self.file(location)
+        return graph
+
+    def of_kind(self, *kinds: str) -> "Bundle":
+        if self.manifest.kind not in kinds:
+            raise wrong_kind(self.path, self.manifest.kind)
+        return self
+
+    def damaged(self, reason: str) -> QsampleError:
+        return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.")
+
+    def _open_rank(self, number: int, fingerprint: str) -> "Bundle":
+        name = f"{RANK}{number}"
+        if not is_bundle(self.path / name):
+            raise self.damaged(f"it lacks the folder {name}")
+        rank = Bundle(self.path / name).of_kind(RANK)
+        if rank.manifest.fingerprint != fingerprint:
+            raise self.damaged(f"{name} is another rank, or is from another export")
+        return rank
+
+    def _version(self, text: str) -> Version:
+        try:
+            return Version(text)
+        except InvalidVersion:
+            raise self.damaged(f"{text!r:.40} is not a version") from None
+
+    def _read_manifest(self) -> Manifest:
+        if not os.path.isfile(self.path / MANIFEST):
+            raise QsampleError(f"{self.path} is not a bundle: it has no {MANIFEST}. `qsample export` makes one.")
+        try:
+            return read_manifest((self.path / MANIFEST).read_bytes())
+        except NewerFormat as version:
+            raise QsampleError(
+                f"the bundle {self.path} has format version {version}, and this qsample reads up to "
+                f"{FORMAT_VERSION}. Upgrade qsample to open this newer bundle."
+            ) from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST}: {first_line(error)}") from error

@@ -1,0 +1,137 @@
+"""`qsample chat`."""
+
+import importlib
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qsample.cli import options, pace
+from qsample.cli.export_flags import on_demand
+from qsample.cli.generate import print_stream
+from qsample.cli.sampling import of_one_text
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+
+if TYPE_CHECKING:
+    from qsample.runtime.runner import Runner
+
+HELP = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
+REPLY_SHARE = 4  # the oldest turns make way until one part in so many of the context is left for the reply
+
+
+@click.command()
+@options.model
+@click.option("--system", help="A system message.")
+@options.template_kwargs
+@options.backend
+@options.device
+@options.threads
+@options.speculate
+@options.ray
+@of_one_text
+@on_demand
+def chat(
+    model: str,
+    system: str | None,
+    chat_template_kwargs: Any,
+    backend: str,
+    device: str | None,
+    threads: int | None,
+    speculate: str | None,
+    ray: str | None,
+    export_options: dict[str, Any],
+    **sampling: Any,
+) -> None:
+    """Chat with a model in the terminal."""
+    params = SamplingParams(**sampling)
+
+    from qsample.runtime.runner import Runner
+
+    settings: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "speculate": speculate}
+    runner = Runner(model, slots=1, ray=ray, export_options=export_options, **settings)
+    conversation = Conversation(runner, params, system, chat_template_kwargs)
+    if sys.stdin.isatty():
+        with suppress(ImportError):  # Windows' console edits lines itself
+            importlib.import_module("readline")
+        click.secho(HELP, err=True, dim=True)
+    while (text := _read_message()) not in (None, "/exit"):
+        if text == "/clear":
+            conversation.turns.clear()
+        elif text:
+            conversation.answer(text)
+
+
+def _read_message() -> str | None:
+    """None at the end of the input. Ctrl-C gives up what has been typed."""
+    first, later = ("> ", ". ") if sys.stdin.isatty() else ("", "")
+    lines: list[str] = []
+    try:
+        while (line := input(later if lines else first)).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        click.echo(err=True, nl=bool(first))
+        return "\n".join(lines) or None
+    except KeyboardInterrupt:
+        if not first:
+            raise
+        click.echo(err=True)
+        return ""
+    except UnicodeDecodeError as error:
+        raise QsampleError(f"standard input is not valid {error.encoding}") from None
+    return "\n".join([*lines, line]).strip()
+
+
+class Conversation:
+    def __init__(self, runner: "Runner", params: SamplingParams, system: str | None, template_kwargs: Any) -> None:
+        self._runner, self._params, self._template_kwargs = runner, params, template_kwargs
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []  # a user's message and its reply, and so on
+        context = self._context = runner.manifest.max_context
+        self._most = context - max(
+            min(params.max_tokens or context // REPLY_SHARE, context // 2), params.min_tokens or 1
+        )
+        (job,) = runner.jobs(self._encode([{"role": "user", "content": "Hi"}]), params)  # refused now, if at all
+        if job.request.failure is not None:
+            raise job.request.failure
+
+    def answer(self, text: str) -> None:
+        from qsample.runtime.llm import Stream
+
+        asked = {"role": "user", "content": text}
+        try:
+            prompt, dropped = self._fitting([*self.turns, asked])
+            (job,) = self._runner.jobs(prompt, self._params)
+        except QsampleError as error:
+            click.echo(f"Error: {error}", err=True)
+            return
+        if dropped:
+            turns = "the oldest turn" if dropped == 1 else f"the {dropped} oldest turns"
+            click.echo(f"The context is full: dropping {turns}.", err=True)
+        began = time.monotonic()
+        with Stream(self._runner.worker, job) as stream, suppress(KeyboardInterrupt):
+            print_stream(stream)
+        done = stream.completion
+        click.echo()
+        pace.report([job], began, self._context)
+        if done.error is not None:
+            click.echo(f"Error: {done.error}", err=True)
+        else:
+            self.turns = [*self.turns[2 * dropped :], asked, {"role": "assistant", "content": done.text}]
+
+    def _fitting(self, messages: list[dict[str, str]]) -> tuple[list[int], int]:
+        """The prompt, and how many turns it lacks."""
+        turns = len(messages) // 2
+        for dropped in range(turns):
+            try:
+                if len(prompt := self._encode(messages[2 * dropped :])) <= self._most:
+                    return prompt, dropped
+            except QsampleError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+        return self._encode(messages[-1:]), turns
+
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+        return self._runner.preparation.encode_record(self._system + messages, True, self._template_kwargs)

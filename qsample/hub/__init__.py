@@ -1,1 +1,0 @@
-"""Bundles on the Hugging Face Hub (see docs/hub.md)."""

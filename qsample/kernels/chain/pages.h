@@ -1,0 +1,20 @@
+/* Memory for weights. A step reads all of them, so they lie together, in huge pages where the system has those. */
+#pragma once
+
+#include <stddef.h>
+
+typedef struct Slab Slab;
+
+/* Zeros, or NULL. */
+char *take_pages(size_t bytes, Slab **slab);
+void give_back_pages(Slab *slab);
+
+/* The whole pages of some bytes if they are a file's, and otherwise nothing. */
+typedef struct {
+    void *start;
+    size_t bytes;
+} Mapping;
+
+Mapping mapping_of(const void *data, size_t bytes);
+/* Stop holding them in this process's memory. Reading them again brings them back. */
+void let_go(const Mapping *mapping);

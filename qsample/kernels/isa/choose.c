@@ -1,0 +1,36 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "isa.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+static int supported(const Isa **best_first) {
+    int count = 0;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) { /* every such CPU has F16C */
+        bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+        if (has_avx512 && __builtin_cpu_supports("avx512vnni")) best_first[count++] = &AVX512;
+        if (has_avx512) best_first[count++] = &AVX512BW;
+        best_first[count++] = &AVX2;
+    }
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) best_first[count++] = &NEON;
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+    best_first[count++] = &NEON;
+#endif
+    best_first[count++] = &PLAIN;
+    return count;
+}
+
+const Isa *choose_isa(Node *node) {
+    const Isa *choices[4];
+    const char *asked = getenv("QSAMPLE_ISA");
+    for (int index = 0, count = supported(choices); index < count; index++) {
+        if (!asked || !*asked || !strcmp(asked, choices[index]->name)) return choices[index];
+    }
+    fail(node, "QSAMPLE_ISA names an instruction set that this CPU lacks");
+    return NULL;
+}

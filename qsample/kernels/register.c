@@ -1,0 +1,124 @@
+/* The library's entry points. */
+#include <pthread.h>
+
+#include "chain/chain.h"
+#include "isa/isa.h"
+#include "sampler/sampler.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { CUSTOM_OP_VERSION = 16, UNDEFINED_TYPE = 0, REQUIRED = 0, OPTIONAL = 1 };
+
+typedef struct {
+    CustomOp base;
+    const Operator *operator;
+} Registered;
+
+Api ort;
+
+static const Operator *operator_of(const CustomOp *op) { return ((const Registered *)op)->operator; }
+
+static OrtStatus *status_of(const Node *node) {
+    return has_failed(node) ? ort.CreateStatus(INVALID_ARGUMENT, node->error) : NULL;
+}
+
+static const char *name(const CustomOp *op) { return operator_of(op)->name; }
+static const char *on_cpu(UNUSED const CustomOp *op) { return NULL; }
+static int no(UNUSED const CustomOp *op) { return 0; }
+static int one(UNUSED const CustomOp *op) { return 1; }
+static int default_memory(UNUSED const CustomOp *op, UNUSED size_t index) { return 0; }
+
+/* ONNX Runtime is told of any number of inputs of any types. The operators check them. */
+static size_t input_kinds(UNUSED const CustomOp *op) { return 1; }
+static int input_type(UNUSED const CustomOp *op, UNUSED size_t index) { return UNDEFINED_TYPE; }
+static int input_presence(UNUSED const CustomOp *op, UNUSED size_t index) { return VARIADIC; }
+
+static size_t output_kinds(const CustomOp *op) { return MAX(1, operator_of(op)->output_count); }
+static int output_type(const CustomOp *op, size_t index) { return operator_of(op)->output_types[index]; }
+
+static int output_presence(const CustomOp *op, size_t index) {
+    const Operator *operator = operator_of(op);
+    if (!operator->output_count) return VARIADIC;
+    return (int)index < operator->output_count - operator->optional_outputs ? REQUIRED : OPTIONAL;
+}
+
+static OrtStatus *create(const CustomOp *op, UNUSED const void *api, const OrtKernelInfo *info, void **kernel) {
+    Node node = {.info = info, .step = -1};
+    *kernel = operator_of(op)->create(&node);
+    if (has_failed(&node)) {
+        operator_of(op)->destroy(*kernel);
+        *kernel = NULL;
+    }
+    return status_of(&node);
+}
+
+static OrtStatus *run(const Operator *operator, void *kernel, OrtKernelContext *context) {
+    Node node = {.context = context, .step = -1};
+    operator->run(kernel, &node);
+    return status_of(&node);
+}
+
+static OrtStatus *run_chain(void *kernel, OrtKernelContext *context) { return run(&CHAIN, kernel, context); }
+static OrtStatus *run_sampler(void *kernel, OrtKernelContext *context) { return run(&SAMPLER, kernel, context); }
+
+static Registered registered(const Operator *operator, OrtStatus *(*compute)(void *, OrtKernelContext *)) {
+    CustomOp base = {
+        .version = CUSTOM_OP_VERSION,
+        .GetName = name,
+        .GetExecutionProviderType = on_cpu,
+        .GetInputType = input_type,
+        .GetInputTypeCount = input_kinds,
+        .GetOutputType = output_type,
+        .GetOutputTypeCount = output_kinds,
+        .KernelDestroy = operator->destroy,
+        .GetInputCharacteristic = input_presence,
+        .GetOutputCharacteristic = output_presence,
+        .GetInputMemoryType = default_memory,
+        .GetVariadicInputMinArity = one,
+        .GetVariadicInputHomogeneity = no,
+        .GetVariadicOutputMinArity = one,
+        .GetVariadicOutputHomogeneity = one,
+        .CreateKernelV2 = create,
+        .KernelComputeV2 = compute,
+    };
+    return (Registered){base, operator};
+}
+
+/* One domain serves every session, and lasts as long as the process. */
+static OrtStatus *make_domain(const AnyFunction *table, OrtCustomOpDomain **made) {
+    static Registered operators[2];
+#define FIND(place, result, name, ...) ort.name = (result(*)(__VA_ARGS__))table[place];
+    API_FUNCTIONS(FIND)
+    operators[0] = registered(&CHAIN, run_chain);
+    operators[1] = registered(&SAMPLER, run_sampler);
+
+    OrtCustomOpDomain *domain;
+    OrtStatus *status = ort.CreateCustomOpDomain("qsample", &domain);
+    for (int index = 0; !status && index < LENGTH(operators); index++) {
+        status = ort.CustomOpDomain_Add(domain, (const struct OrtCustomOp *)&operators[index]);
+    }
+    if (!status) *made = domain;
+    return status;
+}
+
+EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const ApiBase *base) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static OrtCustomOpDomain *domain;
+    const AnyFunction *table = base->GetApi(API_VERSION);
+    if (!table) {
+        OrtStatus *(*create_status)(unsigned, const char *) =
+            (OrtStatus * (*)(unsigned, const char *)) base->GetApi(1)[0];
+        return create_status(INVALID_ARGUMENT, "qsample's kernels need a later ONNX Runtime");
+    }
+    pthread_mutex_lock(&lock);
+    OrtStatus *status = domain ? NULL : make_domain(table, &domain);
+    pthread_mutex_unlock(&lock);
+    return status ? status : ort.AddCustomOpDomain(options, domain);
+}
+
+/* What a session that is opened now will run with, or NULL if QSAMPLE_ISA names one that this CPU lacks. */
+EXPORTED const char *qsample_instruction_set(void) {
+    Node node = {.step = -1};
+    const Isa *isa = choose_isa(&node);
+    return isa ? isa->name : NULL;
+}

@@ -1,0 +1,52 @@
+"""What the layers of one forward pass share. Not every model hands its keyword arguments on, so this is a context."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from qsample.signature import Heard, LayerState
+
+_current: ContextVar["Step | None"] = ContextVar("step", default=None)
+
+
+@dataclass
+class Step:
+    start: Tensor  # [B] int64
+    counts: Tensor  # [B, 1]: how many of a row's tokens are real
+    positions: Tensor  # [B, S]
+    context: int
+    capacity: int  # C
+    state: list[Tensor]  # in the order in which the layers come for it; empty when probing
+    met: list[tuple[LayerState, tuple[object, ...]]] = field(default_factory=list)  # so far, each with its settings
+    heard: dict[nn.Module, Heard] = field(default_factory=dict)  # the layers that attend to audio
+    masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
+    hidden: list[Tensor] = field(default_factory=list)  # the head's input [B, S, H], once the last layer has run
+
+    @property
+    def is_probing(self) -> bool:
+        """Then a layer says what state it needs, and any result of the right shape will do."""
+        return not self.state
+
+    @property
+    def claimed(self) -> int:
+        return sum(kind.tensors for kind, _ in self.met)
+
+    def claim(self, kind: LayerState, *settings: object) -> int:
+        """Where in `state` the next layer's is."""
+        self.met.append((kind, settings))
+        return self.claimed - kind.tensors
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+def current_step() -> Step | None:
+    return _current.get()

@@ -1,0 +1,214 @@
+"""The export's options. A field of `Options` is the one declaration of an option: from it come the keyword of
+`export`, the flag, the check of its value, its place in the manifest, the cache's key and a dataset's identity.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, NamedTuple
+
+from qsample.errors import ParameterError
+from qsample.limits import MAX_POSITION
+from qsample.params import check_choice, check_int, check_list, unknown_name
+from qsample.signature import MAX_CHUNK, MAX_DRAFTS, MAX_TOP_K
+
+# Each has a module of its name in exporter/targets.
+TARGETS = (
+    "portable",
+    "onnxruntime",
+    "tensorrt",
+    "cuda",
+    "webgpu",
+    "openvino",
+    "npu",
+)
+PORTABLE, ONNXRUNTIME = TARGETS[:2]
+NATIVE = "native"  # not asked for by name: it comes with ONNXRUNTIME
+DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZATIONS = ("int8", "int4", "fp8")
+MAX_CONTEXT = MAX_POSITION // 2
+MAX_RANKS = 64
+
+# What an option applies to. Each includes those before it.
+ATTACH, SAMPLER, MODEL = range(3)
+
+
+class Declared(NamedTuple):
+    help: str
+    scope: int = MODEL  # the least of ATTACH, SAMPLER and MODEL that takes it
+    choices: tuple[Any, ...] = ()
+    span: tuple[int, int] | None = None  # of an integer
+    metavar: str | None = None  # of a name or a path
+    repeatable: bool = False
+    stored: bool = True  # in the manifest
+    changes_tokens: bool = False  # so that a dataset cannot be resumed with another value
+
+
+def _option(default: Any, help: str, **facts: Any) -> Any:
+    return field(default=default, metadata={"declared": Declared(help, **facts)})
+
+
+@dataclass(frozen=True)
+class Options:
+    """What an export is asked for. A switch that is on by default has the keyword `no_NAME`."""
+
+    target: tuple[str, ...] = _option(
+        (),
+        "What to write a graph for. Repeatable.  [default: portable and onnxruntime]",
+        scope=SAMPLER,
+        choices=TARGETS,
+        repeatable=True,
+    )
+    revision: str | None = _option(None, "A branch, tag or commit of a hub model.", metavar="TEXT", stored=False)
+    recipe: str | None = _option(None, "A recipe of your own, over the built-in one.", metavar="FILE", stored=False)
+    dtype: str | None = _option(
+        None,
+        "Of the weights and the cache.  [default: what suits the targets, or float32]",
+        choices=DTYPES,
+        changes_tokens=True,
+    )
+    quantize: str | None = _option(None, "Store the weights in fewer bits.", choices=QUANTIZATIONS, changes_tokens=True)
+    sparsity: str | None = _option(
+        None, "Zero two weights of every four. It harms small models.", choices=("2:4",), changes_tokens=True
+    )
+    calibration: str | None = _option(
+        None,
+        "Text to fit rounding and pruning to; self has the model write it.  [default: self for int4 and --coarse-head]",
+        metavar="FILE|self|none",
+        changes_tokens=True,
+    )
+    coarse_head: bool = _option(
+        False, "With --quantize: a 4-bit head, whose best logits are rescored.", changes_tokens=True
+    )
+    tune: str = _option(
+        "latency",
+        "With --quantize: throughput suits many slots on the stock CPU kernels, and does without the native ones.",
+        choices=("latency", "throughput"),
+        changes_tokens=True,
+    )
+    max_top_k: int = _option(
+        512, "A larger top_k is clipped to this.", scope=ATTACH, span=(1, MAX_TOP_K), changes_tokens=True
+    )
+    max_context: int | None = _option(
+        None,
+        "Most tokens of prompt and output.  [default: 2048, or the model's limit]",
+        span=(2, MAX_CONTEXT),
+        changes_tokens=True,
+    )
+    speculative_tokens: int = _option(0, "Let the graph verify up to this many drafts a step.", span=(0, MAX_DRAFTS))
+    return_probs: bool = _option(False, "Also output each token's whole distribution. Slow.", scope=ATTACH)
+    control_flow: bool = _option(True, "No If or Loop: samples among the top --max-top-k only.", scope=ATTACH)
+    opset: int = _option(24, "The ONNX opset.", scope=SAMPLER, choices=(18, 24))
+    batch_size: int | None = _option(None, "Make the batch axis static.", scope=SAMPLER, span=(1, 4096))
+    prefill_length: int | None = _option(
+        None, "Make the sequence axis static, and add a graph for decoding.", scope=SAMPLER, span=(1, MAX_CHUNK)
+    )
+    pipeline_parallel: int = _option(1, "Split the layers into this many stages.", span=(1, MAX_RANKS))
+    tensor_parallel: int = _option(
+        1, "Split each layer's heads and columns into this many shards.", span=(1, MAX_RANKS), changes_tokens=True
+    )
+
+    @property
+    def ranks(self) -> int:
+        """Rank r is shard `r % tensor_parallel` of stage `r // tensor_parallel`."""
+        return self.pipeline_parallel * self.tensor_parallel
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """Those asked for, or else the default ones."""
+        is_static = self.batch_size or self.prefill_length
+        return self.target or ((PORTABLE,) if is_static else (PORTABLE, ONNXRUNTIME))
+
+    @property
+    def decode_length(self) -> int:
+        """Beside a static sequence axis: the length of the decode graph, and the positions that a step samples."""
+        return self.speculative_tokens + 1
+
+
+class Option(NamedTuple):
+    """One field of `Options`, as a caller sees it."""
+
+    name: str
+    keyword: str
+    default: Any  # of the keyword
+    declared: Declared
+
+    @classmethod
+    def of(cls, declaration: Field[Any]) -> "Option":
+        name, declared = declaration.name, declaration.metadata["declared"]
+        if declaration.default is True:
+            return cls(name, f"no_{name}", False, declared)
+        return cls(name, name, declaration.default, declared)
+
+    def read(self, value: Any) -> Any:
+        """The field's value for this value of the keyword."""
+        keyword, declared = self.keyword, self.declared
+        if isinstance(self.default, bool):
+            return bool(value) == (keyword == self.name)
+        if declared.span:
+            return check_int(keyword, value, *declared.span)
+        if declared.metavar:
+            if not isinstance(value, str | os.PathLike):
+                raise ParameterError(f"{keyword} must be a name or a path, got {value!r:.60}", field=keyword)
+            return os.fspath(value)
+        values = check_list(keyword, value, 64) if declared.repeatable and not isinstance(value, str) else [value]
+        for each in values:
+            check_choice(keyword, each, declared.choices)
+        chosen = tuple(choice for choice in declared.choices if choice in values)
+        return chosen if declared.repeatable else chosen[0]
+
+
+OPTIONS = {option.keyword: option for option in map(Option.of, fields(Options))}
+
+
+def options_for(scope: int) -> dict[str, Option]:
+    return {keyword: option for keyword, option in OPTIONS.items() if option.declared.scope <= scope}
+
+
+def read_options(keywords: Mapping[str, Any], scope: int = MODEL) -> Options:
+    """Check each keyword on its own. One that is None is left at its default."""
+    known, values = options_for(scope), {}
+    for keyword, value in keywords.items():
+        if keyword not in known:
+            raise TypeError(unknown_name(keyword, known, "export option"))
+        if value is not None:
+            values[known[keyword].name] = known[keyword].read(value)
+    return Options(**values)
+
+
+def stored(options: Options) -> dict[str, Any]:
+    return {option.name: getattr(options, option.name) for option in OPTIONS.values() if option.declared.stored}
+
+
+def identity(options: Options) -> dict[str, Any]:
+    """The options that decide which tokens a bundle draws."""
+    names = [option.name for option in OPTIONS.values() if option.declared.changes_tokens]
+    return {name: getattr(options, name) for name in names}
+
+
+def check_combination(options: Options) -> None:
+    """Refuse options that contradict each other whatever the target."""
+
+    def refuse(keyword: str, reason: str) -> ParameterError:
+        return ParameterError(f"{keyword} {reason}", field=keyword)
+
+    if options.return_probs and not options.control_flow:
+        raise refuse("return_probs", "needs a Loop, so it cannot be combined with no_control_flow")
+    if options.quantize and options.opset < 21:
+        raise refuse("quantize", f"needs opset 24: the DequantizeLinear of opset {options.opset} has no blocks")
+    if options.prefill_length and options.speculative_tokens >= options.prefill_length:
+        raise refuse("speculative_tokens", f"must be less than prefill_length, {options.prefill_length}")
+    is_rounded, is_tuned = options.quantize in ("int8", "int4"), options.tune != "latency"
+    if options.calibration not in (None, "none") and not (is_rounded or options.sparsity):
+        raise refuse("calibration", "applies only with --quantize int8 or int4, or with --sparsity")
+    for keyword, is_set in {"coarse_head": options.coarse_head, "tune": is_tuned}.items():
+        if is_set and not is_rounded:
+            raise refuse(keyword, "applies only with --quantize int8 or int4")
+        if is_set and options.tensor_parallel > 1:
+            raise refuse(keyword, "rotates whole matrices, so it cannot be combined with tensor_parallel")
+    if is_tuned and options.sparsity:
+        raise refuse("tune", "rotates the weights, which would fill in the zeros of --sparsity")
+    if options.ranks > MAX_RANKS:
+        raise refuse("tensor_parallel", f"times pipeline_parallel must be at most {MAX_RANKS}, got {options.ranks}")
+    if is_tuned and ONNXRUNTIME not in options.targets:
+        raise refuse("tune", "changes only --target onnxruntime, which is no default beside a static axis or a target")

@@ -1,0 +1,116 @@
+"""The kinds of value that a sampling parameter can have: how each is checked, and how its flag is typed."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from qsample.errors import ParameterError
+from qsample.limits import MAX_LIST, MAX_VOCAB
+from qsample.params.checks import check_float, check_int, check_list
+
+MAX_STOP_STRINGS = 64
+MAX_STRING_LENGTH = 1024  # of a stop string or a bad word
+MAX_WORDS = 4096  # in choices, and in bad_words
+MAX_WORDS_LENGTH = 1 << 17
+
+
+class Kind(NamedTuple):
+    check: Callable[[str, Any], Any]  # from a parameter's name and a value, to the value as it is stored
+    flag_type: type
+    is_list: bool = False  # its flag is then repeatable
+
+
+def number(low: float, high: float) -> Kind:
+    return Kind(partial(check_float, low=low, high=high), float)
+
+
+def integer(low: int, high: int = 2**63 - 1) -> Kind:
+    return Kind(partial(check_int, low=low, high=high), int)
+
+
+def token_ids(limit: int) -> Kind:
+    def check(name: str, value: Any) -> tuple[int, ...]:
+        return tuple(_token_id(name, token) for token in check_list(name, value, limit))
+
+    return Kind(check, int, is_list=True)
+
+
+def _token_id(name: str, value: Any) -> int:
+    return check_int(f"an id in {name}", value, 0, MAX_VOCAB, field=name)
+
+
+def _refusal(name: str, rule: str, value: Any) -> ParameterError:
+    return ParameterError(f"{name} must {rule}, got {value!r:.60}", field=name)
+
+
+def _boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _refusal(name, "be true or false", value)
+    return value
+
+
+def _string(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _refusal(name, "be a string", value)
+    return value
+
+
+def _schema(name: str, value: Any) -> dict[str, Any] | str:
+    """Only its type. Whether a grammar is valid shows when it is compiled."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, str):
+        raise _refusal(name, "be an object or its JSON text", value)
+    return value
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = check_list(name, value, MAX_WORDS)
+    if not strings or not all(isinstance(string, str) for string in strings):
+        raise _refusal(name, "be a non-empty list of strings", value)
+    return tuple(strings)
+
+
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else check_list(name, value, MAX_STOP_STRINGS)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= MAX_STRING_LENGTH:
+            raise _refusal(name, f"hold strings of 1 to {MAX_STRING_LENGTH} characters", string)
+    return tuple(strings)
+
+
+def _words(name: str, value: Any) -> tuple[str | tuple[int, ...], ...]:
+    words = tuple(_word(name, word) for word in check_list(name, value, MAX_WORDS))
+    if sum(map(len, words)) > MAX_WORDS_LENGTH:
+        raise ParameterError(f"{name} may hold {MAX_WORDS_LENGTH} characters or ids in all", field=name)
+    return words
+
+
+def _word(name: str, word: Any) -> str | tuple[int, ...]:
+    if not isinstance(word, str):
+        ids = check_list(f"a word in {name}", word, MAX_STRING_LENGTH, field=name)
+        word = tuple(_token_id(name, token) for token in ids)
+    if not 0 < len(word) <= MAX_STRING_LENGTH:
+        message = f"a word in {name} must have 1 to {MAX_STRING_LENGTH} characters or ids, got {word!r:.60}"
+        raise ParameterError(message, field=name)
+    return word
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise _refusal(name, "map token ids to numbers", value)
+    biases = {}
+    for key, bias in check_list(name, value.items(), MAX_LIST):
+        is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 20
+        token = _token_id(name, int(key) if is_json_key else key)
+        biases[token] = check_float(f"{name}[{key}]", bias, -1e6, 1e6, field=name)
+    return biases
+
+
+BOOLEAN = Kind(_boolean, bool)
+STRING = Kind(_string, str)
+SCHEMA = Kind(_schema, str)
+STRINGS = Kind(_strings, str, is_list=True)
+STOP_STRINGS = Kind(_stop_strings, str, is_list=True)
+WORDS = Kind(_words, str, is_list=True)
+BIASES = Kind(_biases, str, is_list=True)

@@ -1,0 +1,152 @@
+"""One recording, a window after another. It runs on a caller's thread, and each window is a job in the shared batch."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from qsample.audio.samples import Audio, blocks
+from qsample.audio.spectrogram import Spectrogram
+from qsample.audio.transcript import Segment, Transcript, split_window
+from qsample.bundle.speech import FRAMES, HOP, SAMPLE_RATE, TRANSCRIBE
+from qsample.errors import ParameterError
+from qsample.params import PARAMETERS, SPEECH_NAMES, SamplingParams, check_choice
+from qsample.runtime.request import Window, make_requests
+from qsample.runtime.runner import Runner
+from qsample.runtime.worker import Job
+from qsample.text.tokenizer import check_text
+
+# Whisper's own. A window is decoded again, hotter, if its text repeats itself or is unlikely.
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+MAX_COMPRESSION, MIN_LOGPROB, MAX_NO_SPEECH = 2.4, -1.0, 0.6
+FRAME_SECONDS = HOP / SAMPLE_RATE
+
+
+@dataclass(frozen=True)
+class Settings:
+    params: SamplingParams
+    language: str | None = None
+    task: str = TRANSCRIBE
+    timestamps: bool = True
+    prompt: str | None = None
+    max_seconds: int | None = None
+
+
+class _Attempt(NamedTuple):
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Dictation:
+    def __init__(self, runner: Runner, settings: Settings) -> None:
+        """Checks the settings."""
+        assert runner.manifest.speech is not None
+        self._runner, self._settings, self._speech = runner, settings, runner.manifest.speech
+        self._tokenizer = runner.preparation.needs_tokenizer()
+        self._prompt = self._encode_prompt(settings.prompt)
+        make_requests(self._prompt, settings.params, runner.manifest)
+        for name, parameter in PARAMETERS.items():
+            if name not in SPEECH_NAMES and not parameter.is_neutral(getattr(settings.params, name)):
+                raise ParameterError(
+                    f"{name} does not apply to speech, which takes {', '.join(SPEECH_NAMES)}", field=name
+                )
+        check_choice("task", settings.task, tuple(self._speech.tasks))
+        self.language = settings.language if self._speech.languages else settings.language or "en"
+        if self.language is not None:
+            check_choice("language", self.language, tuple(self._speech.languages) or ("en",))
+        self._job: Job | None = None
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self._is_cancelled = True
+        self._runner.worker.cancel([self._job] if self._job else [])
+
+    def run(self, audio: Audio, progress: Callable[[float], None] = lambda _: None) -> Transcript:
+        """`progress` hears of each further share of the recording that is done."""
+        segments: list[Segment] = []
+        with closing(Spectrogram(self._bounded(audio), self._speech.mel_bins)) as spectrogram:
+            start, total = 0, spectrogram.frames
+            while start < total:
+                features, frames = spectrogram.window(start), min(FRAMES, total - start)
+                attempt = None if features is None else self._decode(features, start)
+                if attempt is not None:
+                    parts, reach = split_window(attempt.tokens, self._speech.first_timestamp, frames)
+                    for part in parts:
+                        times = (round(min(start + frame, total) * FRAME_SECONDS, 2) for frame in part[:2])
+                        segments.append(
+                            Segment(next(times), next(times), self._text(part.tokens), part.tokens, start, *attempt[1:])
+                        )
+                    frames = min(reach, frames)
+                start += frames
+                progress(frames / total)
+        text = self._text([token for segment in segments for token in segment.token_ids]).strip()
+        return Transcript(text, segments, self.language, spectrogram.samples / SAMPLE_RATE)
+
+    def _bounded(self, audio: Audio) -> Iterator[np.ndarray]:
+        count, most = 0, self._settings.max_seconds
+        for block in blocks(audio):
+            count += len(block)
+            if most is not None and count > most * SAMPLE_RATE:
+                raise ParameterError(f"it is over the limit of {most} seconds", field="audio", code="audio_too_long")
+            if self._is_cancelled:
+                raise CancelledError
+            yield block
+
+    def _decode(self, features: np.ndarray, start: int) -> _Attempt | None:
+        """None if nothing is said."""
+        params = self._settings.params
+        for number, temperature in enumerate(TEMPERATURES if params.temperature is None else [params.temperature]):
+            seed = ((params.seed or 0) + start * len(TEMPERATURES) + number) % 2**64
+            attempt, language = self._attempt(features, replace(params, temperature=temperature, seed=seed, logprobs=0))
+            is_unlikely = attempt.avg_logprob < MIN_LOGPROB
+            if is_unlikely and attempt.no_speech_prob > MAX_NO_SPEECH:
+                return None
+            if not is_unlikely and attempt.compression_ratio <= MAX_COMPRESSION:
+                break
+        self.language = self.language or language
+        return attempt
+
+    def _attempt(self, features: np.ndarray, params: SamplingParams) -> tuple[_Attempt, str | None]:
+        """With the language that it took."""
+        speech, settings = self._speech, self._settings
+        header = speech.header_length(settings.timestamps)
+        params = replace(params, max_tokens=params.max_tokens and params.max_tokens + header)
+        (request,) = make_requests(self._prompt, params, self._runner.manifest)
+        inputs = {"task": speech.tasks[settings.task], "timestamps": int(settings.timestamps)}
+        request.window = Window(features, inputs | {"language": speech.languages.get(str(self.language), -1)})
+        self._job = Job(request, None)
+        with self._runner.running([self._job]):
+            if self._is_cancelled or self._job.result.result().finish_reason == "cancelled":
+                raise CancelledError
+        if request.failure is not None:
+            raise request.failure
+        output = request.tokens[request.prompt_length :]
+        tokens = [token for token in output[header:] if token != speech.end]
+        text = self._text(tokens).encode()
+        figures = fmean(request.logprobs[header:] or [0]), len(text) / len(zlib.compress(text)), request.no_speech_prob
+        language = next((code for code, token in speech.languages.items() if token == output[0]), None)
+        return _Attempt(tokens, params.temperature or 0.0, *figures), language
+
+    def _text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token < self._speech.end])
+
+    def _encode_prompt(self, text: str | None) -> list[int]:
+        """Only its end is kept, so that it leaves half of the context."""
+        if not isinstance(text, str | None):
+            raise ParameterError(f"prompt must be a string, got {text!r:.60}", field="prompt")
+        if not (text := check_text(text or "", "prompt").strip()):
+            return [self._speech.start]
+        ids = self._tokenizer.literal.encode(" " + text[-self._tokenizer.max_characters :])
+        ids = [token for token in ids if token < self._speech.end][
+            -max(1, self._runner.manifest.max_context // 2 - 1) :
+        ]
+        return [self._speech.previous, *ids, self._speech.start]

@@ -1,0 +1,168 @@
+"""From a prompt and its parameters to jobs. It runs on the caller's thread, and no step of it is unbounded."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from qsample.bundle import TOKENIZER, Bundle
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import SamplingParams, grammar_field
+from qsample.runtime.bans import Bans
+from qsample.runtime.beams import Search
+from qsample.runtime.constraints import Constraints
+from qsample.runtime.request import Request, check_ids, check_room, make_requests
+from qsample.runtime.worker import Job
+from qsample.store import recipe as recipes
+from qsample.text.chat import Chat, ChatOptions
+from qsample.text.grammar import Compiler, Grammar
+from qsample.text.grammar_source import GrammarError
+from qsample.text.output import Output
+from qsample.text.reply import Reader
+from qsample.text.spelling import Spelling
+from qsample.text.tokenizer import Tokenizer
+from qsample.text.turn import ChatPrompt, Turn
+
+Prompt = str | Sequence[int]
+Word = str | Sequence[int]
+
+
+class Preparation:
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle, self.manifest = bundle, bundle.manifest
+        self.tokenizer = Tokenizer(bundle) if TOKENIZER in self.manifest.files else None
+        self._known_bans: dict[tuple[Any, ...], Bans] = {}
+
+    def needs_tokenizer(self, field: str | None = None) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ParameterError(
+                "this model came without a tokenizer, so it takes and gives token ids only", field=field
+            )
+        return self.tokenizer
+
+    @cached_property
+    def chat(self) -> Chat:
+        sources: list[Any] = [self.manifest.generation, *recipes.built_in().values()]
+        tools = [form for source in sources for form in source.tool_formats]
+        reasoning = [form for source in sources for form in source.reasoning_formats]
+        return Chat(self.bundle, self.needs_tokenizer("messages"), tools, reasoning)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.needs_tokenizer(), self.manifest.vocab_size)
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler(self.spelling, self.manifest.generation.eos_token_ids)
+
+    def encode_record(self, value: Any, as_message: bool, template_kwargs: Any = None) -> list[int]:
+        """What a file holds: text, token ids or messages."""
+        if isinstance(value, str) and as_message:
+            value = [{"role": "user", "content": value}]
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            prompt = self.chat.encode(value, ChatOptions(chat_template_kwargs=template_kwargs))
+            return ChatPrompt(self.encode(prompt), prompt.turn)
+        return self.encode(value)
+
+    def tokenized(self, prompt: Prompt) -> Sequence[int]:
+        """Unchecked."""
+        if not isinstance(prompt, str):
+            return prompt
+        tokenizer = self.needs_tokenizer("prompt")
+        tokenizer.check_length(len(prompt), "prompt")
+        return tokenizer.encode(prompt)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        ids = self.tokenized(prompt)
+        if isinstance(ids, Sequence):
+            check_room(len(ids), self.manifest.max_context)  # before each id is looked at
+        return check_ids("the prompt", ids, self.manifest.vocab_size, field="prompt")
+
+    def jobs(self, prompt: Prompt, params: Any, slots: int) -> list[Job]:
+        """The `n` jobs for one prompt. Those with a bad grammar have already failed, and will take no slot."""
+        ids = self.encode(prompt) or self._beginning()
+        requests = make_requests(ids, SamplingParams() if params is None else params, self.manifest)
+        params = requests[0].params
+        if params.stop:
+            self.needs_tokenizer("stop")
+        if params.num_beams > slots:
+            raise ParameterError(f"num_beams ({params.num_beams}) must not exceed slots ({slots})", field="num_beams")
+        turn = _turn_for(prompt, params)
+        bans, (grammar, of_text) = self._bans(params), self._grammars(requests, turn)
+        search = Search(requests, bans) if params.num_beams > 1 else None
+        jobs = [Job(request, None, search=search) for request in requests]
+        for job in jobs:
+            if search is None and (bans or grammar):
+                job.request.constraints = Constraints(job.request, bans, grammar)
+        if self.tokenizer is not None:
+            continues = turn.continues if turn else not self.tokenizer.special_ids.issuperset(ids)
+            for job in jobs:
+                job.text = Output(self.tokenizer, job.request, continues, self._reader(turn, job.request))
+                if grammar is not None:
+                    job.text.hold_to(of_text, self.spelling)
+        return jobs
+
+    def _reader(self, turn: Turn | None, request: Request) -> Reader | None:
+        if turn is None or not (turn.tools or turn.reasoning):
+            return None
+        markers, key = turn.markers(self.needs_tokenizer().special), (request.seed, hash(tuple(request.tokens)))
+        reader = Reader(turn, markers, key, is_document=request.params.json_schema is not None)
+        reader.shows_markers = not request.params.skip_special_tokens
+        return reader
+
+    def _beginning(self) -> list[int]:
+        if self.manifest.generation.bos_token_id is None:
+            raise ParameterError("the prompt is empty, and this model has no BOS token to start from", field="prompt")
+        return [self.manifest.generation.bos_token_id]
+
+    def _grammars(self, requests: list[Request], turn: Turn | None) -> tuple[Grammar | None, Grammar | None]:
+        """That of the whole output, and that of its text. They differ only for a reply that may call tools."""
+        params = requests[0].params
+        field = grammar_field(params)
+        try:
+            of_text = None if field is None else self.compiler.start(params)
+            return self.compiler.start_reply(turn, params) if turn and turn.tools else of_text, of_text
+        except GrammarError as error:
+            for request in requests:
+                request.fail(error)
+            return None, None
+        except QsampleError as error:
+            error.field = field or "tools"
+            raise
+
+    def _bans(self, params: SamplingParams) -> Bans | None:
+        """The latest are kept, for the other prompts of the same call."""
+        key = (params.suppress_tokens or (), params.bad_words or (), params.no_repeat_ngram_size or 0)
+        if not any(key):
+            return None
+        if (bans := self._known_bans.get(key)) is None:
+            bans = self._make_bans(*key)
+            self._known_bans = dict([*list(self._known_bans.items())[-7:], (key, bans)])
+        return bans
+
+    def _make_bans(self, suppressed: Sequence[int], words: Sequence[Word], ngram: int) -> Bans:
+        vocab_size = self.manifest.vocab_size
+        sequences = [check_ids("bad_words", word, vocab_size) for word in words if not isinstance(word, str)]
+        # A word is another token after a space.
+        forms = {form for word in words if isinstance(word, str) for form in (word, word.lstrip(), f" {word.lstrip()}")}
+        if forms:
+            encoded = self.needs_tokenizer("bad_words").encode_each(list(forms), "bad_words")
+            sequences += [ids for ids in encoded if ids and max(ids) < vocab_size]
+        suppressed = check_ids("suppress_tokens", suppressed, vocab_size)
+        return Bans(suppressed, sequences, ngram, self.manifest.generation.eos_token_ids, vocab_size)
+
+
+def _turn_for(prompt: Prompt, params: SamplingParams) -> Turn | None:
+    """A constrained text is the document alone, with no reasoning before it."""
+    if not isinstance(prompt, ChatPrompt):
+        return None
+    turn, field = prompt.turn, grammar_field(params)
+    if turn.tools is not None:
+        conflicts = {"num_beams": params.num_beams > 1, "ignore_eos": params.ignore_eos}
+        conflicts[field or ""] = field not in (None, "json_schema")
+        for name in (name for name, is_set in conflicts.items() if is_set):
+            raise ParameterError(f"{name} cannot be combined with tools", field=name)
+        if field and turn.tool_format.at_start and not turn.tools.is_required:
+            message = "this model's tool calls are bare JSON, which could not be told from a json_schema's document"
+            raise ParameterError(f"{message}. Use one of the two at a time.", field=field)
+    return turn if field is None else replace(turn, reasoning=None, is_reasoning=False)

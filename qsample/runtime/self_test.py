@@ -1,0 +1,51 @@
+"""Run a bundle's self-test, in the first slot of a batch that holds no request."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qsample.backends import Arrays
+from qsample.bundle import Bundle, Manifest
+from qsample.bundle.self_test import SELF_TEST, Case, read_self_test
+from qsample.errors import first_line
+
+if TYPE_CHECKING:
+    from qsample.runtime.batch import Batch
+
+
+def passes_self_test(batch: "Batch", bundle: Bundle) -> bool:
+    """True if the bundle has none."""
+    test = read_self_test(bundle)
+    if test is None:
+        return True
+    matches = 0
+    for case in test.steps:
+        try:
+            chunk, moving = _load(batch, case, bundle.manifest)
+        except (LookupError, ValueError, OverflowError) as error:
+            raise bundle.damaged(f"{SELF_TEST} does not fit the graph: {first_line(error)}") from error
+        matches += int(batch.run(range(1), [chunk], moving)["tokens"][0, 0]) == case.token
+    _neutralise(batch)
+    return matches >= test.min_matches
+
+
+def _load(batch: "Batch", case: Case, manifest: Manifest) -> tuple[list[int], Arrays]:
+    """Put the case's parameters in the slot. Returns its tokens, and its logits if it has any."""
+    _neutralise(batch)
+    for name in case.inputs.keys() - {"input_ids"}:
+        batch.arrays[name][0] = case.inputs[name]
+    chunk, start = np.array(case.inputs["input_ids"], np.int32).tolist(), batch.arrays["start_position"][0, 0]
+    if not (0 < len(chunk) <= manifest.max_chunk and 0 <= start <= manifest.max_context - len(chunk)):
+        raise ValueError("a step lies outside the context")
+    if (case.logits is None) == (manifest.kind == "sampler"):
+        raise ValueError("only the sampler alone takes logits, and it needs them")
+    if case.logits is None:
+        return chunk, {}
+    logits = np.full((1, 1, manifest.vocab_size), case.logits.rest, np.float32)
+    logits[0, 0, list(case.logits.ids)] = case.logits.values
+    return chunk, {"logits": logits}
+
+
+def _neutralise(batch: "Batch") -> None:
+    for name, port in batch.ports.items():
+        batch.arrays[name][0] = port.neutral

@@ -1,0 +1,152 @@
+"""`/v1/audio/transcriptions` and `/v1/audio/translations`."""
+
+import asyncio
+import json
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from qsample.audio.transcript import FORMATS, Transcript
+from qsample.bundle.speech import TRANSCRIBE, TRANSLATE
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import SPEECH_NAMES, SamplingParams, unknown_name, updated
+from qsample.runtime.dictation import Dictation, Settings
+from qsample.runtime.runner import Runner
+from qsample.server import body
+from qsample.server.errors import ApiError
+from qsample.server.generation import GONE
+from qsample.server.limits import MAX_AUDIO_SECONDS, Limits
+from qsample.server.metrics import Metrics
+from qsample.server.requests import check_model
+
+ENDPOINTS = {"/v1/audio/transcriptions": TRANSCRIBE, "/v1/audio/translations": TRANSLATE}
+_FIELDS = ("file", "model", "language", "prompt", "response_format", *SPEECH_NAMES)
+_FORMATS = ("json", "text", "srt", "verbose_json", "vtt")
+# OpenAI's other fields, with the values of each that change nothing.
+_NEUTRAL = {
+    "stream": ("false",),
+    "timestamp_granularities": ("segment",),
+    "chunking_strategy": ("auto",),
+    "include": (),
+}
+
+
+class Transcription:
+    def __init__(self, runner: Runner, name: str, limits: Limits, metrics: Metrics) -> None:
+        self._runner, self._name, self._limits, self._metrics = runner, name, limits, metrics
+        self._threads, self._admitted = ThreadPoolExecutor(runner.slots), 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint, status = next(filter(scope["path"].endswith, ENDPOINTS)), 500
+        self._admitted += 1
+        try:
+            response = await self._answer(Request(scope, receive), ENDPOINTS[endpoint])
+            status = 200
+            await response(scope, receive, send)
+        except ClientDisconnect:
+            status = GONE
+        except ApiError as error:
+            status = error.status
+            await error.response()(scope, receive, send)
+        finally:
+            self._admitted -= 1
+            self._metrics.requests.labels(endpoint, status).inc()
+
+    async def _answer(self, http: Request, task: str) -> Response:
+        if self._admitted > self._runner.slots + self._limits.max_queue:
+            raise ApiError(429, "the queue is full", code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        form = await _read_form(http, self._limits.max_body_bytes)
+        try:
+            upload, fields = form.get("file"), _fields(form)
+            check_model(fields.pop("model", None), self._name)
+            if not isinstance(upload, UploadFile):
+                raise ApiError(400, "file must be given, as an upload", "file")
+            if (shape := fields.pop("response_format", "json")) not in _FORMATS:
+                raise ApiError(400, f"response_format must be one of {', '.join(_FORMATS)}", "response_format")
+            return _response(await self._run(http, upload, fields, task), shape, task)
+        finally:
+            await form.close()
+
+    async def _run(self, http: Request, upload: UploadFile, fields: dict[str, str], task: str) -> Transcript:
+        gone = asyncio.ensure_future(http.receive())  # after the body, only a disconnect can come
+        try:
+            dictation = await asyncio.to_thread(Dictation, self._runner, _settings(fields, task))
+            gone.add_done_callback(lambda _: dictation.cancel())
+            transcript = await asyncio.wrap_future(self._threads.submit(_unless_cancelled, dictation, upload))
+        except ParameterError as error:
+            if error.field == "audio":
+                raise ApiError(400, f"file {upload.filename!r:.100}: {error}", "file", error.code) from None
+            raise ApiError(400, str(error), error.field) from None
+        except QsampleError as error:
+            raise ApiError(500, str(error)) from None
+        finally:
+            gone.cancel()
+        if transcript is None:
+            raise ClientDisconnect
+        return transcript
+
+
+def _unless_cancelled(dictation: Dictation, upload: UploadFile) -> Transcript | None:
+    with suppress(CancelledError):
+        return dictation.run(upload.file)
+    return None
+
+
+async def _read_form(http: Request, limit: int) -> FormData:
+    # A web page can post a form to any address without asking, but its browser then says where it is from.
+    if "origin" in http.headers:
+        raise ApiError(403, "web pages cannot use this server")
+    body.check_type(http, "multipart/form-data")
+    try:
+        return await MultiPartParser(http.headers, body.chunks(http, limit), max_files=1, max_fields=64).parse()
+    except (MultiPartException, ValueError) as error:
+        raise ApiError(400, f"the body is not a valid form: {error}") from None
+
+
+def _fields(form: FormData) -> dict[str, str]:
+    fields = {}
+    for key, value in form.multi_items():
+        name = key.removesuffix("[]")[:60]
+        if name == "file" or value == "" or (isinstance(value, str) and value.lower() in _NEUTRAL.get(name, ())):
+            continue
+        if name in _NEUTRAL:
+            raise ApiError(400, f"{name} {value!r:.40} is not supported", name, "unsupported_parameter")
+        if name not in _FIELDS or not isinstance(value, str):
+            raise ApiError(400, unknown_name(name, _FIELDS, "field"), name, "unknown_parameter")
+        fields[name] = value
+    return fields
+
+
+def _settings(fields: dict[str, str], task: str) -> Settings:
+    language, prompt = fields.pop("language", None), fields.pop("prompt", None)
+    values: dict[str, Any] = {}
+    for name, text in fields.items():
+        try:
+            values[name] = json.loads(text)
+        except (ValueError, RecursionError):
+            raise ApiError(400, f"{name} must be a number, got {text!r:.40}", name) from None
+    if values.get("temperature") == 0:  # which OpenAI raises as it needs to
+        del values["temperature"]
+    return Settings(updated(SamplingParams(), values), language, task, prompt=prompt, max_seconds=MAX_AUDIO_SECONDS)
+
+
+def _response(transcript: Transcript, shape: str, task: str) -> Response:
+    if shape in ("text", "srt", "vtt"):
+        return Response(FORMATS[shape](transcript), media_type="text/plain")
+    content: dict[str, Any] = {"text": transcript.text}
+    if task == TRANSCRIBE:
+        content["usage"] = {"type": "duration", "seconds": round(transcript.duration, 2)}
+    if shape == "verbose_json":
+        segments = [{"id": index, **asdict(each)} for index, each in enumerate(transcript.segments)]
+        for segment in segments:
+            segment["tokens"] = segment.pop("token_ids")
+        language = "en" if task == TRANSLATE else transcript.language or ""
+        content |= {"task": task, "language": language, "duration": transcript.duration, "segments": segments}
+    return Response(json.dumps(content), media_type="application/json")

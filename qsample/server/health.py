@@ -1,0 +1,29 @@
+"""Whether the engine can serve."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams
+from qsample.runtime.runner import Runner
+from qsample.server.errors import ApiError
+
+STUCK = 120  # seconds that one step may take
+PROBE_SECONDS = 5
+
+
+async def check_health(runner: Runner) -> None:
+    worker = runner.worker
+    began = worker.step_began
+    if began is not None and time.monotonic() - began > STUCK:
+        raise ApiError(503, f"the engine has been in one step for over {STUCK} seconds")
+    if worker.has_failed and began is None:  # a server that is out of rotation gets no request to recover by
+        with (
+            suppress(QsampleError, TimeoutError),
+            runner.running(runner.jobs([0], SamplingParams(max_tokens=1))) as jobs,
+        ):
+            await asyncio.wait_for(asyncio.wrap_future(jobs[0].result), PROBE_SECONDS)
+            return
+    if worker.has_failed:
+        raise ApiError(503, "the back end failed in its latest step")

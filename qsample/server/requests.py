@@ -1,0 +1,253 @@
+"""OpenAI's shapes for a request. Each field is honoured, known to be harmless, or refused by name."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import ConfigDict, Field, JsonValue, model_validator
+
+from qsample.errors import ParameterError, QsampleError
+from qsample.params import GRAMMARS, NAMES, SamplingParams, unknown_name, updated
+from qsample.runtime.preparation import Preparation
+from qsample.runtime.preparation import Prompt as Encodable
+from qsample.server.errors import ApiError
+from qsample.server.limits import MAX_CHOICES
+from qsample.server.validation import Shape, expecting
+from qsample.text.turn import ChatPrompt
+
+COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens, outside chat
+_HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "prediction",  # a hint for speed
+    "parallel_tool_calls",  # for a completion
+}
+# Unsupported fields of OpenAI's and vLLM's, with the values of each that change nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "echo": (False,),
+    "suffix": ("",),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "audio": (),
+    "moderation": (),
+    "web_search_options": (),
+    "background": (False,),
+    "truncation": ("disabled",),
+    "previous_response_id": (),
+    "conversation": (),
+    "use_beam_search": (False,),
+    "include_stop_str_in_output": (False,),
+}
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: JsonValue = None
+
+
+class JsonSchema(Shape):
+    definition: dict[str, Any] = Field({}, alias="schema")  # pydantic has a method of that name
+    name: JsonValue = None
+    description: JsonValue = None
+    strict: JsonValue = None
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema goes with the type of that name")
+        return self
+
+    def enforced_schema(self) -> dict[str, Any] | None:
+        if self.json_schema is not None:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+def _as_list(value: str | list[Any]) -> list[Any]:
+    return [value] if isinstance(value, str) else value
+
+
+Prompt = str | list[Any]  # the runtime checks token ids, against the vocabulary
+_FORMATS = "of the type text or json_object, or json_schema with an object as its schema"
+
+
+class ApiRequest(Shape):
+    """What the endpoints share. The sampling parameters are the extra fields, which `SamplingParams` checks."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    stream: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+
+    @abstractmethod
+    def encode(self, preparation: Preparation) -> Sequence[Encodable]: ...
+
+    @abstractmethod
+    def _schema(self) -> dict[str, Any] | None: ...
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    @property
+    def slots(self) -> int:
+        return self.prompt_count * max(self.params.n, self.params.num_beams)
+
+    def truncated(self, prompt: Encodable, preparation: Preparation) -> Encodable:
+        """Its last tokens: for -1, as many as leave room for `max_tokens`."""
+        most = self.truncate_prompt_tokens
+        if most is None:
+            return prompt
+        if most == 0:
+            raise ApiError(400, "truncate_prompt_tokens must be -1, or 1 or more", "truncate_prompt_tokens")
+        if most < 0:
+            most = max(1, preparation.manifest.max_context - (self.params.max_tokens or 1))
+        ids = list(preparation.tokenized(prompt)[-most:])
+        return ChatPrompt(ids, prompt.turn) if isinstance(prompt, ChatPrompt) else ids
+
+    @property
+    def wants_no_tokens(self) -> bool:
+        """OpenAI allows that, and the library does not."""
+        fields = self._sampling_fields()
+        return type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0 and not fields.get("min_tokens")
+
+    @cached_property
+    def params(self) -> SamplingParams:
+        try:
+            fields = self._sampling_fields()
+            if self.wants_no_tokens:
+                fields["max_tokens"] = 1
+            if isinstance(fields.get("stop"), str | list):  # clients send an empty string for none
+                fields["stop"] = [each for each in _as_list(fields["stop"]) if each != ""]
+            return self._with_defaults(updated(SamplingParams(), fields))
+        except ParameterError as error:
+            raise self.refusal(error) from None
+
+    def refusal(self, error: QsampleError) -> ApiError:
+        code = error.code if error.code == "context_length_exceeded" else None
+        return ApiError(400, str(error), self.name_of(error.field), code)
+
+    def name_of(self, field: str | None) -> str | None:
+        """The caller's name for one of the library's fields."""
+        return field
+
+    @classmethod
+    def is_given(cls, name: str, value: object) -> bool:
+        return value is not None and (name not in _HARMLESS or name in cls.model_fields)
+
+    @staticmethod
+    def _alias(fields: dict[str, Any], name: str, alias: str, value: object) -> None:
+        if value is not None and fields.setdefault(name, value) != value:
+            raise ApiError(400, f"{name} and {alias} disagree", alias)
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        fields = {}
+        for name, value in (self.model_extra or {}).items():
+            if name in NAMES:
+                fields[name] = value
+            elif name not in _NEUTRAL:
+                raise ApiError(400, unknown_name(name[:60], NAMES, "field"), name[:60], "unknown_parameter")
+            elif value not in _NEUTRAL[name]:
+                raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
+        schema = self._schema()
+        if schema is None:
+            return fields
+        for name in GRAMMARS:
+            if name in fields:
+                own = self.name_of("json_schema")
+                raise ApiError(400, f"{own} cannot be combined with {name}", own)
+        return fields | {"json_schema": schema}
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        return params
+
+
+class ChoicesRequest(ApiRequest):
+    """One whose reply is a list of choices."""
+
+    stream_options: StreamOptions | None = None
+    response_format: Annotated[ResponseFormat | None, expecting(_FORMATS)] = None
+    best_of: JsonValue = None
+
+    def name_of(self, field: str | None) -> str | None:
+        return "response_format" if field == "json_schema" and self._schema() is not None else field
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.stream_options is not None and not self.stream:
+            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
+        if self.best_of not in (None, self.params.n):
+            raise ApiError(400, "best_of is not supported, unless it equals n", "best_of", "unsupported_parameter")
+        if self.stream and "prompt_logprobs" in (self.model_extra or {}):
+            raise ApiError(400, "prompt_logprobs cannot be streamed, though echo can", "prompt_logprobs")
+        choices = self.prompt_count * self.params.n
+        if choices > MAX_CHOICES:
+            message = f"a request may ask for {MAX_CHOICES} choices (prompts times n), got {choices}"
+            raise ApiError(400, message, "prompt" if self.prompt_count > MAX_CHOICES else "n")
+        return self
+
+    def _schema(self) -> dict[str, Any] | None:
+        return None if self.response_format is None else self.response_format.enforced_schema()
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: Annotated[
+        str | Annotated[list[int] | list[Prompt], Field(min_length=1)],
+        expecting("a string, a list of token ids, or a non-empty list of either"),
+    ]
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str) or isinstance(self.prompt[0], int):
+            return [self.prompt]
+        return cast(list[Prompt], self.prompt)
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompts)
+
+    def encode(self, preparation: Preparation) -> list[Prompt]:
+        return self.prompts
+
+    def name_of(self, field: str | None) -> str | None:
+        is_echos = field == "prompt_logprobs" and field not in (self.model_extra or {})
+        return "echo" if is_echos else super().name_of(field)
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        fields = super()._sampling_fields()
+        if self.echo:
+            self._alias(fields, "prompt_logprobs", "logprobs", fields.get("logprobs"))
+        return fields
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        if params.max_tokens is not None:
+            return params
+        return updated(params, {"max_tokens": max(COMPLETION_TOKENS, params.min_tokens or 0)})
+
+
+def check_model(name: object, served_name: str) -> None:
+    if not isinstance(name, str):
+        raise ApiError(400, f"model must be given, as a string; this server has {served_name!r}", "model")
+    if name != served_name:
+        message = f"the model {name!r:.200} does not exist; this server has {served_name!r}"
+        raise ApiError(404, message, "model", "model_not_found")

@@ -1,0 +1,1 @@
+"""From a name to a bundle or a checkpoint: recipes, the cache and the Hub."""

@@ -1,0 +1,49 @@
+"""What of a bundle is shared. The same rules hold for one that we send and one that we receive."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import xxhash
+
+from qsample.backends.plan import PLAN
+from qsample.bundle import MANIFEST, Bundle, File, Source
+
+Contents = dict[str, Path | bytes]  # by path within the bundle
+
+
+def shared_names(bundle: Bundle) -> list[str]:
+    """The listed files, less any TensorRT plan, which is machine code. Some file systems ignore case."""
+    return [name for name in bundle.manifest.files if not name.lower().startswith((PLAN, MANIFEST))]
+
+
+def hub_id(source: Source | None) -> str | None:
+    """None for a checkpoint that was a folder."""
+    named = source and source.revision and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model)
+    return named[0] if named else None
+
+
+def contents(bundle: Bundle, added: Mapping[str, bytes], *, public: bool) -> Contents:
+    """The checked files of a bundle and of those within it, with manifests to match."""
+    for name in bundle.manifest.graphs:
+        bundle.graph(name)
+    files: Contents = {name: bundle.file(name) for name in shared_names(bundle)}
+    files |= {**added, MANIFEST: _manifest(bundle, added, public)}
+    for folder, kind in bundle.inner_folders.items():
+        inner = contents(Bundle(bundle.path / folder).of_kind(kind), {}, public=public)
+        files |= {f"{folder}/{name}": content for name, content in inner.items()}
+    return files
+
+
+def _manifest(bundle: Bundle, added: Mapping[str, bytes], public: bool) -> bytes:
+    content = json.loads((bundle.path / MANIFEST).read_bytes())  # as stored, to keep a later release's keys
+    files = {name: bundle.manifest.files[name] for name in shared_names(bundle)}
+    files |= {name: File(len(data), xxhash.xxh3_128_hexdigest(data)) for name, data in added.items()}
+    content["files"] = {name: asdict(file) for name, file in files.items()}
+    if public and (source := bundle.manifest.source) and not hub_id(source):
+        # Only the folder's own name. The "./" keeps it from being taken for somebody's hub id.
+        name = re.split(r"[/\\]", source.model)[-1].strip(".") or "checkpoint"
+        content["source"] |= {"model": f"./{name}", "revision": None}
+    return (json.dumps(content, indent=1) + "\n").encode()

@@ -1,0 +1,50 @@
+"""A dataset's repo."""
+
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi, constants
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils.sha import git_hash
+
+from qsample.errors import QsampleError
+from qsample.store.hub.card import CARD, is_bare
+
+
+class DatasetRepo:
+    """Making one creates the repo if need be. The client's errors pass through, for the caller to try again."""
+
+    def __init__(self, name: str, *, private: bool) -> None:
+        self._api = HfApi(constants.ENDPOINT, library_name="qsample")
+        url = self._api.create_repo(name, repo_type="dataset", private=private or None, exist_ok=True)
+        self.name = url.repo_id
+        if private and not self._api.dataset_info(self.name).private:
+            raise QsampleError(f"{self.name} exists and is public")
+        tree = self._api.list_repo_tree(self.name, repo_type="dataset", recursive=True)
+        self._hashes = {item.path: item.blob_id for item in tree if isinstance(item, RepoFile)}
+        self.files = self._hashes.keys() - {".gitattributes"}  # as it was found
+
+    def is_empty(self) -> bool:
+        """A bare card does not count."""
+        if self.files != {CARD}:
+            return not self.files
+        card = Path(self._api.hf_hub_download(self.name, CARD, repo_type="dataset"))
+        return is_bare(card.read_text("utf-8", "replace"))
+
+    def holds(self, name: str, content: bytes) -> bool:
+        """For a small file, which git itself stores."""
+        return self._hashes.get(name) == git_hash(content)
+
+    def upload(self, folder: Path, names: list[str]) -> None:
+        """In one commit."""
+        additions = [CommitOperationAdd(name, folder / name) for name in names]
+        self._api.create_commit(self.name, additions, commit_message=f"Add {len(names)} files", repo_type="dataset")
+
+
+def asked_to_wait(error: Exception) -> float | None:
+    """Seconds, if the Hub refused because of its rate limit: 0 if it did not say how many."""
+    response = getattr(error, "response", None)
+    if response is None or response.status_code != 429:
+        return None
+    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    return int(after) if after.isdecimal() else limit.reset_in_seconds if limit else 0

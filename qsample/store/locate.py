@@ -1,0 +1,131 @@
+"""From whatever `--model` names to a bundle, which is exported or downloaded into the user's cache on first use."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+from filelock import FileLock
+
+from qsample import __version__, kernels
+from qsample.bundle import MANIFEST, SPEECH, Bundle, checksum, is_bundle
+from qsample.bundle.folder import wrong_kind
+from qsample.errors import ParameterError, QsampleError
+from qsample.options import OPTIONS, Options, check_combination, read_options, stored
+from qsample.store import recipe as recipes
+from qsample.store.checkpoint import Checkpoint, fetch, identify
+from qsample.store.hub.download import download_bundle
+
+Keywords = Mapping[str, Any]  # of `export`
+
+
+class Located(NamedTuple):
+    bundle: Bundle
+    checkpoint: Checkpoint | None  # None if the model was a bundle already
+
+
+def locate(model: str | os.PathLike[str], **keywords: Any) -> Bundle:
+    """`keywords` are those of `export`. They are ignored if `model` is a bundle already."""
+    return locate_with_source(model, {}, implied=keywords).bundle
+
+
+def locate_with_source(
+    model: str | os.PathLike[str], asked: Keywords, *, implied: Keywords | None = None, kinds: Sequence[str] = ()
+) -> Located:
+    """A bundle must agree with the export options that were `asked` for. Those `implied` shape a new export only.
+
+    Given `kinds`, a checkpoint whose bundle would be of another is refused before it is exported.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise ParameterError(f"model must be a name or a path, got {model!r:.60}", field="model")
+    if is_bundle(model):
+        return Located(_agreeing(Bundle(model), asked), None)
+
+    keywords = {**(implied or {}), **asked}
+    options = read_options(keywords)
+    recipe = None if options.recipe is None else recipes.read(Path(options.recipe))
+    fetched = fetch(model, revision=options.revision, recipe=recipe)
+    if fetched.revision and (fetched.folder / MANIFEST).is_file():
+        name, commit = fetched.name, fetched.revision
+        folder = _entry(name, ("published", name, commit))
+        _fill(folder, f"Downloading {name}", lambda: download_bundle(name, commit, folder))
+        return Located(_agreeing(Bundle(folder), asked), None)
+    checkpoint = identify(fetched)
+    if kinds and (kind := SPEECH if checkpoint.is_speech else "model") not in kinds:
+        raise wrong_kind(checkpoint.name, kind)
+    return Located(Bundle(_export_once(model, checkpoint, keywords)), checkpoint)
+
+
+def _agreeing(bundle: Bundle, asked: Keywords) -> Bundle:
+    wanted, actual = read_options(asked), bundle.manifest.options
+    if wanted.calibration is not None:  # as the manifest has it
+        wanted = replace(wanted, calibration=None if wanted.calibration == "none" else Path(wanted.calibration).name)
+    for keyword, value in asked.items():
+        name = OPTIONS[keyword].name
+        has = actual.targets if name == "target" else getattr(actual, name)
+        agrees = set(wanted.target) <= set(has) if name == "target" else getattr(wanted, name) == has
+        if not agrees and value is not None and name != "revision":
+            raise ParameterError(
+                f"{keyword} is {value!r}, but this bundle was exported with {name} {has!r}. "
+                "Leave it out, or name the checkpoint.",
+                field=keyword,
+            )
+    return bundle
+
+
+def cache_entry(checkpoint: Checkpoint, options: object) -> Path:
+    # A folder has no revision, and nor does an adapter's base, so their files' sizes and times stand in for one.
+    version = (checkpoint.adapter is None and checkpoint.revision) or [
+        (str(path.relative_to(folder)), path.stat().st_size, path.stat().st_mtime_ns)
+        for folder in checkpoint.folders
+        for path in sorted([*folder.iterdir(), *folder.glob("*/*.jinja")])
+        if path.is_file()
+    ]
+    return _entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
+
+
+def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords: Keywords) -> Path:
+    from qsample.exporter.pipeline import export
+
+    options = read_options(keywords)
+    check_combination(options)
+    folder = cache_entry(checkpoint, _cache_key(options, checkpoint))
+    pinned: dict[str, Any] = {**keywords, "revision": checkpoint.revision}
+    _fill(folder, f"Exporting {checkpoint.name}", lambda: export(model, folder, progress=True, **pinned))
+    return folder
+
+
+def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
+    """Spelling out a default changes nothing, and a file counts by what it holds."""
+    key = stored(options) | {"target": options.targets, "has_kernels": kernels.library() is not None}
+    if options.targets == replace(options, target=()).targets:  # other targets have types of their own
+        key["dtype"] = options.dtype or checkpoint.recipe.dtype or "float32"
+    text = Path(options.calibration or "").expanduser()
+    if options.calibration not in ("self", "none") and text.is_file():
+        key["calibration"] = checksum(text)
+    return key
+
+
+def _entry(name: str, identity: object) -> Path:
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("QSAMPLE_CACHE") or platformdirs.user_cache_dir("qsample")).expanduser()
+    return cache / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(name).name)}-{key}"
+
+
+def _fill(folder: Path, doing: str, make: Callable[[], object]) -> None:
+    """`make` must create `folder` whole, by a rename."""
+    if os.path.isfile(folder / MANIFEST):
+        return
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.filling")):  # a second process waits, then finds it done
+            if not (folder / MANIFEST).is_file():
+                print(f"{doing} once, into {folder}", file=sys.stderr)
+                make()
+    except OSError as error:
+        raise QsampleError(f"cannot write to {folder.parent}: {error.strerror}. Set QSAMPLE_CACHE.") from error

@@ -1,0 +1,119 @@
+"""Follow a grammar token by token, with llguidance."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from qsample.errors import QsampleError
+from qsample.params import SamplingParams, grammar_field
+from qsample.text import reply_grammar
+from qsample.text.grammar_source import GrammarError, as_text, gist, new_matcher, tried_source, try_parameter
+from qsample.text.spelling import Spelling
+from qsample.text.turn import Turn
+
+_GRAMMARS = "json_schema, regex, choices and tools"
+_NOT_TEXT = b"\xff"  # how llguidance's spelling of a special token begins
+
+
+class Grammar:
+    """A position in a grammar."""
+
+    def __init__(self, matcher: Any, vocabulary: "_Vocabulary", field: str) -> None:
+        self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
+
+    def allowed(self) -> np.ndarray:
+        bits, size = self._matcher.compute_bitmask(), len(self._vocabulary.tokens)
+        if self._matcher.is_error():
+            raise GrammarError(f"the grammar cannot go on: {gist(self._matcher.get_error())}", field=self._field)
+        return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)  # a failure shows in the next `allowed`
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._field)
+
+    def is_completed_by(self, text: str) -> bool:
+        matcher, ids = self._matcher.deep_copy(), self._vocabulary(text)
+        return self._vocabulary.spell(ids) == text.encode() and matcher.consume_tokens(ids) and matcher.is_accepting()
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance takes it. Its own reading of a tokenizer.json guesses which tokens are special."""
+
+    bos_token_id = None
+
+    def __init__(self, spelling: Spelling, eos: Collection[int]) -> None:
+        self._literal = spelling.tokenizer.literal
+        self.eos_token_id = min(eos)
+        self.tokens = [
+            shown if shown and token not in eos else _NOT_TEXT + b"[%d]" % token
+            for token, shown in enumerate(spelling.shown)
+        ]
+        self._ids = {data: token for token, data in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
+
+    def spell(self, ids: list[int]) -> bytes:
+        return b"".join(self.tokens[token] for token in ids)
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens that spell exactly `text`, which stands amid other text: the tokenizer's own, if they do."""
+        data = text.encode()
+        for before in ("", "\n"):  # the second takes the space that some tokenizers start a text with
+            ids = [token for token in self._literal.encode(before + text) if token < len(self.tokens)]
+            for start in range(min(len(ids), 4 * len(before)) + 1):
+                if self.spell(ids[start:]) == data:
+                    return ids[start:]
+        return self._longest_first(data)
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        """As far as there are tokens for it."""
+        ids, at = [], 0
+        while piece := next(
+            filter(self._ids.__contains__, (data[at : at + n] for n in range(self._longest, 0, -1))), b""
+        ):
+            ids.append(self._ids[piece])
+            at += len(piece)
+        return ids
+
+
+class Compiler:
+    def __init__(self, spelling: Spelling, eos: Collection[int]) -> None:
+        try:
+            from llguidance import LLTokenizer, TokenizerWrapper
+        except ImportError as error:
+            raise QsampleError(f"{_GRAMMARS} need llguidance: install the extra `guided`") from error
+        if not eos:
+            raise QsampleError(f"{_GRAMMARS} need a model with an end-of-sequence token")
+        self._vocabulary, self._special = _Vocabulary(spelling, eos), spelling.tokenizer.special
+        self._tokens = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=list(eos))
+        self._outcome = lru_cache(32)(self._compile)
+
+    def start(self, params: SamplingParams) -> Grammar:
+        """The grammar before its first token, which others share: copy it."""
+        name = str(grammar_field(params))
+        return self._start(name, as_text(name, getattr(params, name)))
+
+    def start_reply(self, turn: Turn, params: SamplingParams) -> Grammar:
+        """As `start`, for a reply that may call tools. Its text fits the `json_schema`, if there is one."""
+        document = None if params.json_schema is None else as_text("json_schema", params.json_schema)
+        return self._start(reply_grammar.TOOLS, reply_grammar.describe(turn, turn.markers(self._special), document))
+
+    def _start(self, name: str, text: str) -> Grammar:
+        outcome = self._outcome(name, text)
+        if isinstance(outcome, str):
+            raise GrammarError(outcome, field=name)
+        return outcome
+
+    def _compile(self, name: str, text: str) -> Grammar | str:
+        """A refusal is remembered too, or each prompt of a request would wait for it."""
+        try:
+            if name == reply_grammar.TOOLS:
+                source = tried_source(name, reply_grammar.tried, text)
+            else:
+                source = tried_source(name, try_parameter, name, text)
+            return Grammar(new_matcher(name, self._tokens, source), self._vocabulary, name)
+        except GrammarError as error:
+            return str(error)

@@ -1,0 +1,112 @@
+"""`json_schema`, `regex` and `choices` in llguidance's own form, once a trial has shown them safe to compile."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from qsample.errors import QsampleError
+from qsample.text import confined
+
+MAX_CHARACTERS = 1 << 16
+# One spelling of each document. Were whitespace free, a model could pad until its context was full.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ENFORCED = {"lenient": False, "coerce_one_of": False}  # whatever a schema's `x-guidance` says
+JSON_OPTIONS = _LAYOUT | _ENFORCED
+# llguidance advises options of its own, and speaks in its own terms.
+_ADVICE = {
+    "coerce_one_of": "oneOf can be enforced only if its branches differ in type or in a const. Use anyOf instead.",
+    "NoExtension": "this model's tokenizer has no token for what must come next.",
+    **dict.fromkeys(("limits.", "too many expressions"), "it is too complex. Simplify it."),
+}
+_PLACE = re.compile(r"^at \d+\(\d+\): ")  # in a Lark grammar, which is ours
+_QUOTED_LINES = re.compile(r"\n +\d+ \| ")
+
+
+class GrammarError(QsampleError):
+    """Fails the one request that has this grammar."""
+
+
+def as_text(name: str, value: Any) -> str:
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False, ensure_ascii=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(name, str(error)) from None
+    if len(text) > MAX_CHARACTERS:
+        raise GrammarError(f"{name} has {len(text)} characters, and the limit is {MAX_CHARACTERS}", field=name)
+    return text
+
+
+def tried_source(name: str, trial: Callable[..., str], *arguments: str) -> str:
+    """What `trial` returns, which runs confined."""
+    try:
+        return str(confined.call(trial, *arguments))
+    except confined.Exceeded:
+        raise GrammarError(f"{name} is too complex: it needs more than {confined.LIMITS}", field=name) from None
+    except QsampleError as error:
+        if error.field is None:  # no fault of the grammar's
+            raise
+        raise GrammarError(str(error), field=name) from None
+
+
+def new_matcher(name: str, tokens: Any, source: str, what: str = "") -> Any:
+    from llguidance import LLMatcher
+
+    matcher = LLMatcher(tokens, source, log_level=0)
+    matcher.compute_bitmask()  # some limits are met only here
+    if matcher.is_error():
+        raise invalid(name, matcher.get_error(), what)
+    return matcher
+
+
+def invalid(name: str, reason: str, what: str = "") -> GrammarError:
+    """`what` is the part of the field `name` that is at fault."""
+    return GrammarError(f"{what or name} is not valid: {gist(reason)}", field=name)
+
+
+def gist(message: str) -> str:
+    """llguidance's errors go on to quote the grammar and the parser's state."""
+    reason = _QUOTED_LINES.split(message.partition("<state>")[0])[0]
+    short = " ".join(_PLACE.sub("", reason).split())[:300]
+    return next((advice for word, advice in _ADVICE.items() if word in short), short)
+
+
+def try_lark(name: str, source: str, what: str = "") -> None:
+    from llguidance import LLTokenizer
+
+    new_matcher(name, LLTokenizer("byte"), source, what)
+
+
+def schema_object(text: str) -> dict[str, Any]:
+    """A `json_schema` that has passed `try_parameter`."""
+    schema = json.loads(text)
+    return {} if schema is True else schema
+
+
+def try_parameter(name: str, text: str) -> str:
+    from llguidance import LLMatcher, LLTokenizer
+
+    try:
+        if name == "json_schema":
+            _check_layout(json.loads(text))
+            source = LLMatcher.grammar_from_json_schema(text, _LAYOUT, _ENFORCED)  # type: ignore[arg-type]
+        else:
+            source = LLMatcher.grammar_from_regex(text if name == "regex" else _one_of(json.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise invalid(name, str(error)) from None
+    new_matcher(name, LLTokenizer("byte"), source)
+    return source
+
+
+def _one_of(choices: list[str]) -> str:
+    return "|".join("".join(f"\\x{{{ord(character):x}}}" for character in choice) or "()" for choice in choices)
+
+
+def _check_layout(schema: Any) -> None:
+    """A schema may choose its whitespace, so long as the document is still JSON."""
+    options = schema.get("x-guidance") if isinstance(schema, dict) else None
+    for key, value in options.items() if isinstance(options, dict) else ():
+        mark = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": ""}.get(key)
+        if mark is not None and str(value).strip(" \t\r\n") != mark:
+            raise ValueError(f"x-guidance.{key} could break the JSON. Leave it out, or use whitespace_flexible.")

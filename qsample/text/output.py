@@ -1,0 +1,134 @@
+"""A request's output as text: piece by piece, cut at stop strings, and never half a character."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from qsample.text.grammar import Grammar
+from qsample.text.reply import Piece, Reader
+from qsample.text.spelling import INCOMPLETE, Spelling
+from qsample.text.stops import Stops
+from qsample.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from qsample.runtime.request import Request
+
+
+class Output:
+    """Call `advance` after each token. Unless it `is_eager`, once the request has finished is enough."""
+
+    def __init__(self, tokenizer: Tokenizer, request: "Request", continues: bool, reader: Reader | None = None) -> None:
+        """If it `continues` a text, it keeps a first space that the tokenizer would strip from a text of its own."""
+        self._tokenizer, self._request, self._reader = tokenizer, request, reader
+        self._stops = Stops(request.params.stop) if request.params.stop else None
+        self.is_eager = bool(self._stops or reader)
+        self.whole = Piece()  # all that `advance` has returned
+        self.reasoning_tokens = 0
+        self._decode: Callable[[list[int]], str] = tokenizer.decode
+        self._is_exact = False
+        self._grammar: Grammar | None = None
+        self._text = ""  # settled: no later token can change it. It has no special tokens.
+        self._shown: deque[tuple[int, int]] = deque()  # special tokens that have yet to be released, after their places
+        self._context = tokenizer.lead_in if continues else []  # settled tokens, decoded again for their effect
+        self._fresh: list[int] = []
+        self._read = request.prompt_length
+        self._released = 0
+
+    def hold_to(self, grammar: Grammar | None, spelling: Spelling) -> None:
+        """Make the text the very bytes that a grammar sees. It ends with `stop` only where `grammar` is complete."""
+        self._grammar, self._decode, self._is_exact = grammar, spelling.decode, True
+
+    def advance(self) -> Piece:
+        """What is newly safe to show. Finishes the request if a stop string has appeared."""
+        request, reader, read = self._request, self._reader, self._read
+        is_cut = self._settle()
+        text = self._release()
+        if reader is None:
+            piece = Piece(text)
+        else:
+            was_reasoning, piece = reader.is_reasoning, reader.feed(text, is_last=bool(request.finish_reason))
+            self.reasoning_tokens += (self._read - read) * bool(was_reasoning or reader.is_reasoning or piece.reasoning)
+            if reader.has_ended:
+                request.finish_reason = "stop"
+        self.whole += piece
+        if request.finish_reason == "stop" and self._was_cut_short(is_cut):
+            request.finish_reason = "length"
+        elif request.finish_reason == "stop" and self.whole.calls:
+            request.finish_reason = "tool_calls"
+        return piece
+
+    def _settle(self) -> bool:
+        """Take in the new tokens. Returns whether a stop string is among them."""
+        request, stops = self._request, self._stops
+        name = self._read_tokens()
+        is_settled = bool(request.finish_reason) or self._may_be_settled()
+        if not is_settled and stops is None:
+            return False
+        addition = self._addition()
+        cut = None if stops is None else stops.find(self._text + addition.rstrip(INCOMPLETE), name)
+        if cut is not None and request.generated >= (request.params.min_tokens or 0):
+            self._text = (self._text + addition)[:cut]
+            self._shown = deque(each for each in self._shown if self._is_before_stop(*each))
+            request.finish_reason = "stop"
+        elif request.finish_reason or (is_settled and addition and not addition.endswith(INCOMPLETE)):
+            self._append(addition)
+        return cut is not None
+
+    def _read_tokens(self) -> str:
+        """Returns the last one's name if it is special."""
+        request, special = self._request, self._tokenizer.special_ids
+        new, self._read = request.tokens[self._read :], len(request.tokens)
+        if request.finish_reason == "stop" and new and new[-1] in request.stop_ids:
+            new.pop()
+        for token in new:
+            if token not in special:
+                self._fresh.append(token)
+            elif self._spelled(token):
+                self._append(self._addition())
+                self._context = self._tokenizer.lead_in
+                self._shown.append((len(self._text), token))
+        return self._tokenizer.name(new[-1]) if new and new[-1] in special else ""
+
+    def _spelled(self, special: int) -> str:
+        """What a special token adds to the released text."""
+        if self._reader is not None and special in self._reader.marks:
+            return self._reader.marks[special]
+        return "" if self._request.params.skip_special_tokens else self._tokenizer.name(special)
+
+    def _addition(self) -> str:
+        return self._decode(self._context + self._fresh)[len(self._decode(self._context)) :]
+
+    def _append(self, addition: str) -> None:
+        self._text += addition
+        self._context, self._fresh = self._fresh, []
+
+    def _is_before_stop(self, place: int, special: int) -> bool:
+        name = self._tokenizer.name(special)
+        is_in_a_stop = any(name in stop or stop in name for stop in self._request.params.stop or ())
+        return place < len(self._text) or (place == len(self._text) and not is_in_a_stop)
+
+    def _release(self) -> str:
+        stops = None if self._request.finish_reason else self._stops
+        end = len(self._text) if stops is None else stops.safe_length(self._text, self._released)
+        text = ""
+        while self._shown and (stops is None or self._shown[0][0] < end):
+            place, token = self._shown.popleft()
+            text += self._text[self._released : place] + self._spelled(token)
+            self._released = max(self._released, place)
+        text += self._text[self._released : end]
+        self._released = max(self._released, end)
+        return text
+
+    def _may_be_settled(self) -> bool:
+        """The tokenizer decodes a run of byte tokens as a whole, and one bad byte later spoils all of it."""
+        return bool(self._fresh) and (self._is_exact or not self._tokenizer.is_byte(self._fresh[-1]))
+
+    def _was_cut_short(self, is_cut: bool) -> bool:
+        """By one of the caller's own stops. The grammar allows the model's end only when it is complete."""
+        request = self._request
+        is_callers = is_cut or request.tokens[-1] in (request.params.stop_token_ids or ())
+        if not is_callers or self.whole.calls:
+            return False
+        if self._reader is not None and self._reader.lacks_call:
+            return True
+        return self._grammar is not None and not self._grammar.is_completed_by(self._text)

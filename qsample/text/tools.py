@@ -1,0 +1,87 @@
+"""`tools` and `tool_choice`, as OpenAI's APIs and transformers spell them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from qsample.errors import ParameterError
+
+MAX_TOOLS = 128
+_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_CHOICES = 'tool_choice must be "none", "auto", "required", a function to call, or allowed_tools'
+
+Schema = dict[str, Any]
+
+
+class ToolChoice(NamedTuple):
+    """What a reply may call."""
+
+    schemas: dict[str, Schema]  # of the arguments, by the tool's name
+    is_required: bool
+    is_parallel: bool
+
+
+def read_tools(tools: Any) -> list[dict[str, Any]]:
+    """From plain data, in the shape that templates take. A tool may be the function alone."""
+    if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
+        raise ParameterError(f"tools must be a list of at most {MAX_TOOLS} functions", field="tools")
+    functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+    if len({function["name"] for function in functions}) < len(functions):
+        raise ParameterError("tools has two functions of one name", field="tools")
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def read_choice(tools: list[dict[str, Any]], choice: Any, is_parallel: Any) -> ToolChoice | None:
+    """None if nothing may be called."""
+    if not isinstance(is_parallel, bool):
+        raise ParameterError("parallel_tool_calls must be true or false", field="parallel_tool_calls")
+    schemas = {tool["function"]["name"]: _enforced(tool["function"]["parameters"]) for tool in tools}
+    mode, names = choice or "auto", list(schemas)
+    if isinstance(choice, Mapping) and choice.get("type") == "function":
+        mode, names, is_parallel = "required", [_name_in(choice)], False
+    elif isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        if not isinstance(allowed, Mapping) or not isinstance(allowed.get("tools"), list):
+            raise ParameterError("tool_choice's allowed_tools must have a list of tools", field="tool_choice")
+        mode, names = allowed.get("mode"), list(map(_name_in, allowed["tools"]))
+    if mode not in ("none", "auto", "required"):
+        raise ParameterError(f"{_CHOICES}, got {choice!r:.60}", field="tool_choice")
+    for name in names:
+        if not isinstance(name, str) or name not in schemas:
+            raise ParameterError(f"tool_choice names {name!r:.60}, which is not among the tools", field="tool_choice")
+    if mode == "required" and not names:
+        raise ParameterError("tool_choice requires a call, and there are no tools", field="tool_choice")
+    if mode == "none" or not names:
+        return None
+    return ToolChoice({name: schemas[name] for name in names}, mode == "required", is_parallel)
+
+
+def _function(tool: Any, where: str) -> dict[str, Any]:
+    is_function = isinstance(tool, dict) and tool.get("type", "function") == "function"
+    function = tool.get("function", tool) if is_function else None
+    if not isinstance(function, dict):
+        raise ParameterError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}', field="tools")
+    name, description, parameters = (function.get(key) for key in ("name", "description", "parameters"))
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        message = f"{where} needs a name of 1 to 128 letters, digits, dots, dashes and underscores, got {name!r:.60}"
+        raise ParameterError(message, field="tools")
+    if not isinstance(description, str | None):
+        raise ParameterError(f"the description of {where} must be a string", field="tools")
+    if not (parameters is None or (isinstance(parameters, dict) and parameters.get("type", "object") == "object")):
+        raise ParameterError(f"the parameters of {where} must be the JSON schema of an object", field="tools")
+    shown = {key: value for key, value in function.items() if key not in ("type", "strict") and value is not None}
+    return shown | {"description": description or "", "parameters": parameters or {"type": "object", "properties": {}}}
+
+
+def _name_in(choice: Any) -> Any:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    return function.get("name") if isinstance(function, Mapping) else None
+
+
+def _enforced(parameters: Schema) -> Schema:
+    """A function takes no argument that it does not list, unless its schema says so."""
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    is_whole = isinstance(listed, dict) and isinstance(required, list) and all(name in [*listed] for name in required)
+    closed = {"additionalProperties": False} if is_whole and not _MORE_PROPERTIES & parameters.keys() else {}
+    return parameters | {"type": "object"} | closed

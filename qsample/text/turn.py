@@ -1,0 +1,31 @@
+"""What a chat's reply may hold besides text."""
+
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+
+from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
+from qsample.text.tool_history import GENERIC
+from qsample.text.tools import ToolChoice
+
+
+@dataclass(frozen=True)
+class Turn:
+    tools: ToolChoice | None = None
+    tool_format: ToolFormat = GENERIC
+    reasoning: ReasoningFormat | None = None
+    is_reasoning: bool = False  # the prompt has opened it
+    continues: bool = False  # a message that the prompt began
+
+    def markers(self, special: Mapping[str, int]) -> dict[str, int]:
+        """The special tokens that its formats are written with. The generic one is all text."""
+        own = self.tool_format if self.tools and self.tool_format is not GENERIC else None
+        text = " ".join(str(field) for form in (own, self.reasoning) if form for field in astuple(form))
+        return {name: token for name, token in special.items() if name in text}
+
+
+class ChatPrompt(list[int]):
+    """The ids of a conversation, which know how its reply is to be constrained and read."""
+
+    def __init__(self, ids: list[int], turn: Turn | None = None) -> None:
+        super().__init__(ids)
+        self.turn = turn or Turn()

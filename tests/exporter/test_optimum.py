@@ -1,0 +1,30 @@
+"""Optimum's own export, attached. Optimum needs an older transformers, so it is installed in a folder of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from click.testing import CliRunner
+
+from qsample.cli import main
+
+MODEL, PROMPT = "distilbert/distilgpt2", "The quick brown fox"
+
+
+@pytest.mark.system
+def test_distilgpt2_gives_its_greedy_text(tmp_path):
+    command = [sys.executable, "-m", "optimum.exporters.onnx", "--model", MODEL, tmp_path / "theirs"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path(sys.prefix) / "optimum")}, check=True)
+    assert CliRunner().invoke(main, ["attach", str(tmp_path / "theirs"), "-o", str(tmp_path / "ours")]).exit_code == 0
+    flags = ["--prompt", PROMPT, "--temperature", "0", "--max-tokens", "40"]
+    result = CliRunner().invoke(main, ["generate", "--model", str(tmp_path / "ours"), *flags])
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    expected = transformers.AutoModelForCausalLM.from_pretrained(MODEL).generate(
+        ids, do_sample=False, max_new_tokens=40
+    )
+    assert result.stdout == tokenizer.decode(expected[0, ids.shape[1] :]) + "\n"

@@ -1,0 +1,125 @@
+"""Other builds of the kernels: for Arm, with the sanitizers, and against ONNX Runtime's own header."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.examples.cases import program, require
+from tests.examples.test_c import onnxruntime_headers
+from tests.native import cases, draws
+
+pytestmark = pytest.mark.system
+
+ROOT = Path(__file__).parents[2]
+SOURCE = ROOT / "qsample/kernels"
+FLAGS = runpy.run_path(ROOT / "setup.py")["FLAGS"]
+PROCESSOR = """processor: {}
+Features: fp asimd
+CPU implementer: 0x41
+CPU architecture: 8
+CPU variant: 0x0
+CPU part: 0xd03
+CPU revision: 4
+
+"""
+
+
+def build(compiler, folder, *more_flags):
+    library = folder / "library.so"
+    sources = SOURCE.rglob("*.c")
+    subprocess.run(
+        [program(compiler), *FLAGS, *more_flags, "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True
+    )
+    return library
+
+
+def test_arm_gives_this_machines_bits(tmp_path):
+    wheel = Path(sys.prefix) / "aarch64/onnxruntime/capi"  # see tox.ini
+    (runtime,) = require(list(wheel.glob("libonnxruntime.so.*")), "ONNX Runtime for aarch64")
+    link, driver, compiler = tmp_path / "libonnxruntime.so.1", tmp_path / "run_graph", "aarch64-linux-gnu-gcc"
+    link.symlink_to(runtime)
+    flags = ["-isystem", onnxruntime_headers(), link, f"-Wl,-rpath,{tmp_path}", "-o", driver]
+    subprocess.run([program(compiler), Path(__file__).with_name("run_graph.c"), *flags], check=True)
+    library = build(compiler, tmp_path)
+
+    graphs = {name: cases.step(name).model(is_closed=True) for name in cases.STEPS}
+    graphs["sampler"] = draws.model(draws.feeds())
+    for name, model in graphs.items():
+        (tmp_path / name).write_bytes(model)
+    expected = {
+        name: b"".join(x.tobytes() for x in cases.session(model).run(None, {})) for name, model in graphs.items()
+    }
+
+    # ONNX Runtime crashes on this machine's own list of processors. qemu looks for a file under -L first.
+    (tmp_path / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text("".join(PROCESSOR.format(index) for index in range(os.cpu_count())))
+
+    def emulate(cpu, instruction_set):
+        command = [program("qemu-aarch64"), "-cpu", cpu, "-L", tmp_path, driver, library, *graphs]
+        environment = os.environ | {"QSAMPLE_ISA": instruction_set}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    assert "this CPU lacks" in emulate("cortex-a53", "neon").stderr  # it has no dot products
+    for cpu, instruction_set in [("cortex-a76", "neon"), ("cortex-a53", "")]:
+        result = emulate(cpu, instruction_set)
+        assert result.returncode == 0, result.stderr
+        assert [name for name in graphs if (tmp_path / f"{name}.out").read_bytes() != expected[name]] == []
+
+
+def test_the_sanitizers_find_nothing(tmp_path):
+    library = build("gcc", tmp_path, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")  # the first must find C++'s exceptions when it starts
+    ]
+    tests = [f"tests/native/test_{name}.py" for name in ("steps", "bad_graphs", "chains")]
+    tests += [f"tests/nn/test_{name}.py" for name in ("filters", "penalties", "drafts")]
+    script = f"""
+import sys, pytest
+from qsample import kernels
+kernels.library = lambda: {str(library)!r}
+sys.exit(pytest.main(["-xq", "--capture=sys", "-k", "native", *{tests!r}]))
+"""
+    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:6000]
+
+
+DECLARATIONS = """
+#include <onnxruntime_c_api.h>
+#include "ort_api.h"
+#define SAME(a, b) _Static_assert((long)(a) == (long)(b), #a);
+#define PLACE(place, result, name, ...) SAME(offsetof(OrtApi, name), (place + SHIFT) * sizeof(void *))
+#define FIELD(name) SAME(offsetof(CustomOp, name), offsetof(OrtCustomOp, name))
+#define TYPE(ours, theirs) SAME(ours, ONNX_TENSOR_ELEMENT_DATA_TYPE_##theirs)
+API_FUNCTIONS(PLACE)
+FIELD(GetName) FIELD(GetExecutionProviderType) FIELD(GetInputType) FIELD(GetInputTypeCount) FIELD(GetOutputType)
+FIELD(GetOutputTypeCount) FIELD(KernelDestroy) FIELD(GetInputCharacteristic) FIELD(GetOutputCharacteristic)
+FIELD(GetInputMemoryType) FIELD(GetVariadicInputMinArity) FIELD(GetVariadicInputHomogeneity)
+FIELD(GetVariadicOutputMinArity) FIELD(GetVariadicOutputHomogeneity) FIELD(CreateKernelV2) FIELD(KernelComputeV2)
+TYPE(FLOAT32, FLOAT) TYPE(UINT8, UINT8) TYPE(UINT16, UINT16) TYPE(INT32, INT32) TYPE(INT64, INT64) TYPE(BOOL, BOOL)
+TYPE(FLOAT16, FLOAT16) TYPE(BFLOAT16, BFLOAT16)
+SAME(INVALID_ARGUMENT, ORT_INVALID_ARGUMENT) SAME(VARIADIC, INPUT_OUTPUT_VARIADIC)
+"""
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_declarations_are_onnx_runtimes(shift):
+    command = [
+        program("cc"),
+        "-fsyntax-only",
+        f"-DSHIFT={shift}",
+        "-I",
+        SOURCE,
+        "-I",
+        onnxruntime_headers(),
+        "-xc",
+        "-",
+    ]
+    result = subprocess.run(command, input=DECLARATIONS, capture_output=True, text=True)
+    assert ("static assertion failed" in result.stderr) if shift else result.returncode == 0, result.stderr

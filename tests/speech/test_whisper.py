@@ -1,0 +1,163 @@
+"""Real whisper-tiny, on speech from espeak-ng."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+
+from qsample import SamplingParams, Transcriber
+from qsample.cli import main
+from qsample.store.checkpoint import find
+from qsample.store.locate import locate
+from tests.server.process import NAME, official_client, serving
+from tests.speech.recordings import FORMATS, PROSE, SENTENCES, samples_of, speak, word_error_rate, write
+
+pytestmark = pytest.mark.system
+GREEDY = SamplingParams(temperature=0)
+SAID = "Good morning. Today we are going to talk about the weather."
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    return locate("whisper").path
+
+
+@pytest.fixture(scope="module")
+def transcriber(whisper):
+    return Transcriber(whisper, slots=4)
+
+
+@pytest.fixture(scope="module")
+def hello(tmp_path_factory):
+    return speak(SAID, tmp_path_factory.mktemp("audio") / "hello.wav")
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    """Four short ones, of which the last is German, and then two minutes."""
+    path = tmp_path_factory.mktemp("audio") / "clip.wav"
+    texts = [(SENTENCES[0], "en-us"), (SENTENCES[1], "en-gb"), (" ".join(SENTENCES[2:4]), "en-us")]
+    texts += [("Guten Morgen. Heute sprechen wir über das Wetter in der Stadt.", "de"), (PROSE, "en-us")]
+    *short, long = (samples_of(speak(text, path, voice)) for text, voice in texts)
+    assert max(map(len, short)) < 30 * 16000 and len(long) > 120 * 16000
+    return [*short, long[: 120 * 16000]]
+
+
+def reference_tokens(clip, timestamps):
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(find("whisper").folder)
+    extractor, is_long = transformers.WhisperFeatureExtractor(), len(clip) > 480_000
+    padding = "longest" if is_long else "max_length"
+    features = extractor(
+        clip, sampling_rate=16000, truncation=False, padding=padding, return_tensors="pt"
+    ).input_features
+    # transformers takes a long clip only with timestamps. Without them, its windows follow each other.
+    windows = [features] if timestamps else features.split(3000, -1)
+    with torch.no_grad():
+        return [token for each in windows for token in model.generate(each, return_timestamps=timestamps)[0].tolist()]
+
+
+def without_unfinished_starts(tokens):
+    """transformers keeps the opening timestamp of a segment that the next window takes up again."""
+    is_stamp = [token > 50363 for token in tokens]
+    return [token for at, token in enumerate(tokens) if not (at and all(is_stamp[at - 1 : at + 2]) and is_stamp[at])]
+
+
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_the_greedy_tokens_are_transformers_through_1_slot_and_4(whisper, transcriber, clips, timestamps):
+    found = transcriber.transcribe(clips, GREEDY, timestamps=timestamps)
+    for clip, transcript in zip(clips, found, strict=True):
+        tokens = [token for segment in transcript.segments for token in segment.token_ids]
+        assert tokens == without_unfinished_starts(reference_tokens(clip, timestamps))
+    assert [each.language for each in found] == ["en", "en", "en", "de", "en"]
+    assert found[-1].segments[-1].end > 110
+    assert Transcriber(whisper, slots=1).transcribe(clips, GREEDY, timestamps=timestamps) == found
+
+
+@pytest.mark.parametrize("level", [0, 1e-4, 1e-3, 1e-2, 0.1])
+def test_silence_hiss_and_hum_give_no_text(transcriber, level):
+    hiss = np.random.default_rng(0).normal(size=40 * 16000) * level
+    hum = hiss / 10 + level * np.sin(np.arange(len(hiss)) * 2 * np.pi * 50 / 16000)
+    recordings = [noise[: seconds * 16000] for noise in (hiss, hum) for seconds in (1, 3, 10, 40)]
+    assert [each.text for each in transcriber.transcribe(recordings)] == [""] * 8
+
+
+def test_speech_is_heard_in_hiss_as_loud_as_itself(transcriber, hello):
+    said = samples_of(hello)
+    noisy = np.float32(said + np.random.default_rng(0).normal(size=len(said)) * said.std()) / 4
+    (heard,) = transcriber.transcribe(noisy, GREEDY, timestamps=False)
+    assert heard.text and heard.segments[0].token_ids == reference_tokens(noisy, timestamps=False)
+
+
+def test_the_command_reads_each_format_and_goes_on_past_bad_files(whisper, hello, tmp_path):
+    good = [write(samples_of(hello), tmp_path / f"as-{suffix}.{suffix}") for suffix in FORMATS]
+    bad = {"empty.mp3": b"", "notes.wav": b"Not audio at all.", "cut.wav": hello.read_bytes()[:30001]}
+    for name, content in bad.items():
+        (tmp_path / name).write_bytes(content)
+    files = [str(path) for path in (*(tmp_path / name for name in bad), *good)]
+    result = CliRunner().invoke(main, ["transcribe", "--model", str(whisper), *files], catch_exceptions=False)
+    assert result.exit_code == 1
+    assert [name in line for name, line in zip(bad, result.stderr.splitlines(), strict=True)] == [True] * 3
+    lines = result.stdout.splitlines()
+    assert lines[:3] == [""] * 3 and [word_error_rate(line, SAID) < 0.2 for line in lines[3:]] == [True] * 5
+
+
+def test_it_writes_subtitles_with_no_torch(whisper, hello, tmp_path):
+    program = (
+        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from qsample.cli import main; main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "transcribe",
+        "--model",
+        whisper,
+        hello,
+        "--format",
+        "srt",
+        "-o",
+        tmp_path,
+    ]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == ""
+    assert (tmp_path / "hello.srt").read_text().startswith("1\n00:00:00,000 --> 00:00:0")
+    result = CliRunner().invoke(main, ["transcribe", "--model", str(whisper), str(hello), "--format", "json"])
+    assert json.loads(result.stdout)["language"] == "en"
+
+
+def test_the_official_client(whisper, transcriber, hello, clips, tmp_path):
+    (expected,), german = transcriber.transcribe(hello), write(clips[3], tmp_path / "german.mp3")
+    with serving(whisper) as server:
+        client = official_client(server)
+        audio = client.audio
+        assert audio.transcriptions.create(model=NAME, file=hello, temperature=0).text == expected.text
+        verbose = audio.transcriptions.create(
+            model=NAME, file=hello, language="en", response_format="verbose_json", timestamp_granularities=["segment"]
+        )
+        assert [(each.end, each.tokens) for each in verbose.segments] == [
+            (s.end, s.token_ids) for s in expected.segments
+        ]
+        assert audio.transcriptions.create(model=NAME, file=hello, response_format="vtt").startswith("WEBVTT")
+        (translated,) = transcriber.transcribe(german, task="translate", prompt="The weather.")
+        assert audio.translations.create(model=NAME, file=german, prompt="The weather.").text == translated.text
+        assert translated.text not in ("", transcriber.transcribe(german, prompt="The weather.")[0].text)
+
+        refused = [
+            ({"file": ("notes.wav", b"Not audio.")}, 400, "notes.wav"),
+            ({"file": ("big.wav", bytes(26 << 20))}, 413, "over the limit"),
+            ({"file": hello, "language": "klingon"}, 400, "language must be one of"),
+            ({"file": hello, "temperature": -1}, 400, "temperature"),
+            ({"file": hello, "timestamp_granularities": ["word"]}, 400, "not supported"),
+            ({"file": hello, "extra_headers": {"Origin": "http://localhost:1"}}, 403, "web pages"),
+        ]
+        for fields, status, reason in refused:
+            with pytest.raises(openai.APIStatusError, match=reason) as caught:
+                audio.transcriptions.create(model=NAME, **fields)
+            assert caught.value.status_code == status
+        with pytest.raises(openai.BadRequestError, match="takes audio"):
+            client.completions.create(model=NAME, prompt="Hello")

@@ -1,0 +1,73 @@
+"""A small chat template for each way of writing tool calls, and the tiny Llama's bundle with it."""
+
+import json
+from dataclasses import replace
+
+from qsample.bundle import Bundle, write_manifest
+from tests.checkpoints import TEMPLATE, byte_tokenizer
+from tests.text.tokenizers_of_each_kind import with_tokenizer
+
+_VALUE = """{% macro value(x) %}{% if x is string %}Q{{ x }}Q{% elif x is mapping %}{{ '{' }}
+{%- for key, item in x | dictsort %}{{ key }}:{{ value(item) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}
+{%- elif x is sequence %}[{% for item in x %}{{ value(item) }}{{ ',' if not loop.last }}{% endfor %}]
+{%- else %}{{ x | tojson }}{% endif %}{% endmacro %}"""
+_OBJECT = '{"name": "{{ f.name }}", "KEY": {{ f.arguments | tojson }}}'
+_JSON = _OBJECT.replace("KEY", "arguments")
+_NINE = "{{ raise_exception('an id has 9 characters') if c.id | length != 9 }}"
+
+
+def _template(call, before="", between="", after="", start="", prompt=""):
+    calls = f"{before}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
+    calls += f"{{{{ {json.dumps(between)} if not loop.last }}}}{{% endfor %}}{after}"
+    return (
+        start + "{{ bos_token }}{% for t in tools or [] %}{{ t.function.description }}{% endfor %}"
+        "{% for m in messages %}<turn>{{ m.role }}{{ m.name }}\n{{ m.content }}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}{{{{ eos_token }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<turn>assistant\n{prompt}{{% endif %}}"
+    )
+
+
+_HERMES = {"call": f"<tool_call>\n{_JSON}\n</tool_call>", "between": "\n"}
+_NO_THINKING = "{{ '<think></think>' if enable_thinking is false }}"
+_GEMMA = "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>"
+_FUNCTION_GEMMA = "<start_function_call>call:{{ f.name }}{{ value(f.arguments) }}<end_function_call>"
+# By name: the template, and its special tokens.
+FORMATS = {
+    "hermes": (_template(**_HERMES), []),
+    "qwen3": (_template(**_HERMES, prompt=_NO_THINKING), []),
+    "opens-thinking": (_template(**_HERMES, prompt="<think>\n"), []),
+    "llama": (_template(_OBJECT.replace("KEY", "parameters")), ["<|python_tag|>"]),
+    "mistral-7b": (_template(_JSON + _NINE, "[TOOL_CALLS] [", ", ", "]"), ["[TOOL_CALLS]"]),
+    "mistral-nemo": (_template(_JSON + _NINE, "[TOOL_CALLS][", ", ", "]"), ["[TOOL_CALLS]"]),
+    "mistral-small": (
+        _template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}" + _NINE),
+        ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    ),
+    "ministral": (
+        _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", start="{# [THINK] #}"),
+        ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+    ),
+    "gemma4": (
+        _template(_GEMMA, start=_VALUE.replace("Q", '<|"|>') + "{# <channel|> #}"),
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    ),
+    "function-gemma": (_template(_FUNCTION_GEMMA, start=_VALUE.replace("Q", "<escape>")), []),
+    "generic": (TEMPLATE, []),
+}
+
+
+def tokenizer_of(name):
+    """Its special tokens take the ids of bytes that UTF-8 never has, since the model has no others to spare."""
+    content = json.loads(byte_tokenizer().backend_tokenizer.to_str())
+    vocabulary = content["model"]["vocab"]
+    for special, byte in zip(FORMATS[name][1], range(0xFF, 0xF4, -1), strict=False):
+        vocabulary[special] = vocabulary.pop(chr(byte))
+        content["added_tokens"].append(content["added_tokens"][0] | {"id": vocabulary[special], "content": special})
+    return json.dumps(content)
+
+
+def with_format(source, folder, name):
+    with_tokenizer(source, folder, template=FORMATS[name][0])
+    (folder / "tokenizer.json").write_text(tokenizer_of(name))
+    write_manifest(folder, replace(Bundle(folder).manifest, files={}))
+    return folder

@@ -1,0 +1,278 @@
+"""Tool calls: what a template writes is read back, and what a model with random weights writes is valid."""
+
+import json
+
+import jsonschema
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qsample
+from qsample import QsampleError, SamplingParams
+from qsample.text.reply import Piece
+from tests.text.templates import FORMATS, tokenizer_of
+from tests.text.test_chat import JSON, user
+from tests.text.test_grammars import SCHEMAS
+
+SHORT = {"type": "string", "maxLength": 5}
+POINT = {"type": "object", "properties": {"x": {"type": "integer", "minimum": -5, "maximum": 99}}, "required": ["x"]}
+BOUNDED = {
+    "weather": {"properties": {"city": SHORT, "unit": {"enum": ["C", "F", None]}}, "required": ["city"]},
+    "weather.now": {"properties": {}},
+    "draw": {
+        "$defs": {"point": POINT | {"additionalProperties": False}},
+        "properties": {"path": {"type": "array", "items": {"$ref": "#/$defs/point"}, "minItems": 1, "maxItems": 2}},
+        "required": ["path"],
+    },
+    "flag": {
+        "properties": {
+            "a b": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+            "code": {"type": "string", "pattern": "^[A-Z]{2}\\d$"},
+            "pair": {"type": "array", "prefixItems": [{"const": "<eos>"}, SHORT], "items": False},
+        },
+        "required": ["code"],
+    },
+}
+EVERY_KIND = {"Text": 'a "b"\n\\ é}]</tool_call>, x:1', "list": [1, -2.5, True, {"deep": [""]}], "none": None}
+
+
+def tool(name, parameters):
+    return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
+
+
+TOOLS = [tool(name, {"type": "object"} | schema) for name, schema in BOUNDED.items()]
+OPEN = [tool("get", {"type": "object"}), tool("get_more", {"type": "object"})]
+
+
+def call(name, arguments, identity="a1b2c3d4e"):
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def functions(completion):
+    return [each["function"] for each in completion.tool_calls]
+
+
+def check_calls(completion, tools=TOOLS):
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
+    for function in functions(completion):
+        jsonschema.Draft202012Validator(schemas[function["name"]] | {"additionalProperties": False}).validate(
+            function["arguments"]
+        )
+    return [function["name"] for function in functions(completion)]
+
+
+def as_written(name, message):
+    """The tokens that a model has learnt for this message: by transformers, from its template."""
+    core = tokenizers.Tokenizer.from_str(tokenizer_of(name))
+    template = FORMATS["hermes" if name == "generic" else name][0]
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
+    text = theirs.apply_chat_template([message], tokenize=False).partition("assistant\n")[2]
+    return core.encode(text).ids
+
+
+def replay(llm, ids, cuts=None, params=None, **keywords):
+    """What comes of a reply that has these tokens, which its grammar must allow, if it is read at `cuts`."""
+    (job,) = llm._runner.jobs(llm.chat_prompt(user("Hi"), **keywords), params or SamplingParams(seed=0))
+    request, pieces = job.request, []
+    for count, token in enumerate(ids, 1):
+        if cuts is None and request.constraints is not None:
+            assert request.constraints.masks(request.tokens, [])[0][token], ids[:count]
+        request.append(token)
+        if cuts is None or count in cuts or request.finish_reason:
+            pieces.append(job.text.advance())
+    assert sum(pieces, Piece()) == job.text.whole
+    return request.completion(job.text.whole)
+
+
+def spelled(name, text):
+    return tokenizers.Tokenizer.from_str(tokenizer_of(name)).encode(text).ids
+
+
+THOUGHTS = {"qwen3": "<think>\n{}\n</think>\n\n", "opens-thinking": "{}\n</think>\n", "ministral": "[THINK]{}[/THINK]"}
+THOUGHTS["gemma4"] = "<|channel>thought\n{}\n<channel|>"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_round_trips_split_at_every_position(llm_in, name):
+    calls = [call("get_more", EVERY_KIND), call("get", {})][: 1 if name == "llama" else 2]
+    text, reasoning = "" if name == "llama" else "Let me see <tool", "So <tool_call> é" if name in THOUGHTS else None
+    ids = as_written(name, {"role": "assistant", "content": text, "tool_calls": calls})
+    ids = spelled(name, THOUGHTS.get(name, "").format(reasoning)) + ids
+    done = replay(llm_in(name), ids, tools=OPEN)
+    assert (done.reasoning, done.text, done.finish_reason) == (reasoning, text, "tool_calls")
+    assert functions(done) == [each["function"] for each in calls]
+    assert len({each["id"] for each in done.tool_calls}) == len(calls)
+    for cut in range(len(ids)):
+        assert replay(llm_in(name), ids, [cut], tools=OPEN) == done
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_model_with_random_weights_writes_valid_calls(llm_in, name):
+    llm, thinking = llm_in(name), {"enable_thinking": False}
+    ends = dict.fromkeys(spelled(name, "<eos>[/THINK]<channel|>" if FORMATS[name][1] else "<eos>")[:3], 0)
+    messages = user("Hi") if name != "opens-thinking" else [*user("Hi"), {"role": "assistant", "content": "</think>"}]
+    keywords = {"tool_choice": "required", "chat_template_kwargs": thinking}
+    prompt = llm.chat_prompt(messages, tools=TOOLS, continue_final_message=len(messages) > 1, **keywords)
+    prompt[:] = prompt[-40:]  # the generic form's instructions would fill the context
+    banned = [
+        token
+        for opening in ("[THINK]", "<|channel>")
+        if opening in FORMATS[name][1]
+        for token in spelled(name, opening)
+    ]
+    params = SamplingParams(n=24, seed=0, logit_bias=ends, suppress_tokens=banned, bad_words=["<th"])
+    done = llm.generate(prompt, params)
+    finished = [each for each in done if each.finish_reason != "length"]
+    assert len(finished) > 16 and {(each.finish_reason, each.text) for each in finished} == {("tool_calls", "")}
+    assert len({called for each in done for called in check_calls(each)}) > 1
+
+
+@pytest.mark.parametrize(
+    ("choice", "names", "most"),
+    [
+        ({"type": "function", "function": {"name": "draw"}}, {"draw"}, 1),
+        ({"type": "function", "name": "flag"}, {"flag"}, 1),
+        ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[2:]}}, {"draw", "flag"}, None),
+    ],
+)
+def test_tool_choice_narrows_the_calls(llm_in, choice, names, most):
+    done = llm_in("hermes").chat(user("Hi"), SamplingParams(n=16, seed=0), tools=TOOLS, tool_choice=choice)
+    called = list(map(check_calls, done))
+    assert {name for each in called for name in each} == names
+    assert max(map(len, called)) == most or (most is None and max(map(len, called)) > 1)
+
+
+def test_without_parallel_calls_there_is_one(llm_in):
+    keywords = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    assert {len(each.tool_calls) for each in llm_in("hermes").chat(user("Hi"), SamplingParams(n=16), **keywords)} == {1}
+
+
+@pytest.mark.parametrize(("name", "count"), [("generic", 1), ("hermes", 2)])
+def test_a_repeated_call_ends_a_reply_in_the_generic_form_only(llm_in, name, count):
+    ids = as_written(name, {"role": "assistant", "content": "", "tool_calls": [call("get", {})] * 2})
+    done = replay(llm_in(name), ids[: -1 if name == "generic" else None], tools=OPEN[:1])
+    assert (len(done.tool_calls), done.text, done.finish_reason) == (count, "", "tool_calls")
+
+
+def test_none_is_a_plain_chat(llm_in):
+    llm = llm_in("hermes")
+    assert llm.chat_prompt(user("Hi"), tools=TOOLS, tool_choice="none") == llm.chat_prompt(user("Hi"))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"), [("hermes", "Well <tool_call>"), ("llama", '{"name"'), ("llama", "<|python_tag|>")]
+)
+def test_once_a_call_begins_it_is_constrained(llm_in, name, opening):
+    replay(llm_in(name), spelled(name, opening), tools=TOOLS)
+    with pytest.raises(AssertionError):
+        replay(llm_in(name), spelled(name, opening + "x"), tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("hermes", "a <tool_cal> b \n"), ("llama", 'See {"name": 1}'), ("llama", '{"nam": 1}')]
+)
+def test_text_that_is_no_call_is_free_and_whole(llm_in, name, text):
+    for cuts in (None, [], [3]):
+        done = replay(llm_in(name), spelled(name, text + "<eos>"), cuts, tools=TOOLS)
+        assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "stop")
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 25}, {"stop": "wea"}], ids=["length", "stop"])
+def test_a_call_that_is_cut_short_is_text_and_says_length(llm_in, limit):
+    choice = {"type": "function", "name": "weather"}
+    (done,) = llm_in("hermes").chat(user("Hi"), SamplingParams(**limit), tools=TOOLS, tool_choice=choice)
+    assert (done.finish_reason, done.tool_calls) == ("length", []) and done.text.startswith('<tool_call>\n{"name": "')
+
+
+def test_a_schema_takes_the_place_of_text_beside_tools(llm_in):
+    params = SamplingParams(n=32, seed=0, json_schema={"const": {"say": "<tool_call>"}})
+    done = llm_in("hermes").chat(user("Hi"), params, tools=TOOLS[:1], parallel_tool_calls=False)
+    assert {(each.text, len(each.tool_calls)) for each in done} == {('{"say": "<tool_call>"}', 0), ("", 1)}
+    with pytest.raises(QsampleError, match="one of the two"):
+        llm_in("llama").chat(user("Hi"), params, tools=TOOLS)
+
+
+HISTORY = [
+    *user("Hi"),
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [call("get", '{"a": "\\u003ceos>"}', "call_1"), call("get", "")],
+    },
+    {"role": "tool", "tool_call_id": "call_1", "content": "one"},
+    {"role": "tool", "tool_call_id": "a1b2c3d4e", "content": "two"},
+]
+
+
+def shown(llm, *arguments, **keywords):
+    ids = llm.chat_prompt(*arguments, **keywords)
+    return llm._runner.preparation.tokenizer.decode(ids, skip_special_tokens=False), ids.count(1)
+
+
+def test_a_history_in_openais_form_reaches_the_template_in_its_own(llm_in):
+    text, ends = shown(llm_in("mistral-nemo"), HISTORY, tools=OPEN)
+    assert '[{"name": "get", "arguments": {"a": "<eos>"}}, {"name": "get", "arguments": {}}]' in text
+    assert "<turn>toolget\none" in text and ends == 4
+
+
+def test_the_generic_form(llm_in):
+    text, ends = shown(llm_in("generic"), HISTORY, tools=OPEN[:1])
+    assert '"name": "get", "description": "d"' in text.partition("Hi")[0] and ends == 3
+    assert text.partition("Hi<eos>")[2] == (
+        '<turn>assistant\n<tool_call>\n{"name": "get", "arguments": {"a": "<eos>"}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call><eos>'
+        "<turn>user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response><eos><turn>assistant\n"
+    )
+    assert shown(llm_in("generic"), HISTORY)[0].partition("Hi")[2] == text.partition("Hi")[2]
+
+
+def test_a_recipe_declares_a_format_and_the_bundle_keeps_it(checkpoint, tmp_path):
+    (tmp_path / "r.toml").write_text('[[tool_formats]]\ncall = "@$name $arguments"\nopening = "@"\n')
+    folder = qsample.export(checkpoint("scripted"), tmp_path / "b", recipe=tmp_path / "r.toml", target="portable")
+    (form,) = json.loads((folder / "qsample.json").read_text())["generation"]["tool_formats"]
+    assert (form["call"], form["between"]) == ("@$name $arguments", None)
+    for wrong, reason in [('call = "x"\nopening = "x"', r"must hold \$name"), ("cal = 1", "did you mean 'call'")]:
+        (tmp_path / "r.toml").write_text(f"[[tool_formats]]\n{wrong}")
+        with pytest.raises(QsampleError, match=reason):
+            qsample.export(checkpoint("scripted"), tmp_path / "c", recipe=tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "field"),
+    [
+        ({"tools": [print]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tools": [tool("a b", {})]}, "tools"),
+        ({"tools": [tool("a", {"type": "array"})]}, "tools"),
+        ({"tools": OPEN * 2}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": OPEN, "tool_choice": "get"}, "tool_choice"),
+        ({"tools": OPEN, "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
+        ({"tools": OPEN, "params": SamplingParams(regex="a")}, "regex"),
+        ({"tools": OPEN, "params": SamplingParams(num_beams=2)}, "num_beams"),
+        ({"tools": OPEN, "params": SamplingParams(ignore_eos=True)}, "ignore_eos"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ],
+)
+def test_refusals_name_their_field(llm_in, keywords, field):
+    with pytest.raises(QsampleError) as caught:
+        llm_in("hermes").chat(user("Hi"), **keywords)
+    assert caught.value.field == field
+
+
+@pytest.mark.parametrize("name", ["hermes", "gemma4"])
+def test_a_schema_that_cannot_be_enforced_names_its_tool(llm_in, name):
+    unique = tool("tag", {"properties": {"tags": {"type": "array", "uniqueItems": True}}})
+    (done,) = llm_in(name).chat(user("Hi"), tools=[*TOOLS, unique])
+    assert done.finish_reason == "error" and "the tool tag" in done.error and "uniqueItems" in done.error
+
+
+@settings(max_examples=60)
+@given(name=st.sampled_from(["hermes", "gemma4", "function-gemma"]), schema=SCHEMAS | JSON)
+def test_any_schema_is_refused_or_enforced(llm_in, name, schema):
+    tools = [tool("f", {"properties": {"a": schema}, "required": ["a"]})]
+    params = SamplingParams(seed=0, max_tokens=120, suppress_tokens=spelled("gemma4", "<|channel>"))
+    (done,) = llm_in(name).chat(user("Hi"), params, tools=tools, tool_choice={"type": "function", "name": "f"})
+    assert done.finish_reason in ("error", "length") or check_calls(done, tools) == ["f"]
