@@ -19,6 +19,8 @@ from qsample.signature import Port
 if TYPE_CHECKING:
     from qsample.backends.gloo import Gloo
 
+NO_CAPTURE = -1
+
 
 def session_options(threads: int | None) -> Any:
     options = ort.SessionOptions()
@@ -26,6 +28,13 @@ def session_options(threads: int | None) -> Any:
     if threads is None and hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):
         threads = len(os.sched_getaffinity(0))  # left alone, it would start a thread for cores that it may not use
     options.intra_op_num_threads = threads or 0
+    return options
+
+
+def run_options(graph_id: int) -> Any:
+    """For a GPU's provider, which captures the first run with each id but NO_CAPTURE, and replays the later ones."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 

@@ -3,7 +3,6 @@
 import importlib
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,11 +10,12 @@ from typing import NamedTuple
 import onnxruntime as ort
 
 from qsample.backends import Setup, installs
+from qsample.backends.capture import Uses
 from qsample.backends.cuda import Device
 from qsample.backends.device import DeviceBackend, Launch
 from qsample.backends.exposed import read_by_scorer
 from qsample.backends.host import output_ports
-from qsample.backends.onnxruntime import open_session
+from qsample.backends.onnxruntime import NO_CAPTURE, open_session, run_options
 from qsample.backends.plan_profiles import PREFILL, profiles
 from qsample.bundle import Bundle, Manifest, Runnable, Runtime
 from qsample.bundle.manifest import DENSE, STEP
@@ -25,9 +25,7 @@ from qsample.signature import Port
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _NEEDS = {CUDA: "CUDA and cuDNN", TENSORRT: "CUDA, cuDNN and TensorRT"}
 _ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
-CAPTURE_AT = 3  # a decode launch is captured when it runs for this time, so that a passing one costs no capture
 MAX_GRAPHS = 128  # the provider never frees one, so later launches run uncaptured
-NO_CAPTURE = -1
 
 Providers = list[tuple[str, dict[str, str]]]
 
@@ -53,9 +51,9 @@ class CudaProviderBackend(DeviceBackend[Device]):
                 self.sessions[DENSE] = _open(graphs[DENSE], setup, providers)
         self._bindings = {purpose: session.io_binding() for purpose, session in self.sessions.items()}
         self._replays: dict[object, _Replay] = {}
-        self._uses: Counter[object] = Counter()
+        self._uses = Uses(MAX_GRAPHS)
         self._positions = manifest.options.speculative_tokens + 1
-        self._uncaptured = _run_options(NO_CAPTURE)
+        self._uncaptured = run_options(NO_CAPTURE)
         self._apart = setup._replace(logits=False), providers[-1:]
 
         signature = graphs[STEP].signature
@@ -103,13 +101,9 @@ class CudaProviderBackend(DeviceBackend[Device]):
         if not self.captures or launch.purpose != STEP or launch.inputs["input_ids"].shape[1] > self._positions:
             return None
         key = (threading.current_thread(), launch.key)  # each thread has its own captures
-        if key not in self._replays and len(self._replays) < MAX_GRAPHS:
-            if len(self._uses) > 32 * MAX_GRAPHS:
-                self._uses.clear()
-            self._uses[key] += 1
-            if self._uses[key] >= CAPTURE_AT:
-                binding = _bind(self.sessions[STEP].io_binding(), launch)
-                self._replays[key] = _Replay(binding, _run_options(len(self._replays) + 1))
+        if key not in self._replays and len(self._replays) < MAX_GRAPHS and self._uses.count(key):
+            binding = _bind(self.sessions[STEP].io_binding(), launch)
+            self._replays[key] = _Replay(binding, run_options(len(self._replays) + 1))
         return self._replays.get(key)
 
 
@@ -148,12 +142,6 @@ def _bind(binding: ort.IOBinding, launch: Launch) -> ort.IOBinding:
         for name, tensor in tensors.items():
             bind(name, "cuda", 0, _ONNX_TYPES[tensor.dtype], tensor.shape, tensor.address)
     return binding
-
-
-def _run_options(graph_id: int) -> ort.RunOptions:
-    options = ort.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
-    return options
 
 
 def _check_installed(providers: list[str]) -> None:

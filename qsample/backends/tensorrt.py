@@ -1,12 +1,13 @@
 """A bundle's plan on TensorRT 10, 11 or TensorRT-RTX."""
 
 import weakref
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qsample.backends import Arrays, Setup, nccl, plan
+from qsample.backends.capture import Uses
 from qsample.backends.cuda import Device
 from qsample.backends.device import DeviceBackend, Launch
 from qsample.backends.leak_check import refuse_leaks
@@ -18,7 +19,6 @@ from qsample.options import PORTABLE
 from qsample.signature import TARGET_IDS
 from qsample.staging import staged_file
 
-CAPTURE_AT = 3  # a decode launch is captured when it runs for this time, so that a passing one costs no capture
 MAX_GRAPHS = 32
 
 
@@ -78,7 +78,7 @@ class TensorRTBackend(DeviceBackend[Device]):
         # If and Loop wait for the host to decide. Shards would all have to capture, or give up, at the same step.
         self.capturable = (graphs[STEP].name != PORTABLE or not manifest.options.control_flow) and not setup.group
         self._graphs: OrderedDict[object, tuple[Any, _Context]] = OrderedDict()
-        self._uses: Counter[object] = Counter()
+        self._uses = Uses(MAX_GRAPHS)
 
         with device.current():
             self.communicator = None if setup.group is None else nccl.Communicator(setup.group)
@@ -159,16 +159,11 @@ class TensorRTBackend(DeviceBackend[Device]):
         return next((index for index in order if self._profiles[index].takes(rows, width)), PREFILL)
 
     def _due_for_capture(self, launch: Launch) -> bool:
-        if not self.capturable or plan.is_rtx(self.trt):
-            return False
-        if len(self._uses) > 32 * MAX_GRAPHS:
-            self._uses.clear()
-        self._uses[launch.key] += 1
-        return self._uses[launch.key] >= CAPTURE_AT
+        return self.capturable and not plan.is_rtx(self.trt) and self._uses.count(launch.key)
 
     def _run_and_capture(self, launch: Launch) -> None:
         """A graph is valid only while its context keeps its shapes and addresses, so each gets a context to itself."""
-        del self._uses[launch.key]
+        self._uses.forget(launch.key)
         try:
             context = _Context(self, STEP, self.decode_profile)
         except QsampleError:  # no memory for another

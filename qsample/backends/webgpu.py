@@ -5,20 +5,18 @@ from collections import OrderedDict
 from importlib.metadata import version
 from typing import Any
 
-import onnxruntime as ort
-
 from qsample.backends import Setup
+from qsample.backends.capture import CAPTURE_AT
 from qsample.backends.device import DeviceBackend, Launch
 from qsample.backends.exposed import read_by_scorer
 from qsample.backends.host import output_ports
+from qsample.backends.onnxruntime import NO_CAPTURE, run_options
 from qsample.backends.webgpu_device import WebGpuDevice, open_session
 from qsample.bundle import Bundle, Runtime
 from qsample.bundle.manifest import DENSE, STEP
 from qsample.signature import Role
 
-CAPTURE_AT = 3  # a launch is captured when it runs for this time, so that a passing one costs no capture
 MAX_BINDINGS = 32  # each captured one keeps its intermediate tensors
-NO_CAPTURE = -1
 
 
 class _Binding:
@@ -32,9 +30,7 @@ class _Binding:
             self.binding.bind_ortvalue_output(name, device.value(tensor))
 
     def run(self) -> None:
-        options = ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(self.graph_id))
-        self.session.run_with_iobinding(self.binding, options)
+        self.session.run_with_iobinding(self.binding, run_options(self.graph_id))
         self.runs += 1
 
     def release(self) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
 from qsample.backends import Setup, installs, open_backend, resolve, tensorrt
+from qsample.backends.capture import CAPTURE_AT
 from qsample.backends.plan_profiles import DECODE, PREFILL
 from qsample.bundle import Bundle, write_manifest
 from qsample.runtime.batch import Batch
@@ -83,7 +84,7 @@ def test_every_range_of_slots_runs_as_on_the_cpu_and_leaves_the_others_alone(gpu
 
 def test_decode_steps_replay_a_captured_graph(gpu, flat):
     assert workload.sample(gpu.compiled(flat), "tensorrt") == workload.sample(flat, "onnxruntime")
-    assert (gpu.counts["captures"], gpu.counts["replays"]) == (1, 12 - tensorrt.CAPTURE_AT)
+    assert (gpu.counts["captures"], gpu.counts["replays"]) == (1, 12 - CAPTURE_AT)
 
 
 def test_the_oldest_graph_makes_way(gpu, flat, monkeypatch):
