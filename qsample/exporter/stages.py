@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qsample.errors import ParameterError
-from qsample.exporter.passes.editing import Builder, attribute, graph_input, inputs, nodes, prune, replace
+from qsample.exporter.passes.editing import Builder, count_rows_by_ids, inputs, nodes, prune, replace
 from qsample.exporter.repeats import layers_of
 from qsample.signature import STAGE_INPUT, STAGE_OUTPUT
 
@@ -72,9 +72,7 @@ def cut_stage(decoder: ir.Model, stage: int) -> ir.Model:
     """Its first output is `stage_output`, or in the last stage `logits`. It keeps inputs that it does not read."""
     model = decoder.clone()
     graph, boundaries = model.graph, nodes(model.graph, BOUNDARY)
-    for node in nodes(graph, "Shape"):  # torch takes the batch size from any input, such as another stage's cache
-        if inputs(node)[0].is_graph_input() and attribute(node.outputs[0], "end") == 1:
-            node.replace_input_with(0, graph_input(graph, "input_ids"))
+    count_rows_by_ids(graph)
     start, end = ([None, *boundaries, None])[stage : stage + 2]
     place = {node: index for index, node in enumerate(graph)}
     own = range(place[start] if start else 0, place[end] if end else len(graph))

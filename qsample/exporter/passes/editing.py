@@ -62,10 +62,21 @@ def graph_input(graph: ir.Graph, name: str) -> ir.Value:
     return next(value for value in graph.inputs if value.name == name)
 
 
+def count_rows_by_ids(graph: ir.Graph) -> None:
+    """torch reads the batch size from any input, such as a cache that is about to go or to change its shape."""
+    for node in nodes(graph, "Shape"):
+        if inputs(node)[0].is_graph_input() and attribute(node.outputs[0], "end") == 1:
+            node.replace_input_with(0, graph_input(graph, "input_ids"))
+
+
+def step_width(add: "Builder") -> ir.Value:
+    """S, as an int64 scalar."""
+    return add("Gather", add("Shape", graph_input(add.graph, "input_ids")), 1)
+
+
 def columns(add: "Builder") -> ir.Value:
     """[S] int32: 0, 1, 2 and so on, for each of a step's `input_ids`."""
-    width = add("Gather", add("Shape", graph_input(add.graph, "input_ids")), 1)
-    return add("Cast", add("Range", 0, width, 1), to=int(ir.DataType.INT32))
+    return add("Cast", add("Range", 0, step_width(add), 1), to=int(ir.DataType.INT32))
 
 
 def weight(value: ir.Value) -> ir.TensorProtocol:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.attention_parts import Attended, Dismantler, head_width, needs_its_mask
-from qsample.exporter.passes.editing import MICROSOFT, Builder, nodes, prune
+from qsample.exporter.passes.editing import MICROSOFT, Builder, nodes, prune, step_width
 
 
 class Lengths(NamedTuple):
@@ -57,7 +57,7 @@ def live_lengths(graph: ir.Graph) -> Lengths:
     add = Builder(graph, graph[0])
     start, counts = (add("Reshape", given[name], [-1]) for name in ("start_position", "num_tokens"))
     last = add("Max", add("Sub", add("Add", start, counts), np.int32(1)), np.int32(0))
-    width = add("Cast", add("Gather", add("Shape", given["input_ids"]), 1), to=int(ir.DataType.INT32))
+    width = add("Cast", step_width(add), to=int(ir.DataType.INT32))
     return Lengths(last, add("Add", add("ReduceMax", start, keepdims=0), width), counts)
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from qsample.backends.plan_attention import CAUSAL_MASK, LIVE_LENGTHS
 from qsample.exporter.passes.attention_parts import Attended, needs_its_mask
-from qsample.exporter.passes.editing import Builder, attribute, nodes, prune, replace, size
+from qsample.exporter.passes.editing import Builder, attribute, nodes, prune, replace, size, step_width
 from qsample.exporter.passes.plain_attention import spell_out
 from qsample.nn.attention import WINDOW
 
@@ -29,7 +29,7 @@ def attend_to_live(model: ir.Model) -> int:
     graph, fused = model.graph, 0
     given = {value.name: value for value in graph.inputs}
     first = Builder(graph, graph[0])
-    width = first("Cast", first("Gather", first("Shape", given["input_ids"]), 1), to=INT32)  # S
+    width = first("Cast", step_width(first), to=INT32)  # S
     start = first("Reshape", given["start_position"], [-1])  # [B]
 
     causal_mask = cache(lambda capacity: _causal_mask(first, start, width, capacity))

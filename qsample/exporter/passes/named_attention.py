@@ -9,6 +9,8 @@ from qsample.exporter.passes.attention_parts import SWAP_HEADS, Attended, needs_
 from qsample.exporter.passes.editing import (
     Builder,
     attribute,
+    count_rows_by_ids,
+    graph_input,
     inputs,
     made_by,
     nodes,
@@ -21,8 +23,8 @@ from qsample.exporter.passes.editing import (
 
 def name_attention(model: ir.Model) -> int:
     graph = model.graph
-    (ids,) = (value for value in graph.inputs if value.name == "input_ids")
-    _count_rows_by(graph, ids)
+    ids = graph_input(graph, "input_ids")
+    count_rows_by_ids(graph)
     found = [node for node in nodes(graph, "Attention") if _can_be_paged(node)]
     for node in found:
         _name(graph, node, ids)
@@ -33,13 +35,6 @@ def name_attention(model: ir.Model) -> int:
 
 def _can_be_paged(node: ir.Node) -> bool:
     return not (attribute(node.outputs[0], "softcap") or Attended.of(node).sinks or needs_its_mask(node))
-
-
-def _count_rows_by(graph: ir.Graph, ids: ir.Value) -> None:
-    """torch reads the batch size from any input, and a cache's shape will not be the same."""
-    for node in nodes(graph, "Shape"):
-        if inputs(node)[0].is_graph_input() and attribute(node.outputs[0], "end") == 1:
-            node.replace_input_with(0, ids)
 
 
 def _name(graph: ir.Graph, node: ir.Node, ids: ir.Value) -> None:

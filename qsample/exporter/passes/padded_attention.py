@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.attention_parts import Attended
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, size
+from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, size, step_width
 from qsample.exporter.passes.grouped_attention import Lengths, group_attention
 from qsample.nn.attention import WINDOW
 
@@ -25,7 +25,7 @@ def _is_plain(node: ir.Node) -> bool:
 def _padded_lengths(graph: ir.Graph) -> Lengths:
     given = {value.name: value for value in graph.inputs}
     add = Builder(graph, graph[0])
-    width = add("Cast", add("Gather", add("Shape", given["input_ids"]), 1), to=INT32)
+    width = add("Cast", step_width(add), to=INT32)
     ends = add("Add", add("Reshape", given["start_position"], [-1]), width)
     # ReduceMax of integers is not on every release's list of kernels.
     longest = add("ReduceMax", add("Cast", ends, to=int(ir.DataType.FLOAT)), keepdims=0)

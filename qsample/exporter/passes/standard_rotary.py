@@ -5,7 +5,7 @@ from functools import cache
 import onnx_ir as ir
 
 from qsample.exporter.passes import rotary
-from qsample.exporter.passes.editing import Builder, inputs, made_by, nodes, prune, replace, size
+from qsample.exporter.passes.editing import Builder, inputs, made_by, nodes, prune, replace, size, step_width
 
 INT64 = int(ir.DataType.INT64)
 
@@ -15,7 +15,7 @@ def fuse_rotary(model: ir.Model) -> int:
     graph, fused = model.graph, 0
     given = {value.name: value for value in graph.inputs}
     first = Builder(graph, graph[0])
-    offsets = first("Range", 0, first("Gather", first("Shape", given["input_ids"]), 1), 1)
+    offsets = first("Range", 0, step_width(first), 1)
     positions = first("Add", first("Cast", given["start_position"], to=INT64), offsets)  # [B, S]
 
     @cache
