@@ -15,8 +15,9 @@ from starlette.routing import BaseRoute, Route
 from qsample.runtime.runner import Runner
 from qsample.server import audio, body, tokens
 from qsample.server.bodies import Model, ModelList
+from qsample.server.endpoint import GONE
 from qsample.server.errors import ApiError
-from qsample.server.generation import ENDPOINTS, GONE, Generation
+from qsample.server.generation import ENDPOINTS, Generation
 from qsample.server.guard import Guard
 from qsample.server.health import check_health
 from qsample.server.limits import Limits

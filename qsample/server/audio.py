@@ -20,8 +20,8 @@ from qsample.params import SPEECH_NAMES, SamplingParams, unknown_name, updated
 from qsample.runtime.dictation import Dictation, Settings
 from qsample.runtime.runner import Runner
 from qsample.server import body
+from qsample.server.endpoint import Endpoints
 from qsample.server.errors import ApiError
-from qsample.server.generation import GONE
 from qsample.server.limits import MAX_AUDIO_SECONDS, Limits
 from qsample.server.metrics import Metrics
 from qsample.server.requests import check_model
@@ -38,28 +38,26 @@ _NEUTRAL = {
 }
 
 
-class Transcription:
+class Transcription(Endpoints):
+    paths = ENDPOINTS
+
     def __init__(self, runner: Runner, name: str, limits: Limits, metrics: Metrics) -> None:
-        self._runner, self._name, self._limits, self._metrics = runner, name, limits, metrics
+        super().__init__(runner, name, limits, metrics)
         self._threads, self._admitted = ThreadPoolExecutor(runner.slots), 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint, status = next(filter(scope["path"].endswith, ENDPOINTS)), 500
         self._admitted += 1
         try:
-            response = await self._answer(Request(scope, receive), ENDPOINTS[endpoint])
-            status = 200
-            await response(scope, receive, send)
-        except ClientDisconnect:
-            status = GONE
-        except ApiError as error:
-            status = error.status
-            await error.response()(scope, receive, send)
+            await super().__call__(scope, receive, send)
         finally:
             self._admitted -= 1
-            self._metrics.requests.labels(endpoint, status).inc()
 
-    async def _answer(self, http: Request, task: str) -> Response:
+    async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
+        response = await self._transcribe(http, ENDPOINTS[endpoint])
+        await response(http.scope, http.receive, send)
+        return 200
+
+    async def _transcribe(self, http: Request, task: str) -> Response:
         if self._admitted > self._runner.slots + self._limits.max_queue:
             raise ApiError(429, "the queue is full", code="rate_limit_exceeded", headers={"Retry-After": "1"})
         form = await _read_form(http, self._limits.max_body_bytes)

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from qsample.errors import QsampleError
 from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.server import body
 from qsample.server.chat_request import ChatRequest
+from qsample.server.endpoint import Endpoints
 from qsample.server.errors import ApiError
 from qsample.server.limits import Limits
 from qsample.server.metrics import Metrics
@@ -31,7 +32,6 @@ ENDPOINTS: dict[str, tuple[type[ApiRequest], Callable[..., Reply | ResponsesRepl
     "/v1/chat/completions": (ChatRequest, Reply),
     "/v1/responses": (ResponsesRequest, ResponsesReply),
 }
-GONE = 499  # nginx's status for a caller who left; it is counted and never sent
 THREADS = 64  # that prepare requests. Most of them only wait for a slow template or grammar.
 Result = TypeVar("Result")
 _STREAM_HEADERS = [
@@ -41,29 +41,16 @@ _STREAM_HEADERS = [
 ]
 
 
-class Generation:
-    """The endpoints, as plain ASGI: a framework's streaming response adds work to every chunk."""
+class Generation(Endpoints):
+    paths = ENDPOINTS
 
     def __init__(self, runner: Runner, name: str, limits: Limits, metrics: Metrics) -> None:
-        self._runner, self._name, self._limits, self._metrics = runner, name, limits, metrics
+        super().__init__(runner, name, limits, metrics)
         self._relay = Relay(runner.worker, runner.slots + limits.max_queue, metrics)
         self._threads = ThreadPoolExecutor(THREADS)
         self._spelling = runner.preparation.spelling
         with suppress(QsampleError):  # then the first request with a grammar is told why
             runner.preparation.compiler  # noqa: B018 (making it holds the interpreter's lock, so no stream should be running)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint = next(filter(scope["path"].endswith, ENDPOINTS))
-        status = 500
-        try:
-            status = await self._answer(Request(scope, receive), send, endpoint)
-        except ClientDisconnect:
-            status = GONE
-        except ApiError as error:
-            status = error.status
-            await error.response()(scope, receive, send)
-        finally:
-            self._metrics.requests.labels(endpoint, status).inc()
 
     async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
         arrival = time.monotonic()
