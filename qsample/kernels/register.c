@@ -4,6 +4,7 @@
 #include "chain/chain.h"
 #include "isa/isa.h"
 #include "sampler/sampler.h"
+#include "sampler/scorer.h"
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -60,6 +61,7 @@ static OrtStatus *run(const Operator *operator, void *kernel, OrtKernelContext *
 
 static OrtStatus *run_chain(void *kernel, OrtKernelContext *context) { return run(&CHAIN, kernel, context); }
 static OrtStatus *run_sampler(void *kernel, OrtKernelContext *context) { return run(&SAMPLER, kernel, context); }
+static OrtStatus *run_scorer(void *kernel, OrtKernelContext *context) { return run(&SCORER, kernel, context); }
 
 static Registered registered(const Operator *operator, OrtStatus *(*compute)(void *, OrtKernelContext *)) {
     CustomOp base = {
@@ -86,11 +88,12 @@ static Registered registered(const Operator *operator, OrtStatus *(*compute)(voi
 
 /* One domain serves every session, and lasts as long as the process. */
 static OrtStatus *make_domain(const AnyFunction *table, OrtCustomOpDomain **made) {
-    static Registered operators[2];
+    static Registered operators[3];
 #define FIND(place, result, name, ...) ort.name = (result(*)(__VA_ARGS__))table[place];
     API_FUNCTIONS(FIND)
     operators[0] = registered(&CHAIN, run_chain);
     operators[1] = registered(&SAMPLER, run_sampler);
+    operators[2] = registered(&SCORER, run_scorer);
 
     OrtCustomOpDomain *domain;
     OrtStatus *status = ort.CreateCustomOpDomain("qsample", &domain);

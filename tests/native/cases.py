@@ -112,6 +112,23 @@ def add(width):
     return Case({"kind": "add"}, {}, {"a": a, "b": b}, [a.astype(float) + b])
 
 
+def total(width):
+    x = normal(np.random.default_rng(0), 2, 3, width)
+    return Case({"kind": "sum"}, {}, {"x": x}, [x.astype(float).sum(-1, keepdims=True)])
+
+
+def log(width):
+    x = np.exp(30 * normal(np.random.default_rng(0), 2, 3, width).clip(-2.9, 2.9))
+    x[0, 0, :3] = 1e-42, 1, np.inf
+    return Case({"kind": "log"}, {}, {"x": x}, [np.log(x.astype(float))])
+
+
+def softplus(width):
+    x = 6 * normal(np.random.default_rng(0), 2, 3, width)
+    x[0, 0, :3] = -200, 0, 200
+    return Case({"kind": "softplus"}, {}, {"x": x}, [np.logaddexp(0, x.astype(float))])
+
+
 def attention(starts, counts, heads=6, kv_heads=2, size=20, window=0, softcap=0.0, has_norm=False, capacity=304):
     """Every cache is NaN wherever no token may look."""
     rng, slots, width = np.random.default_rng(size), len(starts), max(counts)
@@ -223,6 +240,7 @@ STEPS = {
     **{f"linear, {s}, blocks of {n}": (linear, s, 5, None, 33, n) for s in ("int4", "int8") for n in (16, 64, 256)},
     **{f"lookup, {storage}": (lookup, storage) for storage in STORAGES},
     **{f"{step.__name__} of {width}": (step, width) for step in (norm, add) for width in (3, 16, 75)},
+    **{f"{step.__name__} of {width}": (step, width) for step in (total, log, softplus) for width in (3, 75)},
     "attention, decoding": (attention, [0, 15, 127, 128, 303], [1] * 5),
     "attention, one long row": (attention, [290], [1]),
     "attention, ragged and idle": (attention, [0, 120, 7, 250], [37, 20, 0, 3]),

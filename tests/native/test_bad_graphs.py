@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from tests.native import cases, draws
+from tests.native import cases, draws, scores
 
 REFUSALS = (Fail, InvalidArgument, RuntimeException)
 INT4, DECODING = "linear, int4, 2 tokens", "attention, decoding"
@@ -73,6 +73,14 @@ def test_the_sampler_names_an_index_out_of_range(name, value, reason):
     feeds[name][-1] = value
     with pytest.raises(REFUSALS, match=f"{reason} is out of range"):
         cases.session(draws.model()).run(None, feeds)
+
+
+@pytest.mark.parametrize("target", [-1, 263])
+def test_so_does_the_scorer(target):
+    feeds = scores.feeds(263)
+    feeds["target_ids"][-1, -1] = target
+    with pytest.raises(REFUSALS, match="target_ids is out of range"):
+        cases.session(scores.model(263, 260)).run(None, feeds)
 
 
 CHANGES_OF_AN_ARRAY = st.one_of(

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from qsample import QsampleError, kernels
-from tests.native import cases, draws
+from tests.native import cases, draws, scores
 
 
 def has(monkeypatch, name):
@@ -43,6 +44,36 @@ def test_the_sampler_gives_the_references_bits(each_way):
     model, feeds = draws.model(), draws.feeds()
     results = each_way(lambda threads: cases.session(model, threads).run(None, feeds))
     assert [way for way, found in results.items() if found != results[kernels.PLAIN, 1]] == []
+
+
+@pytest.mark.parametrize(("vocab", "num_valid"), [(7, 5), (263, 260), (70_001, 70_001)])
+def test_the_scorer_gives_numpys_values_and_the_references_bits(each_way, vocab, num_valid):
+    model, feeds = scores.model(vocab, num_valid), scores.feeds(vocab)
+    feeds["logits"][1, 2, 3] = np.nan
+    of_targets, ids, of_ids = cases.session(model).run(None, feeds)
+    expected = log_softmax(feeds["logits"].astype(float), -1)
+    np.testing.assert_allclose(
+        of_targets, np.take_along_axis(expected, feeds["target_ids"][..., None], -1)[..., 0], 2e-5
+    )
+    best = np.argsort(-expected[0, :, :num_valid])[:, :20]
+    assert ids[0].tolist() == np.pad(best, [(0, 0), (0, 20 - best.shape[1])], constant_values=-1).tolist()
+    np.testing.assert_allclose(of_ids[0, :, :num_valid], np.take_along_axis(expected[0], best, -1), 2e-5)
+
+    results = each_way(lambda threads: cases.session(model, threads).run(None, feeds))
+    assert [way for way, found in results.items() if found != results[kernels.PLAIN, 1]] == []
+
+
+@pytest.mark.parametrize(
+    ("step", "x", "expected"),
+    [
+        ("log", [0, -1, np.nan], [-np.inf, np.nan, np.nan]),
+        ("softplus", [-20, -np.inf, np.nan], [np.exp(-20), 0, np.nan]),  # a gate's rate may be tiny, and still counts
+    ],
+)
+def test_the_logarithms_at_their_edges(step, x, expected):
+    case = cases.step(f"{step} of 3")
+    case.feeds["x"] = np.array([x], np.float32)
+    np.testing.assert_allclose(case.run()[0][0], expected, 1e-6)
 
 
 @pytest.mark.parametrize("storage", cases.STORAGES)

@@ -11,11 +11,13 @@ from qsample.exporter.passes import Pass
 from qsample.exporter.passes.angle_tables import tabulate_angles
 from qsample.exporter.passes.attend_all import attend_all_natively, lay_out_natively
 from qsample.exporter.passes.chains import chain_steps
+from qsample.exporter.passes.fixed_rounding import sum_in_one_order, take_logarithms_natively
 from qsample.exporter.passes.linears import mark_linears
 from qsample.exporter.passes.native_attention import attend_natively
 from qsample.exporter.passes.native_linears import pack_biases, project_natively, route_natively
 from qsample.exporter.passes.native_recurrence import convolve_natively, recur_natively
 from qsample.exporter.passes.native_rows import add_natively, normalize_natively
+from qsample.exporter.passes.native_scorer import score_natively
 from qsample.exporter.passes.nbits import lower_to_nbits
 from qsample.exporter.passes.norms import fuse_norms
 from qsample.exporter.passes.recurrence import spell_out_recurrences
@@ -55,6 +57,8 @@ class Native(OnnxRuntime):
             project_natively,
             normalize_natively,
             add_natively,
+            sum_in_one_order,
+            take_logarithms_natively,
             chain_steps,
         ]
 
@@ -68,7 +72,12 @@ class Native(OnnxRuntime):
         return native_sampler(sampler, sizes, options.opset)
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
-        return () if options.control_flow else super().sampler_passes(options)
+        if options.control_flow:
+            return ()
+        return *super().sampler_passes(options), sum_in_one_order, take_logarithms_natively, chain_steps
+
+    def dense_passes(self, options: Options) -> Sequence[Pass]:
+        return (score_natively,)  # its sampler needs no dense graph
 
     def signature(self, standard: Signature) -> Signature:
         state = standard.in_float32().state

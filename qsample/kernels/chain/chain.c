@@ -5,7 +5,8 @@
 enum { MAX_STEPS = 1 << 14 };
 #define MAX_BUFFER_BYTES ((int64_t)1 << 40)
 
-static const Kind *const KINDS[] = {&ADD, &ATTENTION, &CONVOLVE, &EXPERTS, &LINEAR, &LOOKUP, &NORM, &RECUR};
+static const Kind *const KINDS[] = {&ADD,    &ATTENTION, &CONVOLVE, &EXPERTS,  &LINEAR, &LOG,
+                                    &LOOKUP, &NORM,      &RECUR,    &SOFTPLUS, &SUM};
 
 typedef struct {
     const Kind *kind;

@@ -74,10 +74,12 @@ static void draw_from_shortlist(const Problem *problem, Shortlist *list, const O
     for (int index = 0; index < list->count; index++) outputs->probs[list->ids[index]] = list->weights[index];
 }
 
+float log_normaliser(const Isa *isa, const float *logits, int64_t count, float peak) {
+    return logarithm(total_weight(isa, logits, count, (Weighing){peak, 1, -INFINITY})) + peak;
+}
+
 static void write_logprobs(const Problem *problem, const Ranked *best, int count, const Outputs *outputs) {
-    float peak = value_of(best[0]);
-    float total = total_weight(problem->isa, problem->logits, problem->vocab, (Weighing){peak, 1, -INFINITY});
-    float normaliser = logarithm(total) + peak;
+    float normaliser = log_normaliser(problem->isa, problem->logits, problem->vocab, value_of(best[0]));
     *outputs->token_logprob = problem->logits[*outputs->token] - normaliser;
     for (int index = 0; index < TOP_LOGPROBS; index++) {
         outputs->top_logprobs[index] = index < count ? value_of(best[index]) - normaliser : -INFINITY;

@@ -98,4 +98,6 @@ int draw_densely(const Problem *, float raw_peak, const Outputs *);
 
 int status_at(float peak);
 float total_weight(const Isa *, const float *x, int64_t count, Weighing);
+/* What a logit exceeds its log-probability by. */
+float log_normaliser(const Isa *, const float *logits, int64_t count, float peak);
 void scale_to_one(float *weights, int64_t count);
