@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "qsample/kernels"
-FLAGS = runpy.run_path(ROOT / "setup.py")["FLAGS"]
+FLAGS = runpy.run_path(ROOT / "setup.py")["STRICT_FLAGS"]
 PROCESSOR = """processor: {}
 Features: fp asimd
 CPU implementer: 0x41

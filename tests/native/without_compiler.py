@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 with tempfile.TemporaryDirectory() as folder:
     source = shutil.copytree(ROOT, Path(folder) / "source", ignore=shutil.ignore_patterns(".*", "build", "examples"))
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--force-reinstall", source]
-    subprocess.run(install, env=os.environ | {"CC": "no-such-compiler"}, check=True)
+    subprocess.run(install, env=os.environ | {"CC": "no-such-compiler", "QSAMPLE_STRICT_BUILD": ""}, check=True)
 
     def qsample(*arguments):
         command = [Path(sys.executable).with_name("qsample"), *arguments]
