@@ -1,19 +1,19 @@
 """Whisper's log-mel features. A long recording's lie in a temporary file, so that memory does not grow with it."""
 
+import io
 import tempfile
 from collections.abc import Iterable
+from contextlib import closing, suppress
 from functools import cache
 
 import numpy as np
 
-from qsample.audio.samples import unreadable
+from qsample.audio.activity import FLOOR
+from qsample.audio.refusals import unreadable, using_the_temporary_folder
 from qsample.bundle.speech import FRAMES, HOP, SAMPLE_RATE
 
 WIDTH = 400  # samples in a frame
 RANGE = 8  # powers of ten below the recording's peak, at which the features are cut off
-SILENCE = -5.5  # no louder than noise at about -70 dBFS
-STEADY = 0.5  # hiss and hum never rise by these 5 dB in any band. Whisper would make up words for them.
-PATCH = 10  # frames and bins that are averaged for that
 _TAPER = np.hanning(WIDTH + 1)[:-1].astype(np.float32)
 
 
@@ -30,16 +30,12 @@ def _filters(bins: int) -> np.ndarray:
     return np.array(triangles, np.float32).T
 
 
-def _is_steady(powers: np.ndarray) -> bool:
-    times, bands = (size // PATCH for size in powers.shape)
-    if times < 5:  # too short to tell
-        return False
-    levels = powers[: times * PATCH, : bands * PATCH].reshape(times, PATCH, bands, PATCH).mean((1, 3))
-    return bool((levels - np.median(levels, 0)).max() < STEADY)
+def _logarithm(energies: np.ndarray) -> np.ndarray:
+    return np.log10(np.maximum(energies, 10.0**FLOOR), dtype=np.float32)
 
 
 class Spectrogram:
-    """Close it when done."""
+    """The features of a whole recording, which it reads at once. Close it when done."""
 
     def __init__(self, blocks: Iterable[np.ndarray], bins: int) -> None:
         self._bins, self._peak, self.samples = bins, -np.inf, 0
@@ -54,18 +50,24 @@ class Spectrogram:
     def frames(self) -> int:
         return self.samples // HOP
 
-    def window(self, start: int) -> np.ndarray | None:
-        """[bins, FRAMES] from that frame on, or None if they hold only silence or a steady noise."""
+    def powers(self, start: int) -> np.ndarray:
+        """[frames, bins]: the logarithms of the energies in a window from that frame on."""
         self._file.seek(start * self._bins * 4)
-        powers = np.frombuffer(self._file.read(FRAMES * self._bins * 4), np.float32).reshape(-1, self._bins)
-        if powers.max() < SILENCE or _is_steady(powers[: self.frames - start]):
-            return None
+        energies = np.frombuffer(self._file.read(FRAMES * self._bins * 4), np.float32).reshape(-1, self._bins)
+        return _logarithm(energies)
+
+    def window(self, start: int, frames: int = FRAMES) -> np.ndarray:
+        """[bins, FRAMES] from that frame on. What the recording holds after `frames` of them is silenced."""
+        powers = self.powers(start)
+        if start + frames < self.frames:
+            powers[frames:] = FLOOR
         features = np.zeros((self._bins, FRAMES), np.float32)
         features[:, : len(powers)] = (np.maximum(powers, np.float32(self._peak - RANGE)).T + 4) / 4
         return features
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # a full disk, which was reported when it was written to
+            self._file.close()
 
     def _read(self, blocks: Iterable[np.ndarray]) -> None:
         """Frames are centred, with the ends reflected. Less than a window is first filled with silence."""
@@ -89,12 +91,18 @@ class Spectrogram:
         if len(samples) < WIDTH:
             return samples
         frames = np.lib.stride_tricks.sliding_window_view(samples, WIDTH)[::HOP]
-        spectra = np.fft.rfft(frames * _TAPER)
-        # Not a matrix product: its threads would go on spinning beside the model's.
-        energies = np.einsum("tf,fb->tb", spectra.real**2 + spectra.imag**2, _filters(self._bins))
-        powers = np.log10(np.maximum(energies, 1e-10), dtype=np.float32)
-        self._peak = max(self._peak, float(powers.max()))
-        self._file.write(powers.tobytes())
+        with using_the_temporary_folder():
+            if samples.any():
+                spectra = np.fft.rfft(frames * _TAPER)
+                # Not a matrix product: its threads would go on spinning beside the model's.
+                energies = np.einsum("tf,fb->tb", spectra.real**2 + spectra.imag**2, _filters(self._bins))
+                self._peak = max(self._peak, float(_logarithm(energies).max()))
+                self._file.write(energies.astype(np.float32).tobytes())
+            else:  # a hole in the file, so that hours of a pause take no time and no room
+                self._file.rollover()
+                self._file.seek(len(frames) * self._bins * 4 - 1, io.SEEK_CUR)
+                self._file.write(b"\0")
+            self._file.flush()
         return samples[len(frames) * HOP :]
 
 
@@ -103,8 +111,5 @@ def probe_features(bins: int) -> np.ndarray:
     time = np.arange(10 * SAMPLE_RATE) / SAMPLE_RATE
     phase = 2 * np.pi * (140 * time + 8 * np.sin(4 * time))
     samples = sum(np.sin(n * phase) * np.sin(n + 9 * time) ** 2 / n for n in range(1, 24)) * 0.2
-    spectrogram = Spectrogram([np.float32(samples)], bins)  # type: ignore[list-item]
-    features = spectrogram.window(0)
-    spectrogram.close()
-    assert features is not None
-    return features
+    with closing(Spectrogram([np.asarray(samples, np.float32)], bins)) as spectrogram:
+        return spectrogram.window(0)

@@ -39,20 +39,24 @@ class Part(NamedTuple):
     tokens: list[int]
 
 
-def split_window(tokens: list[int], first_timestamp: int, frames: int) -> tuple[list[Part], int]:
-    """The whole segments of a window of `frames`, and how far they reach. Two timestamps in a row lie between two."""
+def split_window(tokens: list[int], first_timestamp: int, frames: int, is_cut: bool = False) -> tuple[list[Part], int]:
+    """The whole segments of a window of `frames`, and how far they reach. Two timestamps in a row lie between two.
+
+    `is_cut` if the tokens ran out before the model had finished, so that more may be said after the last segment.
+    """
 
     def frame(token: int) -> int:
         return max(0, token - first_timestamp) * FRAMES_A_STAMP
 
     is_stamp = [token >= first_timestamp for token in tokens]
     cuts = [at for at in range(1, len(tokens)) if is_stamp[at - 1] and is_stamp[at]]
-    if not cuts:
-        return [Part(0, max(map(frame, tokens), default=0) or frames, tokens)], frames
     is_whole = is_stamp[-2:] == [False, True]  # or the speech goes on past the window, and is heard again in the next
+    if not cuts:
+        end = max(map(frame, tokens), default=0) if is_whole or not is_cut else 0
+        return [Part(0, end or frames, tokens)], end if end and is_cut else frames
     pieces = [tokens[start:stop] for start, stop in pairwise([0, *cuts, *[len(tokens)] * is_whole])]
     parts = [Part(frame(piece[0]), frame(piece[-1]), piece) for piece in pieces]
-    return parts, frames if is_whole else parts[-1].end or frames
+    return parts, frames if is_whole and not is_cut else parts[-1].end or frames
 
 
 def _cues(segments: Sequence[Segment], decimal: str) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,8 @@
 """`qsample transcribe`."""
 
+import os
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
     "--task", type=click.Choice(("transcribe", "translate")), default="transcribe", help="Translation is into English."
 )
 @click.option("--prompt", help="Text that seems to come before, such as names and their spelling.")
+@click.option("--track", type=click.IntRange(1), help="Of a file with several audio tracks, counted from 1.")
 @click.option("--timestamps/--no-timestamps", default=True, help="Without them, a segment is a window of 30 seconds.")
 @click.option("--format", "form", type=click.Choice(tuple(SUFFIXES)), default="text", show_default=True)
 @click.option(
@@ -34,6 +37,7 @@ SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
     metavar="DIR",
     help="Write a file for each here.",
 )
+@click.option("--overwrite", is_flag=True, help="Replace files that are already in DIR.")
 @click.option("--slots", type=int, help="Files to run at once.  [default: 8]")
 @options.backend
 @options.device
@@ -46,9 +50,11 @@ def transcribe(
     language: str | None,
     task: str,
     prompt: str | None,
+    track: int | None,
     timestamps: bool,
     form: str,
     output: Path | None,
+    overwrite: bool,
     slots: int | None,
     backend: str,
     device: str | None,
@@ -62,11 +68,11 @@ def transcribe(
         raise click.UsageError(
             f"each file's subtitles need a file of their own: give --output DIR with --format {form}"
         )
-    targets = [None] * len(files) if output is None else _targets(files, output, SUFFIXES[form])
+    targets = [None] * len(files) if output is None else _targets(files, output, SUFFIXES[form], overwrite)
 
     from tqdm import tqdm
 
-    from qsample.audio.transcript import FORMATS
+    from qsample.audio.transcript import FORMATS, Transcript
     from qsample.bundle import SPEECH
     from qsample.runtime.dictation import Settings
     from qsample.runtime.runner import Runner
@@ -74,13 +80,15 @@ def transcribe(
 
     chosen: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "slots": slots}
     runner = Runner(model, export_options=export_options, kinds=(SPEECH,), **chosen)
-    settings, failures = Settings(params, language, task, timestamps, prompt), 0
+    settings, failures = Settings(params, language, task, timestamps, prompt, track), 0
     for index, transcript in enumerate(transcribe_each(runner, files, settings, progress=sys.stderr.isatty())):
+        if (target := targets[index]) is not None and not overwrite and os.path.lexists(target):
+            transcript = Transcript(error=f"{target} was made in the meantime, and is kept")
         failures += transcript.error is not None
         with tqdm.external_write_mode():
             if transcript.error is not None:
                 click.echo(f"Error: {transcript.error}", err=True)
-            if (target := targets[index]) is None and (transcript.error is None or form in ("text", "json")):
+            if target is None and (transcript.error is None or form in ("text", "json")):
                 click.echo(FORMATS[form](transcript), nl=False)
             elif target is not None and transcript.error is None:
                 with staged_file(target) as partial:
@@ -89,16 +97,21 @@ def transcribe(
     raise SystemExit(1 if failures else 0)
 
 
-def _targets(files: tuple[str, ...], folder: Path, suffix: str) -> list[Path]:
+def _targets(files: tuple[str, ...], folder: Path, suffix: str, overwrite: bool) -> list[Path]:
+    """The file for each recording, checked before any work is done."""
     targets = [folder / (Path(file).stem + suffix) for file in files]
     sources = {Path(file).resolve() for file in files}
-    for target, count in Counter(targets).items():
-        if count > 1:
+    names = Counter(target.name.casefold() for target in targets)  # many disks ignore case
+    for target in targets:
+        if (count := names[target.name.casefold()]) > 1:
             raise QsampleError(f"{count} of the files would be written to {target}. Rename them, or give them apart.")
         if target.resolve() in sources:
             raise QsampleError(f"{target} would be written over one of the files. Give another --output.")
+        if os.path.lexists(target) and not overwrite:
+            raise QsampleError(f"{target} exists. Give --overwrite to replace it, or another --output.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise QsampleError(f"cannot write to {folder}: {error.strerror}") from error
     return targets

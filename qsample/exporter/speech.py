@@ -14,6 +14,7 @@ from qsample.options import Options
 from qsample.store.checkpoint import Checkpoint
 
 _MULTILINGUAL = 51865  # the least vocabulary of such a model
+_LATEST_START = 50  # one second, counted in timestamps
 
 
 def check_speech_options(options: Options) -> None:
@@ -51,5 +52,9 @@ def listener(whisper: Any, checkpoint: Checkpoint, tokenizer: Any) -> Listener:
     always, at_first = (stated.get(name) or [] for name in ("suppress_tokens", "begin_suppress_tokens"))
     if not all(type(token) is int and 0 <= token < config.vocab_size for token in [*always, *at_first]):
         raise QsampleError(f"{checkpoint.name} suppresses a token that is not in its vocabulary")
-    bans = Bans(always, at_first, stated.get("max_initial_timestamp_index"))
+    # Whisper's own decoder has these rules whatever the checkpoint says, and fine-tunes often leave them out.
+    controls = [start, translate, transcribe, *range(transcribe + 1, untimed)]  # up to the token for no speech
+    latest_start = stated.get("max_initial_timestamp_index")
+    blank = tokenizer.encode(" ", add_special_tokens=False)
+    bans = Bans([*always, *controls], [*at_first, *blank, end], _LATEST_START if latest_start is None else latest_start)
     return Listener(whisper, speech, bans, torch.from_numpy(probe_features(config.num_mel_bins))[None])

@@ -16,7 +16,7 @@ STATE = "timestamp_state_0"  # whether the row's last token was a timestamp, and
 class Bans(NamedTuple):
     always: Sequence[int]
     at_first: Sequence[int]
-    latest_start: int | None  # of the first timestamp, counted in timestamps
+    latest_start: int  # of the first timestamp, counted in timestamps
 
 
 def _unless(is_forbidden: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class SpeechRules(nn.Module):
     def __init__(self, speech: Speech, bans: Bans, vocab_size: int) -> None:
         super().__init__()
         self.speech, self.vocab_size = speech, vocab_size
-        self.latest_start = vocab_size if bans.latest_start is None else speech.first_timestamp + bans.latest_start
+        self.latest_start = speech.first_timestamp + bans.latest_start
         table = torch.zeros(3, vocab_size)  # with no rules; with them; at the text's first token
         table[1:, list(bans.always)] = table[2, list(bans.at_first)] = -INF
         self.register_buffer("bans", table, persistent=False)

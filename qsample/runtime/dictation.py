@@ -1,7 +1,7 @@
 """One recording, a window after another. It runs on a caller's thread, and each window is a job in the shared batch."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qsample.audio.activity import find_sound
 from qsample.audio.samples import Audio, blocks
 from qsample.audio.spectrogram import Spectrogram
 from qsample.audio.transcript import Segment, Transcript, split_window
-from qsample.bundle.speech import FRAMES, HOP, SAMPLE_RATE, TRANSCRIBE
+from qsample.bundle.speech import HOP, SAMPLE_RATE, TRANSCRIBE
 from qsample.errors import ParameterError
-from qsample.params import PARAMETERS, SPEECH_NAMES, SamplingParams, check_choice
+from qsample.params import PARAMETERS, SPEECH_NAMES, SamplingParams, check_choice, check_int
 from qsample.runtime.request import Window, make_requests
 from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
@@ -24,6 +25,7 @@ from qsample.text.tokenizer import check_text
 # Whisper's own. A window is decoded again, hotter, if its text repeats itself or is unlikely.
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 MAX_COMPRESSION, MIN_LOGPROB, MAX_NO_SPEECH = 2.4, -1.0, 0.6
+SHORTEST_WINDOW = 300  # frames. A window whose text does not fit is halved, down to this.
 FRAME_SECONDS = HOP / SAMPLE_RATE
 
 
@@ -34,6 +36,7 @@ class Settings:
     task: str = TRANSCRIBE
     timestamps: bool = True
     prompt: str | None = None
+    track: int | None = None
     max_seconds: int | None = None
 
 
@@ -43,6 +46,7 @@ class _Attempt(NamedTuple):
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    is_cut: bool  # a good text, which ran out of room before its end
 
 
 class Dictation:
@@ -51,6 +55,7 @@ class Dictation:
         assert runner.manifest.speech is not None
         self._runner, self._settings, self._speech = runner, settings, runner.manifest.speech
         self._tokenizer = runner.preparation.needs_tokenizer()
+        self._half_context = max(1, runner.manifest.max_context // 2)  # for the prompt, and for a window's text
         self._prompt = self._encode_prompt(settings.prompt)
         make_requests(self._prompt, settings.params, runner.manifest)
         for name, parameter in PARAMETERS.items():
@@ -59,6 +64,8 @@ class Dictation:
                     f"{name} does not apply to speech, which takes {', '.join(SPEECH_NAMES)}", field=name
                 )
         check_choice("task", settings.task, tuple(self._speech.tasks))
+        if settings.track is not None:
+            check_int("track", settings.track, 1, 2**63 - 1)
         self.language = settings.language if self._speech.languages else settings.language or "en"
         if self.language is not None:
             check_choice("language", self.language, tuple(self._speech.languages) or ("en",))
@@ -73,33 +80,42 @@ class Dictation:
     def run(self, audio: Audio, progress: Callable[[float], None] = lambda _: None) -> Transcript:
         """`progress` hears of each further share of the recording that is done."""
         segments: list[Segment] = []
-        with closing(Spectrogram(self._bounded(audio), self._speech.mel_bins)) as spectrogram:
+        with closing(blocks(audio, self._settings.track, self._settings.max_seconds)) as samples:
+            spectrogram = Spectrogram(map(self._unless_cancelled, samples), self._speech.mel_bins)
+        with closing(spectrogram):
             start, total = 0, spectrogram.frames
             while start < total:
-                features, frames = spectrogram.window(start), min(FRAMES, total - start)
-                attempt = None if features is None else self._decode(features, start)
-                if attempt is not None:
-                    parts, reach = split_window(attempt.tokens, self._speech.first_timestamp, frames)
-                    for part in parts:
-                        times = (round(min(start + frame, total) * FRAME_SECONDS, 2) for frame in part[:2])
-                        segments.append(
-                            Segment(next(times), next(times), self._text(part.tokens), part.tokens, start, *attempt[1:])
-                        )
-                    frames = min(reach, frames)
+                frames, has_sound = find_sound(spectrogram.powers(start)[: total - start])
+                if has_sound:
+                    found, frames = self._transcribe_window(spectrogram, start, frames)
+                    segments += found
                 start += frames
                 progress(frames / total)
         text = self._text([token for segment in segments for token in segment.token_ids]).strip()
         return Transcript(text, segments, self.language, spectrogram.samples / SAMPLE_RATE)
 
-    def _bounded(self, audio: Audio) -> Iterator[np.ndarray]:
-        count, most = 0, self._settings.max_seconds
-        for block in blocks(audio):
-            count += len(block)
-            if most is not None and count > most * SAMPLE_RATE:
-                raise ParameterError(f"it is over the limit of {most} seconds", field="audio", code="audio_too_long")
-            if self._is_cancelled:
-                raise CancelledError
-            yield block
+    def _unless_cancelled(self, block: np.ndarray) -> np.ndarray:
+        if self._is_cancelled:
+            raise CancelledError
+        return block
+
+    def _transcribe_window(self, spectrogram: Spectrogram, start: int, frames: int) -> tuple[list[Segment], int]:
+        """The segments of the window at frame `start`, and how many of its `frames` they account for."""
+        attempt = self._decode(spectrogram.window(start, frames), start)
+        if attempt is None:
+            return [], frames
+        parts, reach = split_window(attempt.tokens, self._speech.first_timestamp, frames, attempt.is_cut)
+        if attempt.is_cut and reach >= frames >= 2 * SHORTEST_WINDOW:  # and no timestamp says where to go on from
+            return self._transcribe_window(spectrogram, start, frames // 2)
+        figures = attempt.temperature, attempt.avg_logprob, attempt.compression_ratio, attempt.no_speech_prob
+        segments = []
+        for part in parts:
+            begin, end = (round((start + min(frame, frames)) * FRAME_SECONDS, 2) for frame in (part.start, part.end))
+            text, tokens = self._text(part.tokens), part.tokens
+            if part.start == part.end or not text.strip():
+                text, tokens = "", []
+            segments.append(Segment(begin, end, text, tokens, start, *figures))
+        return segments, min(reach, frames)
 
     def _decode(self, features: np.ndarray, start: int) -> _Attempt | None:
         """None if nothing is said."""
@@ -112,14 +128,16 @@ class Dictation:
                 return None
             if not is_unlikely and attempt.compression_ratio <= MAX_COMPRESSION:
                 break
+        else:  # a text that repeats itself would fill any room
+            attempt = attempt._replace(is_cut=False)
         self.language = self.language or language
         return attempt
 
     def _attempt(self, features: np.ndarray, params: SamplingParams) -> tuple[_Attempt, str | None]:
-        """With the language that it took."""
+        """Decodes a window once. Also returns the code of the language that it was decoded in."""
         speech, settings = self._speech, self._settings
         header = speech.header_length(settings.timestamps)
-        params = replace(params, max_tokens=params.max_tokens and params.max_tokens + header)
+        params = replace(params, max_tokens=(params.max_tokens or self._half_context) + header)
         (request,) = make_requests(self._prompt, params, self._runner.manifest)
         inputs = {"task": speech.tasks[settings.task], "timestamps": int(settings.timestamps)}
         request.window = Window(features, inputs | {"language": speech.languages.get(str(self.language), -1)})
@@ -133,8 +151,9 @@ class Dictation:
         tokens = [token for token in output[header:] if token != speech.end]
         text = self._text(tokens).encode()
         figures = fmean(request.logprobs[header:] or [0]), len(text) / len(zlib.compress(text)), request.no_speech_prob
+        is_cut = request.finish_reason == "length" and settings.params.max_tokens is None
         language = next((code for code, token in speech.languages.items() if token == output[0]), None)
-        return _Attempt(tokens, params.temperature or 0.0, *figures), language
+        return _Attempt(tokens, params.temperature or 0.0, *figures, is_cut), language
 
     def _text(self, tokens: list[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token < self._speech.end])
@@ -146,7 +165,5 @@ class Dictation:
         if not (text := check_text(text or "", "prompt").strip()):
             return [self._speech.start]
         ids = self._tokenizer.literal.encode(" " + text[-self._tokenizer.max_characters :])
-        ids = [token for token in ids if token < self._speech.end][
-            -max(1, self._runner.manifest.max_context // 2 - 1) :
-        ]
+        ids = [token for token in ids if token < self._speech.end][-max(1, self._half_context - 1) :]
         return [self._speech.previous, *ids, self._speech.start]

@@ -43,6 +43,7 @@ class Transcriber:
         task: str = TRANSCRIBE,
         timestamps: bool = True,
         prompt: str | None = None,
+        track: int | None = None,
         progress: bool = False,
     ) -> list[Transcript]:
         """One for each path or array, in order. A recording that cannot be read has an `error`, and the rest finish."""
@@ -51,7 +52,8 @@ class Transcriber:
         for index, each in enumerate(recordings):
             if not isinstance(each, str | os.PathLike | np.ndarray):
                 raise ParameterError(f"audio[{index}] must be a path or a numpy array, got {each!r:.60}", field="audio")
-        settings = Settings(SamplingParams() if params is None else params, language, task, bool(timestamps), prompt)
+        params = SamplingParams() if params is None else params
+        settings = Settings(params, language, task, bool(timestamps), prompt, track)
         return list(transcribe_each(self._runner, recordings, settings, progress))
 
 

@@ -13,6 +13,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from qsample.audio.languages import NAMES
+from qsample.audio.refusals import using_the_temporary_folder
 from qsample.audio.transcript import FORMATS, Transcript
 from qsample.bundle.speech import TRANSCRIBE, TRANSLATE
 from qsample.errors import ParameterError, QsampleError
@@ -27,7 +29,7 @@ from qsample.server.metrics import Metrics
 from qsample.server.requests import check_model
 
 ENDPOINTS = {"/v1/audio/transcriptions": TRANSCRIBE, "/v1/audio/translations": TRANSLATE}
-_FIELDS = ("file", "model", "language", "prompt", "response_format", *SPEECH_NAMES)
+_FIELDS = ("file", "model", "language", "prompt", "track", "response_format", *SPEECH_NAMES)
 _FORMATS = ("json", "text", "srt", "verbose_json", "vtt")
 # OpenAI's other fields, with the values of each that change nothing.
 _NEUTRAL = {
@@ -103,7 +105,10 @@ async def _read_form(http: Request, limit: int) -> FormData:
         raise ApiError(403, "web pages cannot use this server")
     body.check_type(http, "multipart/form-data")
     try:
-        return await MultiPartParser(http.headers, body.chunks(http, limit), max_files=1, max_fields=64).parse()
+        with using_the_temporary_folder():  # where a large upload waits
+            return await MultiPartParser(http.headers, body.chunks(http, limit), max_files=1, max_fields=64).parse()
+    except QsampleError as error:
+        raise ApiError(500, str(error)) from None
     except (MultiPartException, ValueError) as error:
         raise ApiError(400, f"the body is not a valid form: {error}") from None
 
@@ -132,7 +137,9 @@ def _settings(fields: dict[str, str], task: str) -> Settings:
             raise ApiError(400, f"{name} must be a number, got {text!r:.40}", name) from None
     if values.get("temperature") == 0:  # which OpenAI raises as it needs to
         del values["temperature"]
-    return Settings(updated(SamplingParams(), values), language, task, prompt=prompt, max_seconds=MAX_AUDIO_SECONDS)
+    track = values.pop("track", None)
+    params = updated(SamplingParams(), values)
+    return Settings(params, language, task, prompt=prompt, track=track, max_seconds=MAX_AUDIO_SECONDS)
 
 
 def _response(transcript: Transcript, shape: str, task: str) -> Response:
@@ -145,6 +152,7 @@ def _response(transcript: Transcript, shape: str, task: str) -> Response:
         segments = [{"id": index, **asdict(each)} for index, each in enumerate(transcript.segments)]
         for segment in segments:
             segment["tokens"] = segment.pop("token_ids")
-        language = "en" if task == TRANSLATE else transcript.language or ""
+        code = "en" if task == TRANSLATE else transcript.language or ""
+        language = NAMES.get(code, code)
         content |= {"task": task, "language": language, "duration": transcript.duration, "segments": segments}
     return Response(json.dumps(content), media_type="application/json")

@@ -1,7 +1,9 @@
 """Speech from espeak-ng, and files of it in each format."""
 
+import io
 import re
 import subprocess
+from fractions import Fraction
 from importlib.resources import files
 from pathlib import Path
 
@@ -27,8 +29,38 @@ def speak(text, path, voice="en-us"):
     return Path(path)
 
 
-def samples_of(path):
-    return np.concatenate(list(blocks(path)))
+def samples_of(file, **options):
+    """Of a path, or of a file's bytes."""
+    return np.concatenate(list(blocks(io.BytesIO(file) if isinstance(file, bytes) else file, **options)))
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def encoded(*tracks, container="wav", codec="pcm_f32le", rate=16000, pause=None, is_piped=False, options=None):
+    """A file's bytes. A track is [channels, samples] or [samples], at 16 kHz.
+
+    With `pause=(at, seconds)`, the timestamps leap by that many seconds there.
+    """
+    file, tracks = Pipe() if is_piped else io.BytesIO(), [np.float32(np.atleast_2d(track)) for track in tracks]
+    layouts = [{1: "mono", 2: "stereo", 6: "5.1"}.get(len(track), f"{len(track)} channels") for track in tracks]
+    with av.open(file, "w", container, options=options or {}) as output:
+        streams = [output.add_stream(codec, rate, layout=layout) for layout in layouts]
+        for track, layout, stream in zip(tracks, layouts, streams, strict=True):
+            packets = []
+            for start in range(0, track.shape[1], 1600):
+                frame = av.AudioFrame.from_ndarray(
+                    track[:, start : start + 1600].T.reshape(1, -1).copy(), "flt", layout
+                )
+                frame.sample_rate, frame.pts, frame.time_base = 16000, start, Fraction(1, 16000)
+                packets += stream.encode(frame)
+            for packet in [*packets, *stream.encode(None)]:
+                if pause and packet.pts * packet.time_base >= pause[0]:
+                    packet.pts = packet.dts = packet.pts + int(pause[1] / packet.time_base)
+                output.mux(packet)
+    return file.getvalue()
 
 
 def write(samples, path):

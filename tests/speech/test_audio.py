@@ -8,8 +8,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 import transformers
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from qsample import QsampleError
+from qsample.audio.activity import find_sound
+from qsample.audio.languages import NAMES
 from qsample.audio.samples import blocks
 from qsample.audio.spectrogram import Spectrogram
 from qsample.audio.transcript import FORMATS as WRITERS
@@ -77,7 +80,7 @@ def test_memory_does_not_grow_with_a_recordings_length(tmp_path):
             file.writeframes(np.int16(TONE * 9999).tobytes() * 15 * minutes)
         tracemalloc.start()
         with closing(Spectrogram(blocks(tmp_path / "long.wav"), 80)) as spectrogram:
-            assert spectrogram.window(spectrogram.frames - 1) is not None
+            assert spectrogram.frames == minutes * 6000
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:
@@ -85,6 +88,62 @@ def test_memory_does_not_grow_with_a_recordings_length(tmp_path):
 
     short = peak(2)
     assert peak(20) < 1.1 * short
+
+
+def heard(samples):
+    """The stretches, in frames, that the model would be given."""
+    with closing(Spectrogram(blocks(np.float32(samples)), 80)) as spectrogram:
+        start, stretches = 0, []
+        while start < spectrogram.frames:
+            frames, has_sound = find_sound(spectrogram.powers(start)[: spectrogram.frames - start])
+            stretches += [(start, start + frames)] * has_sound
+            start += frames
+    return stretches
+
+
+@pytest.mark.parametrize("hiss", [0, 0.003])
+@pytest.mark.parametrize(("milliseconds", "is_heard"), [(5, False), (20, False), (100, True)])
+def test_a_click_is_passed_over_and_a_quiet_syllable_is_not(hiss, milliseconds, is_heard):
+    for seed in range(8):
+        random, length = np.random.default_rng(seed), 16 * milliseconds
+        room = random.normal(0, hiss, 48000)
+        room[800 + 170 * seed :][:length] += random.normal(0, 0.009 if is_heard else 0.2, length)
+        assert heard(room) == [(0, 300)] * is_heard
+
+
+def test_hiss_beside_zeros_is_passed_over_unless_it_is_as_short_as_a_word():
+    hiss = np.random.default_rng(0).normal(0, 0.003, 48000)
+    assert heard(np.pad(hiss, 80000)) == []
+    assert len(heard(np.pad(hiss[:20000], 80000))) == 1
+
+
+def test_a_window_starts_just_before_its_sound_and_ends_at_a_long_silence():
+    swell = np.random.default_rng(0).normal(size=4 * 16000) * np.geomspace(0.001, 0.2, 4 * 16000)
+    first, second = heard(np.concatenate([swell, np.zeros(21 * 16000), swell]))
+    assert first == pytest.approx((0, 500), abs=3) and second == pytest.approx((2490, 2900), abs=3)
+
+
+def test_hours_of_zeros_take_no_room():
+    with closing(Spectrogram([np.zeros(60 * 16000, np.float32)] * 120, 80)) as spectrogram:
+        assert spectrogram.frames == 720_000
+        assert os.fstat(spectrogram._file.fileno()).st_blocks * 512 < 720_000 * 80 * 4 / 20
+        np.testing.assert_array_equal(spectrogram.powers(719_000), np.full((1000, 80), -10))
+
+
+def test_the_languages_names_are_transformers():
+    assert NAMES == LANGUAGES
+
+
+@pytest.mark.parametrize(
+    ("tokens", "parts", "reach"),
+    [
+        ([100, 1, 2], [(0, 900, [100, 1, 2])], 900),
+        ([100, 1, 150], [(0, 100, [100, 1, 150])], 100),
+        ([100, 1, 150, 160, 2, 200], [(0, 100, [100, 1, 150]), (120, 200, [160, 2, 200])], 200),
+    ],
+)
+def test_a_window_whose_tokens_ran_out_reaches_only_its_last_segment(tokens, parts, reach):
+    assert split_window(tokens, 100, 900, is_cut=True) == (parts, reach)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -16,7 +17,7 @@ from qsample.cli import main
 from qsample.store.checkpoint import find
 from qsample.store.locate import locate
 from tests.server.process import NAME, official_client, serving
-from tests.speech.recordings import FORMATS, PROSE, SENTENCES, samples_of, speak, word_error_rate, write
+from tests.speech.recordings import FORMATS, PROSE, SENTENCES, encoded, samples_of, speak, word_error_rate, write
 
 pytestmark = pytest.mark.system
 GREEDY = SamplingParams(temperature=0)
@@ -92,6 +93,45 @@ def test_speech_is_heard_in_hiss_as_loud_as_itself(transcriber, hello):
     noisy = np.float32(said + np.random.default_rng(0).normal(size=len(said)) * said.std()) / 4
     (heard,) = transcriber.transcribe(noisy, GREEDY, timestamps=False)
     assert heard.text and heard.segments[0].token_ids == reference_tokens(noisy, timestamps=False)
+
+
+@pytest.mark.parametrize("prompt", [None, "Glossary: Brest, Vigo."])
+def test_hiss_with_a_click_gives_no_text(transcriber, prompt):
+    random = np.random.default_rng(0)
+    room = random.normal(0, 0.003, 48000)
+    room[800:880] += random.normal(0, 0.2, 80)
+    assert transcriber.transcribe(room, language="en", prompt=prompt)[0].text == ""
+
+
+def test_speech_is_heard_wherever_a_file_keeps_it(transcriber, hello, tmp_path):
+    said = samples_of(hello)
+    mp3 = encoded(said, container="mp3", codec="libmp3lame", rate=44100)
+    files = {
+        "after another MP3": encoded(said[:8000] * 0, container="mp3", codec="libmp3lame") + mp3 + bytes(2000),
+        "in opposite phase": encoded([said, -said]),
+        "70 dB down": encoded(said * 3e-4),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    found = transcriber.transcribe([tmp_path / name for name in files], language="en")
+    assert [each.error or word_error_rate(each.text, SAID) < 0.2 for each in found] == [True] * 3
+
+
+def test_speech_after_a_gap_in_the_timestamps_keeps_its_time(transcriber, hello, tmp_path):
+    said = np.pad(samples_of(hello), (0, 80000))[:80000]
+    (tmp_path / "a.webm").write_bytes(encoded(np.tile(said, 2), container="webm", codec="libopus", pause=(5, 20)))
+    (transcript,) = transcriber.transcribe(tmp_path / "a.webm", language="en")
+    starts = [segment.start for segment in transcript.segments if "morning" in segment.text]
+    assert starts == pytest.approx([0, 25], abs=0.2)
+
+
+def test_a_window_whose_text_does_not_fit_loses_no_speech(transcriber, hello, monkeypatch):
+    """As in a language that takes many tokens to a word. Here the room is made small instead."""
+    manifest = replace(transcriber._runner.manifest, max_context=40)
+    monkeypatch.setattr(transcriber._runner, "manifest", manifest)
+    twice = np.tile(np.pad(samples_of(hello), (0, 80000))[:80000], 2)
+    (transcript,) = transcriber.transcribe(twice, language="en", timestamps=False)
+    assert word_error_rate(transcript.text, f"{SAID} {SAID}") < 0.1
 
 
 def test_the_command_reads_each_format_and_goes_on_past_bad_files(whisper, hello, tmp_path):
