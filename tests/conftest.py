@@ -41,6 +41,7 @@ def shared(request, tmp_path_factory):
     is_alone = not hasattr(request.config, "workerinput") and "QSAMPLE_TEST_SHARED" not in os.environ
     base = tmp_path_factory.getbasetemp() if is_alone else shared_folder(request.config)
     os.environ["QSAMPLE_CACHE"] = str(base / "cache")
+    os.environ["XDG_STATE_HOME"] = str(base / "state")  # where an export notes its checkpoint's folder
     return base
 
 

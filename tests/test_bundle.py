@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import onnx
 import pytest
@@ -56,6 +57,48 @@ def test_a_damaged_or_newer_manifest_is_refused(copy, change, message):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     with pytest.raises(QsampleError, match=message):
         LLM(copy)
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("max_context", lambda context: 2 * context),
+        ("max_chunk", lambda chunk: chunk - 1),
+        ("num_valid", lambda count: count + 1),
+        ("options", lambda options: options | {"max_top_k": 1024}),
+        ("graph_details", lambda graphs: graphs | {"native": graphs["onnxruntime"]}),
+    ],
+)
+def test_a_manifest_that_was_edited_away_from_its_graphs_is_refused_at_load(copy, key, change):
+    content = json.loads((copy / "qsample.json").read_text())
+    (copy / "qsample.json").write_text(json.dumps(content | {key: change(content[key])}))
+    with pytest.raises(QsampleError, match=f"{key} was edited"):
+        LLM(copy)
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        ({'"max_context": 64': '"max_context": 128'}, "max_context is 128"),
+        ({'"vocab_size": 320': '"vocab_size": 400'}, "vocab_size is 400"),
+        ({'"max_chunk": 64': '"max_chunk": 65'}, "max_chunk must be between 1 and 64"),
+        ({'"max_context": 64': '"max_context": 128', " 127,": " 255,"}, "key_cache_0 has another shape in model"),
+    ],
+)
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_manifest_without_checksums_of_its_keys_is_held_to_its_graphs_shapes(tmp_path, name, edits, message):
+    path = shutil.copytree(Path(__file__).with_name("stored") / name, tmp_path / name) / "qsample.json"
+    for old, new in edits.items():
+        path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(QsampleError, match=message):
+        LLM(path.parent)
+
+
+def test_a_manifest_may_be_laid_out_anew_and_have_its_defaults_edited(copy):
+    content = json.loads((copy / "qsample.json").read_text().replace("1.0,", "1,"))
+    content["generation"]["defaults"] = {"max_tokens": 3, "min_tokens": 3}
+    (copy / "qsample.json").write_text(json.dumps(content, sort_keys=True))
+    assert len(LLM(copy).generate("Hello")[0].token_ids) == 3
 
 
 def test_a_truncated_or_missing_manifest_is_refused(copy):

@@ -3,6 +3,7 @@ import { proxy, wrap } from "./node_modules/comlink/dist/esm/comlink.min.mjs";
 import { download } from "./bundle.js";
 
 const IDLE = 1; // the status of a row that is still inside its prompt
+const RULES = ["suppress_tokens", "bad_words", "no_repeat_ngram_size", "logit_bias", "stop"]; // defaults that are not graph inputs
 
 export class Model {
   #slot;
@@ -15,6 +16,8 @@ export class Model {
     if (manifest.options.batch_size > 1 || manifest.options.prefill_length) {
       throw new Error("the bundle has a static axis: export without --batch-size and --prefill-length");
     }
+    const rule = RULES.find((name) => name in manifest.generation.defaults);
+    if (rule) throw new Error(`the checkpoint sets ${rule}, which this page cannot apply`);
     const worker = new Worker(new URL("worker.js", import.meta.url), { type: "module" });
     const opened = await new Promise((resolve, reject) => {
       worker.onerror = (event) => reject(new Error(event.message ?? "cannot load worker.js"));

@@ -15,6 +15,7 @@ from qsample.staging import staged_folder
 from qsample.store.checkpoint import Checkpoint, find
 from qsample.store.locate import cache_entry, locate
 from qsample.store.recipe import Recipe
+from qsample.store.sources import find_source
 
 SMOLLM2 = "smollm2"
 # Timed with random weights: Gemma 3 270M and LFM2-350M.
@@ -78,7 +79,7 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
     options, source = bundle.manifest.options, bundle.manifest.source
     precision = options.quantize or "float32"  # a CPU runs half precision as float32
     try:
-        found = source and find(source.model, revision=source.revision)
+        found = find_source(source)
     except QsampleError:
         found = None
     checkpoint, revision = (found.name, found.revision) if found else (None, None)

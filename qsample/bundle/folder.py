@@ -8,7 +8,7 @@ from typing import NamedTuple
 import xxhash
 from packaging.version import InvalidVersion, Version
 
-from qsample.bundle.graph_files import external_files
+from qsample.bundle.graph_files import external_files, input_shapes
 from qsample.bundle.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -31,6 +31,7 @@ ATTACHED = "attached"  # the kind of a bundle from `qsample attach`
 SPEECH = "speech"
 RANK = "rank"  # the kind of the bundles within a split model's, and with its number the folder of each
 QNN_CONTEXT = "model.qnn"  # a folder of Qualcomm's machine code. No manifest can list a folder, so it is never shared
+DAMAGED = "damaged_bundle"  # the code of an error that a fresh copy or export would mend
 _KINDS = {
     "model": "a model and its sampler, which takes text and not audio: open it with LLM",
     SPEECH: "a speech model, which takes audio and not text: use Transcriber or `qsample transcribe`",
@@ -69,6 +70,25 @@ def _as_exported(path: Path) -> File | None:
     return File(len(content), xxhash.xxh3_128_hexdigest(content))
 
 
+def difference(path: Path, expected: File) -> str | None:
+    """How a file differs from what a manifest lists, if it does."""
+    if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe or a device might never end
+        return "is not a regular file"
+    found = checksum(path)
+    if found == expected or (path.name == TOKENIZER and _as_exported(path) == expected):
+        return None
+    if found.size != expected.size:
+        return f"has {found.size} bytes, not {expected.size}"
+    return "does not match its checksum"
+
+
+def inner_folders(manifest: Manifest) -> dict[str, str]:
+    """The folders of the bundles within a bundle, and the kind of each."""
+    folders = {f"{RANK}{number}": RANK for number in range(len(manifest.ranks))}
+    has_head = manifest.kind == "model" and manifest.signature.has_hidden_states
+    return folders | ({MTP: MTP} if has_head else {})
+
+
 def wrong_kind(name: object, kind: str) -> QsampleError:
     return QsampleError(f"{name} holds {_KINDS.get(kind, 'an unknown kind of graph')}", field="model")
 
@@ -90,11 +110,6 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(folder / MODEL) and not os.path.isfile(folder / "config.json")
 
 
-def is_inner_folder(name: str) -> bool:
-    """Whether a bundle may have another within it by this name."""
-    return bool(re.fullmatch(rf"{MTP}|{RANK}\d+", name))
-
-
 class Bundle:
     """An opened bundle, which may be anyone's. A file is checked when it is first asked for."""
 
@@ -113,31 +128,27 @@ class Bundle:
 
     @property
     def inner_folders(self) -> dict[str, str]:
-        """Those of the bundles within it, and the kind of each."""
-        folders = {f"{RANK}{number}": RANK for number in range(len(self.manifest.ranks))}
-        has_head = self.manifest.kind == "model" and self.manifest.signature.has_hidden_states
-        return folders | ({MTP: MTP} if has_head else {})
+        return inner_folders(self.manifest)
 
     def file(self, name: str) -> Path:
         path = self.path / name
         if name not in self._verified:
             if name not in self.manifest.files:
                 raise self.damaged(f"{MANIFEST} does not list {name}")
-            if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe or a device might never end
-                raise self.damaged(f"{name} is not a regular file")
             try:
-                found = checksum(path)
+                if differs := difference(path, self.manifest.files[name]):
+                    raise self.damaged(f"{name} {differs}")
             except OSError as error:
                 raise self.damaged(f"cannot read {name}: {error.strerror}") from error
-            expected = self.manifest.files[name]
-            if found != expected and name == TOKENIZER and _as_exported(path) == expected:
-                found = expected
-            if found.size != expected.size:
-                raise self.damaged(f"{name} has {found.size} bytes, not {expected.size}")
-            if found != expected:
-                raise self.damaged(f"{name} does not match its checksum")
             self._verified.add(name)
         return path
+
+    def check_files(self) -> None:
+        """Check every file now, those of the bundles within it too."""
+        head = [Bundle(self.path / MTP)] if MTP in self.inner_folders else []
+        for part in dict.fromkeys([self, *self.ranks, *head]):
+            for name in part.manifest.files:
+                part.file(name)
 
     def best_graph(self, runtime: Runtime) -> Runnable:
         """Of the steps that `runtime` can run, the one that was made for the fewest others."""
@@ -155,14 +166,14 @@ class Bundle:
         if not usable:
             raise QsampleError(f"{self.path} needs {runtime.name} {min(needs.values())} or later, and this is {found}")
         best = min(usable, key=lambda name: len(details[name].requires))
-        return Runnable(best, self.graph(best), details[best].signature)
+        return self._runnable(best)
 
     def best_graphs(self, runtime: Runtime) -> dict[str, Runnable]:
         """By purpose: the best step, and the graphs that go with it."""
         details = self.manifest.graph_details
         target = details[self.best_graph(runtime).name].target
         own = {name: graph for name, graph in details.items() if graph.target == target}
-        return {graph.purpose: Runnable(name, self.graph(name), graph.signature) for name, graph in own.items()}
+        return {graph.purpose: self._runnable(name) for name, graph in own.items()}
 
     def graph(self, name: str = PORTABLE) -> Path:
         """A graph's file, once it and the files that it reads have been checked."""
@@ -183,7 +194,20 @@ class Bundle:
         return self
 
     def damaged(self, reason: str) -> QsampleError:
-        return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.")
+        return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.", code=DAMAGED)
+
+    def _runnable(self, name: str) -> Runnable:
+        """A back end allocates the state by the signature, so that must be the graph's own."""
+        path, signature = self.graph(name), self.manifest.graph_details[name].signature
+        try:
+            declared = input_shapes(path) if signature.state else {}
+        except ValueError as error:
+            raise self.damaged(f"{path.name}: {first_line(error)}") from error
+        for port in signature.state:
+            shape = tuple(size if isinstance(size, int) else None for size in port.shape)
+            if declared.get(port.name, shape) != shape:  # a runtime itself refuses a name that its graph lacks
+                raise self.damaged(f"{port.name:.60} has another shape in {path.name} than in {MANIFEST}")
+        return Runnable(name, path, signature)
 
     def _open_rank(self, number: int, fingerprint: str) -> "Bundle":
         name = f"{RANK}{number}"
@@ -202,7 +226,9 @@ class Bundle:
 
     def _read_manifest(self) -> Manifest:
         if not os.path.isfile(self.path / MANIFEST):
-            raise QsampleError(f"{self.path} is not a bundle: it has no {MANIFEST}. `qsample export` makes one.")
+            raise QsampleError(
+                f"{self.path} is not a bundle: it has no {MANIFEST}. `qsample export` makes one.", code=DAMAGED
+            )
         try:
             return read_manifest((self.path / MANIFEST).read_bytes())
         except NewerFormat as version:

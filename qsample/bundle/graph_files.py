@@ -1,4 +1,4 @@
-"""The files that an ONNX graph would have a runtime open, read from protobuf's wire format so as not to need onnx."""
+"""What an ONNX graph reads, its files and its inputs, from protobuf's wire format so as not to need onnx."""
 
 import mmap
 from collections.abc import Iterator
@@ -16,6 +16,9 @@ _CHILDREN: dict[str, dict[int, str]] = {
     "tensor": {13: "entry"},
 }
 _KEY, _VALUE = 1, 2
+_INPUTS = (7, 11)  # from a model: its graph, and that graph's inputs
+_AXES = (2, 1, 2, 1)  # from an input: its type, the tensor's type, its shape, and that shape's axes
+_NAME, _SIZE_TAG = 1, b"\x08"  # an input's name, and the byte that begins an axis of fixed size
 _VARINT, _BYTES, _FIXED = 0, 2, {1: 8, 5: 4}
 _LOCATION = b"location"
 _COMPILED = b"EPContext"  # ONNX Runtime's operator that loads a compiled engine, from any path or from itself
@@ -42,6 +45,27 @@ def external_files(graph: Path) -> set[str]:
                 children = _CHILDREN[kind]
                 pending += [(children[n], first, last) for n, first, last in _fields(data, start, end) if n in children]
     return found
+
+
+def input_shapes(graph: Path) -> dict[str, tuple[int | None, ...]]:
+    """By the input's name, with None for a dynamic axis. ValueError if the file is malformed."""
+    shapes = {}
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for start, end in _along(data, 0, len(data), _INPUTS):
+            name = b"".join(data[first:last] for first, last in _along(data, start, end, (_NAME,)))
+            shapes[name.decode()] = tuple(
+                _varint(data, first + 1, last)[0] if data[first:last].startswith(_SIZE_TAG) else None
+                for first, last in _along(data, start, end, _AXES)
+            )
+    return shapes
+
+
+def _along(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The start and end of each field that these field numbers lead to, one within the other."""
+    spans = [(start, end)]
+    for wanted in path:
+        spans = [(first, last) for span in spans for number, first, last in _fields(data, *span) if number == wanted]
+    return spans
 
 
 def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int]]:

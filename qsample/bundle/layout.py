@@ -20,6 +20,11 @@ def row_bytes(port: Port) -> int:
     return math.prod(row_shape(port)) * _ITEM_BYTES[port.dtype]
 
 
+def cache_length(max_context: int) -> int:
+    """Room for a whole padded chunk after the last real token, so that no write can run past the end."""
+    return max_context + min(max_context, MAX_CHUNK) - 1
+
+
 def ring_length(window: int, granule: int) -> int:
     """Room for a window, a chunk and drafts, in whole granules."""
     return -(-(window + MAX_CHUNK + MAX_DRAFTS) // granule) * granule

@@ -9,11 +9,13 @@ from typing import Any, get_args, get_origin
 
 import xxhash
 
+from qsample.bundle.edits import GENERATION, KEY_CHECKSUMS, edited_keys, with_key_checksums
+from qsample.bundle.layout import cache_length
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.bundle.speech import Speech
 from qsample.options import ONNXRUNTIME, PORTABLE, Options, stored
 from qsample.params import NAMES, SamplingParams
-from qsample.signature import Port, Role, Signature
+from qsample.signature import MAX_CHUNK, Port, Role, Signature
 
 FORMAT_VERSION = 2
 MANIFEST = "qsample.json"
@@ -31,20 +33,22 @@ class NewerFormat(Exception):
 
 @dataclass(frozen=True)
 class Source:
-    model: str  # a hub id or an absolute path
+    model: str  # a hub id, or "./" and a folder's name. Releases up to 0.3 wrote the folder's path
     revision: str | None
     architecture: str
     license: str | None
+    folder_key: str | None = None  # by which the machine that exported a folder finds it again
 
 
 @dataclass(frozen=True)
 class Generation:
-    defaults: dict[str, float | int] = field(default_factory=dict)  # SamplingParams fields
+    defaults: dict[str, Any] = field(default_factory=dict)  # SamplingParams fields
     eos_token_ids: tuple[int, ...] = ()
     bos_token_id: int | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # the chat template's `bos_token` and the like
     tool_formats: tuple[ToolFormat, ...] = ()  # the recipe's
     reasoning_formats: tuple[ReasoningFormat, ...] = ()
+    do_sample: bool | None = None  # whether transformers would sample from the checkpoint, if that is known
 
 
 @dataclass(frozen=True)
@@ -112,11 +116,20 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     is_plain = all(port.role in (Role.HISTORY, Role.CACHE) for port in manifest.signature.state)
     version = 1 if PORTABLE in manifest.graphs and is_plain and manifest.options.ranks == 1 else FORMAT_VERSION
     content = {"format_version": version, **asdict(replace(manifest, files=files)), "options": stored(manifest.options)}
-    (folder / MANIFEST).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_text(json.dumps(with_key_checksums(content), indent=1) + "\n", encoding="utf-8")
 
 
 def read_manifest(data: bytes) -> Manifest:
-    """ValueError if it is damaged."""
+    """ValueError if it is damaged, or no longer says what its graphs were exported with."""
+    manifest, edited = read_edited_manifest(data)
+    if fixed := [key for key in edited if key != GENERATION]:
+        raise ValueError(f"{fixed[0]:.40} was edited, and only an export can change what the graphs were made with")
+    _check_sizes(manifest)
+    return manifest
+
+
+def read_edited_manifest(data: bytes) -> tuple[Manifest, list[str]]:
+    """A manifest, and the keys that were edited since it was written. ValueError if it is not a manifest."""
     content = parse(dict, json.loads(data), MANIFEST)
     version = parse(int, content.get("format_version"), "format_version")
     if version > FORMAT_VERSION:
@@ -131,14 +144,27 @@ def read_manifest(data: bytes) -> Manifest:
         raise ValueError("ranks does not agree with the options")
     for name in manifest.generation.defaults.keys() - set(NAMES):
         raise ValueError(f"generation.defaults sets {name!r:.60}, which is not a sampling parameter of this qsample")
-    SamplingParams(**manifest.generation.defaults)  # type: ignore[arg-type]
+    SamplingParams(**manifest.generation.defaults)
     if (manifest.kind == "speech") != (manifest.speech is not None):
         raise ValueError("speech goes with the kind of that name")
     if not (manifest.graph_details or manifest.ranks):
         manifest = _with_details(manifest)
     if unlisted := manifest.graph_details.keys() - manifest.graphs.keys():
         raise ValueError(f"graphs lacks {min(unlisted)!r:.40}")
-    return manifest
+    return manifest, edited_keys(content, parse(dict[str, str], content.get(KEY_CHECKSUMS, {}), KEY_CHECKSUMS))
+
+
+def _check_sizes(manifest: Manifest) -> None:
+    """Hold the sizes to the state's shapes, which are held to a graph when a back end asks for it."""
+    for port in manifest.signature.state:
+        if port.role == Role.CACHE and port.shape[2:3] != (cache_length(manifest.max_context),):
+            raise ValueError(f"max_context is {manifest.max_context}, and the graphs' caches were made for another")
+        if port.role == Role.HISTORY and port.shape[1:] != (manifest.vocab_size,):
+            raise ValueError(f"vocab_size is {manifest.vocab_size}, and the graphs were made for another")
+    most = {"num_valid": manifest.vocab_size, "max_chunk": min(manifest.max_context, MAX_CHUNK)}
+    for name, limit in most.items():
+        if not 0 < getattr(manifest, name) <= limit:
+            raise ValueError(f"{name} must be between 1 and {limit}, got {getattr(manifest, name)}")
 
 
 def _with_details(manifest: Manifest) -> Manifest:
@@ -187,6 +213,6 @@ def parse(kind: Any, value: Any, where: str) -> Any:
         return {key: parse(args[1], item, f"{where}.{key}") for key, item in parse(dict, value, where).items()}
     if origin is tuple:
         return tuple(parse(args[0], item, where) for item in parse(list, value, where))
-    if type(value) is kind or (kind is float and type(value) is int):
+    if kind is Any or type(value) is kind or (kind is float and type(value) is int):
         return value
     raise ValueError(f"{where} must be {kind.__name__}, got {value!r:.40}")

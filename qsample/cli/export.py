@@ -20,14 +20,14 @@ _then_compile = click.option("--compile", "then_compile", is_flag=True, help="Th
 @export_flags()
 @_then_compile
 @click.option("--push-to-hub", metavar="REPO", help="Then publish the bundle, as `qsample push` does.")
-@click.option("--private", is_flag=True, help="With --push-to-hub: create the repo as private.")
+@click.option("--private/--public", default=None, help="With --push-to-hub: who may see the repo.  [default: private]")
 def export(
     model: str,
     output: str | None,
     export_options: dict[str, Any],
     then_compile: bool,
     push_to_hub: str | None,
-    private: bool,
+    private: bool | None,
 ) -> None:
     """Export a model and the sampler as one graph."""
     from qsample.bundle import Bundle
@@ -37,9 +37,9 @@ def export(
     if push_to_hub is not None:
         from qsample.store.hub.upload import Repo
 
-        repo = Repo(push_to_hub, private=private)  # say now, not after the export, that it cannot be used
-    elif private:
-        raise click.UsageError("--private applies only with --push-to-hub")
+        repo = Repo(push_to_hub, public=private is False)  # say now, not after the export, that it cannot be used
+    elif private is not None:
+        raise click.UsageError(f"--{'private' if private else 'public'} applies only with --push-to-hub")
     folder = _make(
         lambda: pipeline.export(model, output, progress=True, **export_options), export_options, then_compile
     )

@@ -11,7 +11,7 @@ from qsample.cli.export_flags import on_demand
 @click.command()
 @options.model
 @click.argument("repo")
-@click.option("--private", is_flag=True, help="Create the repo as private.")
+@click.option("--private/--public", default=True, help="Who may see the repo.  [default: private]")
 @on_demand
 def push(model: str, repo: str, private: bool, export_options: dict[str, Any]) -> None:
     """Publish a bundle on the Hugging Face Hub.
@@ -22,5 +22,5 @@ def push(model: str, repo: str, private: bool, export_options: dict[str, Any]) -
     from qsample.store.hub.upload import Repo
     from qsample.store.locate import locate_with_source
 
-    destination = Repo(repo, private=private)
+    destination = Repo(repo, public=not private)
     click.echo(destination.push(locate_with_source(model, export_options).bundle))

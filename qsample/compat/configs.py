@@ -33,10 +33,12 @@ def _from_manifest(bundle: Bundle) -> dict[str, Any]:
     generation = bundle.manifest.generation
     values: dict[str, Any] = {TRANSFORMERS_NAMES.get(name, name): value for name, value in generation.defaults.items()}
     filters: dict[str, Any] = {name: values.pop(name) for name in _FILTERS if name in values}
+    if biases := values.get("sequence_bias"):
+        values["sequence_bias"] = [[[int(token)], bias] for token, bias in biases.items()]
     if filters.get("temperature") == 0:
         values["do_sample"] = False
-    elif filters:
-        values |= {"do_sample": True, **filters}
+    elif filters or generation.do_sample:
+        values |= {"do_sample": generation.do_sample is not False, **filters}
     if (pad := generation.special_tokens.get("pad_token")) and TOKENIZER in bundle.manifest.files:
         values["pad_token_id"] = Tokenizer(bundle).vocabulary().get(pad)
     return values | {"eos_token_id": list(generation.eos_token_ids) or None, "bos_token_id": generation.bos_token_id}

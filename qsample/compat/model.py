@@ -1,7 +1,6 @@
 """`AutoModelForCausalLM`: transformers' `generate` over `LLM`."""
 
 import os
-import shutil
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +21,7 @@ from qsample.params import SamplingParams
 from qsample.runtime.llm import LLM
 from qsample.runtime.request import Completion
 from qsample.runtime.runner import TEXT, implied_options
-from qsample.store.hub.contents import contents
+from qsample.store.hub.contents import contents, write_contents
 from qsample.store.hub.download import hub_access
 from qsample.store.hub.upload import Repo
 from qsample.store.locate import Located, locate_with_source
@@ -54,7 +53,12 @@ class Requests(NamedTuple):
             if done.error:
                 raise QsampleError(f"row {self.rows.index(at // n)} failed: {done.error}")
             if done.finish_reason == "length" and len(done.token_ids) < (self.params[at // n].max_tokens or 0):
-                warnings.warn("the output was cut at the end of the context; raise max_context", stacklevel=4)
+                raise ParameterError(
+                    f"row {self.rows.index(at // n)} filled the context after {len(done.token_ids)} new tokens, "
+                    "and had not ended. Give from_pretrained a larger max_context, or lower max_new_tokens.",
+                    field="max_new_tokens",
+                    code="context_length_exceeded",
+                )
         return [[done.token_ids for done in completions[row * n : (row + 1) * n]] for row in self.rows]
 
 
@@ -99,14 +103,8 @@ class AutoModelForCausalLM:
     def save_pretrained(self, save_directory: str | os.PathLike[str], **keywords: Any) -> None:
         """Write the bundle, with `generation_config`."""
         _refuse("save_pretrained", keywords)
-        files = contents(self._bundle, self._config_file(), public=False)
         with new_bundle(Path(save_directory).expanduser()) as folder:
-            for name, content in files.items():
-                (folder / name).parent.mkdir(exist_ok=True)
-                if isinstance(content, bytes):
-                    (folder / name).write_bytes(content)
-                else:
-                    shutil.copyfile(content, folder / name)
+            write_contents(contents(self._bundle, self._config_file()), folder)
 
     def push_to_hub(
         self,
@@ -117,9 +115,9 @@ class AutoModelForCausalLM:
         commit_message: str | None = None,
         **keywords: Any,
     ) -> str:
-        """Publish the bundle, with `generation_config`. Returns the repo's address."""
+        """Publish the bundle, with `generation_config`. It is private unless `private=False`. Returns its address."""
         _refuse("push_to_hub", keywords)
-        repo = Repo(repo_id, private=bool(private), token=token if isinstance(token, str) else None)
+        repo = Repo(repo_id, public=private is False, token=token if isinstance(token, str) else None)
         return repo.push(self._bundle, self._config_file(), commit_message)
 
     @property

@@ -123,11 +123,11 @@ def sampling_params(settings: Settings, width: int) -> SamplingParams:
             min_tokens=min(least, most),
             ignore_eos=True,  # a bundle stops at every EOS that its checkpoint mentions, and transformers at these
             stop_token_ids=eos_ids(settings),
-            stop=settings["stop_strings"],
-            logit_bias=_biases(settings["sequence_bias"]),
-            bad_words=settings["bad_words_ids"],
-            suppress_tokens=settings["suppress_tokens"],
-            no_repeat_ngram_size=settings["no_repeat_ngram_size"],
+            stop=get("stop_strings", ()),
+            logit_bias=_biases(get("sequence_bias", ())),
+            bad_words=get("bad_words_ids", ()),
+            suppress_tokens=get("suppress_tokens", ()),
+            no_repeat_ngram_size=get("no_repeat_ngram_size", 0),
             n=rows,
             num_beams=beams,
             length_penalty=settings["length_penalty"] if beams > 1 else None,
@@ -144,9 +144,7 @@ def pad_id(settings: Settings) -> int:
     return check_int("pad_token_id", next(iter(eos_ids(settings)), 0) if pad is None else pad, -MAX_VOCAB, MAX_VOCAB)
 
 
-def _biases(given: Any) -> dict[int, float] | None:
-    if given is None:
-        return None
+def _biases(given: Any) -> dict[int, float]:
     pairs = check_list("sequence_bias", given.items() if isinstance(given, Mapping) else given, MAX_LIST)
     try:
         return {token: bias for (token,), bias in pairs}

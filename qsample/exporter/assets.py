@@ -9,19 +9,13 @@ from typing import Any
 from qsample.bundle import TOKENIZER, Generation, Source
 from qsample.bundle.folder import template_file
 from qsample.errors import ParameterError, QsampleError
-from qsample.params import DEFAULT_NAMES, TRANSFORMERS_NAMES, SamplingParams
+from qsample.exporter.defaults import checkpoint_defaults
 from qsample.store.checkpoint import LICENSES, Checkpoint
+from qsample.store.hub.contents import short_name
+from qsample.store.sources import source_of
 
-# transformers' generation settings that change its tokens and that a bundle does not apply, with their neutral values.
-_UNSUPPORTED = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("typical_p", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "diversity_penalty", "token_healing"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings", "sequence_bias"), ()),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "max_time", "top_h"), None),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), None),
-}
+# Where PEFT and transformers' Trainer write the path of a base model that was a folder.
+_BASE_PATH = re.compile(r"(?:base_model:(?: +|adapter:)[\"']?|huggingface\.co/)((?:/|[A-Z]:\\)[^\n\"')]+)")
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -40,27 +34,14 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
         warnings.warn("none of the chat templates is named default, so the bundle cannot chat", stacklevel=2)
 
 
-def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any, context: int) -> Generation:
+def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generation:
     # Older checkpoints keep these settings in config.json.
-    stated = checkpoint.read_json("generation_config.json") or checkpoint.read_json("config.json")
-    defaults: dict[str, Any] = {name: stated.get(TRANSFORMERS_NAMES.get(name, name)) for name in DEFAULT_NAMES}
-    defaults = {name: value for name, value in defaults.items() if value is not None}
-    if stated.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    defaults |= checkpoint.recipe.defaults
+    file = "generation_config.json" if checkpoint.read_json("generation_config.json") else "config.json"
+    stated = checkpoint.read_json(file)
     try:
-        SamplingParams(**defaults)
+        defaults = checkpoint_defaults(stated, checkpoint, config.vocab_size, tokenizer)
     except ParameterError as error:
-        raise QsampleError(f"{checkpoint.folder / 'generation_config.json'}: {error}") from error
-    dropped = [name for name, neutral in _UNSUPPORTED.items() if stated.get(name) not in (None, neutral, [], {})]
-    if isinstance(stated.get("max_length"), int) and stated["max_length"] < context and "max_tokens" not in defaults:
-        dropped.append("max_length")
-    if checkpoint.is_speech:  # the graph's rules apply these
-        dropped = [name for name in dropped if not name.endswith("suppress_tokens")]
-    if dropped:
-        warnings.warn(
-            f"the checkpoint sets {', '.join(dropped)}, which the bundle does not apply by default", stacklevel=2
-        )
+        raise QsampleError(f"{checkpoint.folder / file}: {error}") from error
 
     def ids(name: str) -> list[int]:
         given = [stated.get(name), getattr(config, name, None), getattr(tokenizer, name, None)]
@@ -75,6 +56,7 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any, context: int
         {name: token for name, token in special.items() if isinstance(token, str)},
         checkpoint.recipe.tool_formats,
         checkpoint.recipe.reasoning_formats,
+        do_sample=None if checkpoint.recipe.defaults else stated.get("do_sample") is True,
     )
 
 
@@ -87,9 +69,18 @@ def write_license(checkpoint: Checkpoint, folder: Path) -> Source:
     if len(checkpoint.folders) > 1:
         terms = [path for pattern in (*LICENSES, "README.md") for path in checkpoint.folders[0].glob(pattern)]
         for path in filter(Path.is_file, terms):
-            shutil.copyfile(path, folder / f"LICENSE_OF_ADAPTER.{path.name}")
+            (folder / f"LICENSE_OF_ADAPTER.{path.name}").write_bytes(_without_paths(path, checkpoint))
     stated = None
     if (card := checkpoint.folder / "README.md").is_file():
-        shutil.copyfile(card, folder / "SOURCE_MODEL_CARD.md")
+        (folder / "SOURCE_MODEL_CARD.md").write_bytes(_without_paths(card, checkpoint))
         stated = re.search(r"^license: *[\"']?([\w.+-]+)", card.read_text("utf-8", "replace"), re.MULTILINE)
-    return Source(checkpoint.name, checkpoint.revision, checkpoint.model_type, stated[1] if stated else None)
+    return source_of(checkpoint, stated[1] if stated else None)
+
+
+def _without_paths(card: Path, checkpoint: Checkpoint) -> bytes:
+    """A card, with the paths of the checkpoint's folders and of its base cut to their last names."""
+    text = card.read_bytes().decode("utf-8", "surrogateescape")
+    paths = {*map(str, checkpoint.folders), *(path.strip() for path in _BASE_PATH.findall(text))}
+    either = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    whole_path = rf"(?<![\w.])(?:{either})(?![\w-])"  # not a part of a name or an address
+    return re.sub(whole_path, lambda found: short_name(found[0]), text).encode("utf-8", "surrogateescape")

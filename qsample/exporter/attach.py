@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from qsample.bundle import ATTACHED, MODEL, write_manifest
 from qsample.bundle.manifest import STEP, Graph
@@ -92,6 +93,7 @@ def _load(path: Path) -> ir.Model:
                 f"({first_line(error)}). Export it again with a newer opset."
             ) from error
     model = ir.from_proto(proto)
+    ClearMetadataAndDocStringPass()(model)  # torch notes each node's stack trace there, with the paths of its machine
     for graph in model.graphs():
         ir.external_data.set_base_dir(graph, path.parent.absolute())
     return model

@@ -36,6 +36,7 @@ from qsample.params import check_int
 from qsample.progress import stages
 from qsample.signature import Role
 from qsample.store.checkpoint import Checkpoint
+from qsample.store.sources import remember
 
 Stage = Callable[[str], None]
 
@@ -51,6 +52,7 @@ def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: st
             gc.collect()  # the model must be gone before its export is loaded
             for place, expected in written.items():
                 check(Bundle(place), expected)
+    remember(checkpoint)
 
 
 class _Export:
@@ -78,7 +80,7 @@ class _Export:
         check_int("speculative_tokens", options.speculative_tokens, 0, self.chunk - 1)
 
         self.tokenizer = source.load_tokenizer(checkpoint)
-        self.generation = assets.generation(checkpoint, config, self.tokenizer, self.context)
+        self.generation = assets.generation(checkpoint, config, self.tokenizer)
         self.vocab = self.num_valid = config.vocab_size
         if self.tokenizer is not None and not checkpoint.is_speech:  # whose timestamps need no spelling
             known = max(self.tokenizer.get_vocab().values()) + 1

@@ -15,6 +15,7 @@ from qsample.errors import QsampleError
 from qsample.limits import MAX_POSITION
 from qsample.signature import Port, Role
 from qsample.store.checkpoint import Checkpoint
+from qsample.store.hub.contents import short_name
 from qsample.store.recipe import Recipe
 
 _CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
@@ -59,14 +60,14 @@ class Foreign:
 
     def write_assets(self, folder: Path, vocab_size: int) -> tuple[Source, Generation]:
         if self.beside is None:
-            return Source(str(self.graph.absolute()), None, "", None), Generation()
+            return Source(short_name(self.graph.name), None, "", None), Generation()
         from qsample.exporter import assets
 
         if self.tokenizer is not None:
             assets.write_tokenizer(self.tokenizer, folder)
         ids = {name: self._config.get(name) for name in ("eos_token_id", "bos_token_id")}
         config = SimpleNamespace(vocab_size=vocab_size, **ids)
-        return assets.write_license(self.beside, folder), assets.generation(self.beside, config, self.tokenizer, 0)
+        return assets.write_license(self.beside, folder), assets.generation(self.beside, config, self.tokenizer)
 
     def own_inputs(self, graph: ir.Graph) -> tuple[Port, ...]:
         """A cache names the output that becomes it, and has the sizes that its graph left open from the config."""

@@ -10,13 +10,15 @@ import transformers
 
 from qsample.bundle import MTP, Manifest
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.adapter import check_adapter, merged, without_adapter
+from qsample.exporter.adapter import adapt_config, check_adapter, merged, without_adapter
 from qsample.exporter.architecture import check_architecture
+from qsample.exporter.leftovers import already_quantized, check_leftovers, quantized_weight
 from qsample.exporter.speech import listener
 from qsample.nn import Sampler, SamplingLM
 from qsample.nn.mtp import MtpHead
 from qsample.nn.speech import decoder_config
-from qsample.store.checkpoint import Checkpoint, find
+from qsample.store.checkpoint import Checkpoint
+from qsample.store.sources import find_source
 
 MXFP4 = "mxfp4"  # gpt-oss is published in nothing else, so its experts are widened as they load
 
@@ -58,7 +60,10 @@ def load_config(checkpoint: Checkpoint) -> Any:
     if not checkpoint.is_speech:
         check_architecture(whole, kind)
     if _quantization(whole) not in (None, MXFP4):
-        raise QsampleError(f"{checkpoint.name} is already quantized. Export the original checkpoint instead.")
+        raise already_quantized(checkpoint, "its config.json has a quantization_config")
+    if checkpoint.adapter is not None:
+        with loading(f"the adapter of {checkpoint.name}"):
+            adapt_config(config, checkpoint.adapter)
     if others := [
         name.removesuffix("_config") for name in ("vision_config", "audio_config") if getattr(whole, name, None)
     ]:
@@ -73,6 +78,10 @@ def _quantization(config: Any) -> str | None:
 
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     check_adapter(checkpoint)
+    with loading(checkpoint.name):
+        sign = quantized_weight(checkpoint)
+    if sign is not None:
+        raise already_quantized(checkpoint, sign)
     with loading(checkpoint.name), without_adapter(checkpoint) as folder:
         whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         is_causal = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -92,9 +101,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise QsampleError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    has_head = getattr(model.config, "num_mtp_layers", None)
-    if (unused := sorted(report["unexpected_keys"])) and not has_head:
-        warnings.warn(f"{len(unused)} weights of {checkpoint.name} are not used, such as {unused[0]}", stacklevel=2)
+    check_leftovers(checkpoint, report["unexpected_keys"], model, model if checkpoint.is_speech else _text_model(model))
     if checkpoint.adapter is not None:
         with loading(checkpoint.name):
             model = merged(model, checkpoint.adapter)
@@ -115,7 +122,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise QsampleError(f"the tokenizer of {checkpoint.name} cannot be written as a tokenizer.json")
     # A multimodal checkpoint may give the template to its processor alone.
     tokenizer.chat_template = tokenizer.chat_template or checkpoint.read_json("chat_template.json").get("chat_template")
-    for name in ("clean_up_tokenization_spaces", "split_special_tokens", "response_template"):
+    for name in ("clean_up_tokenization_spaces", "response_template"):  # neither changes a token
         if getattr(tokenizer, name, None) and not checkpoint.is_speech:
             warnings.warn(f"the tokenizer sets {name}, which the bundle does not apply", stacklevel=2)
     return tokenizer
@@ -157,16 +164,8 @@ def load_mtp(model: Any) -> MtpHead | None:
 
 def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
     """The module that a bundle was exported from."""
-    model = load_model(find_source(manifest), str(manifest.options.dtype))
+    model = load_model(find_source(manifest.source), str(manifest.options.dtype))
     model = load_mtp(model) if manifest.kind == MTP else model
     return SamplingLM(
         model, sampler, max_context=manifest.max_context, hidden_states=manifest.signature.has_hidden_states
     )
-
-
-def find_source(manifest: Manifest) -> Checkpoint:
-    assert manifest.source is not None
-    try:
-        return find(manifest.source.model, revision=manifest.source.revision)
-    except QsampleError as error:
-        raise QsampleError(f"this needs the checkpoint that the bundle was exported from: {error}") from error

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qsample.bundle.layout import cache_length
 from qsample.errors import ParameterError, QsampleError
 from qsample.nn import attention
 from qsample.nn.experts import other_mixtures, use_experts
@@ -14,7 +15,7 @@ from qsample.nn.mtp import MtpHead
 from qsample.nn.recurrence import use_slot_state
 from qsample.nn.sampler import Sampler
 from qsample.nn.step import Step
-from qsample.signature import MAX_CHUNK, Cache, LayerState, Role, model_signature, with_hidden_states
+from qsample.signature import Cache, LayerState, Role, model_signature, with_hidden_states
 
 DEFAULT_CONTEXT = 2048
 PICK = "qsample.pick"  # marks the node that keeps only the positions to be sampled
@@ -36,8 +37,7 @@ class Decoder(nn.Module):
         ]
         self.model = model.eval()
         self.max_context = max_context
-        # Room for a whole padded chunk after the last real token, so that no write can run past the end.
-        self.capacity = max_context + min(max_context, MAX_CHUNK) - 1
+        self.capacity = cache_length(max_context)
         self.states = self.probe()
 
     def forward(

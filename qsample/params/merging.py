@@ -6,7 +6,13 @@ from typing import Any
 
 from qsample.errors import ParameterError
 from qsample.params.checks import unknown_name
-from qsample.params.sampling import PARAMETERS, SamplingParams
+from qsample.params.sampling import GRAMMARS, PARAMETERS, SamplingParams
+
+# The bans, biases and stop strings that a checkpoint may bring, beside its filters, penalties and limits.
+RULES = ("suppress_tokens", "bad_words", "no_repeat_ngram_size", "logit_bias", "stop")
+# Stated outright, these switch off a checkpoint's rules.
+NEUTRAL_RULES = {name: PARAMETERS[name].neutral for name in RULES}
+_BREAK_A_DOCUMENT = ("no_repeat_ngram_size", "stop")  # one would forbid its repeated syntax, and one cut it short
 
 
 def updated(params: SamplingParams, values: Mapping[str, Any]) -> SamplingParams:
@@ -27,7 +33,9 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     # What the caller asked for outranks a default that contradicts it.
     if params.num_beams > 1:
-        unset = {name: value for name, value in unset.items() if PARAMETERS[name].with_beams}
+        unset = {name: value for name, value in unset.items() if PARAMETERS[name].with_beams and name not in RULES}
+    if any(getattr(params, name) is not None for name in GRAMMARS):
+        unset = {name: value for name, value in unset.items() if name not in _BREAK_A_DOCUMENT}
     if "min_tokens" in unset and params.max_tokens is not None:
         unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
     if "max_tokens" in unset and params.min_tokens is not None:

@@ -1,25 +1,22 @@
 """From whatever `--model` names to a bundle, which is exported or downloaded into the user's cache on first use."""
 
-import hashlib
 import os
-import re
-import sys
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-from filelock import FileLock
-
 from qsample import __version__, kernels
 from qsample.bundle import MANIFEST, SPEECH, Bundle, checksum, is_bundle
 from qsample.bundle.folder import wrong_kind
-from qsample.errors import ParameterError, QsampleError
+from qsample.errors import ParameterError
 from qsample.options import OPTIONS, Options, check_combination, read_options, stored
+from qsample.store import cache
 from qsample.store import recipe as recipes
 from qsample.store.checkpoint import Checkpoint, fetch, identify
 from qsample.store.hub.download import download_bundle
+from qsample.store.sources import remember
 
 Keywords = Mapping[str, Any]  # of `export`
 
@@ -52,13 +49,13 @@ def locate_with_source(
     fetched = fetch(model, revision=options.revision, recipe=recipe)
     if fetched.revision and (fetched.folder / MANIFEST).is_file():
         name, commit = fetched.name, fetched.revision
-        folder = _entry(name, ("published", name, commit))
-        _fill(folder, f"Downloading {name}", lambda: download_bundle(name, commit, folder))
-        return Located(_agreeing(Bundle(folder), asked), None)
+        folder = cache.entry(name, ("published", name, commit))
+        bundle = cache.filled(folder, f"Downloading {name}", lambda: download_bundle(name, commit, folder))
+        return Located(_agreeing(bundle, asked), None)
     checkpoint = identify(fetched)
     if kinds and (kind := SPEECH if checkpoint.is_speech else "model") not in kinds:
         raise wrong_kind(checkpoint.name, kind)
-    return Located(Bundle(_export_once(model, checkpoint, keywords)), checkpoint)
+    return Located(_export_once(model, checkpoint, keywords), checkpoint)
 
 
 def _agreeing(bundle: Bundle, asked: Keywords) -> Bundle:
@@ -86,18 +83,23 @@ def cache_entry(checkpoint: Checkpoint, options: object) -> Path:
         for path in sorted([*folder.iterdir(), *folder.glob("*/*.jinja")])
         if path.is_file()
     ]
-    return _entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
+    return cache.entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
 
 
-def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords: Keywords) -> Path:
+def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords: Keywords) -> Bundle:
     from qsample.exporter.pipeline import export
 
     options = read_options(keywords)
     check_combination(options)
     folder = cache_entry(checkpoint, _cache_key(options, checkpoint))
     pinned: dict[str, Any] = {**keywords, "revision": checkpoint.revision}
-    _fill(folder, f"Exporting {checkpoint.name}", lambda: export(model, folder, progress=True, **pinned))
-    return folder
+
+    def make() -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # an export would take a damaged file for one of the user's
+        export(model, folder, progress=True, **pinned)
+
+    remember(checkpoint)  # the entry may be from another user of this cache
+    return cache.filled(folder, f"Exporting {checkpoint.name}", make)
 
 
 def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
@@ -109,23 +111,3 @@ def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
     if options.calibration not in ("self", "none") and text.is_file():
         key["calibration"] = checksum(text)
     return key
-
-
-def _entry(name: str, identity: object) -> Path:
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("QSAMPLE_CACHE") or platformdirs.user_cache_dir("qsample")).expanduser()
-    return cache / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(name).name)}-{key}"
-
-
-def _fill(folder: Path, doing: str, make: Callable[[], object]) -> None:
-    """`make` must create `folder` whole, by a rename."""
-    if os.path.isfile(folder / MANIFEST):
-        return
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.filling")):  # a second process waits, then finds it done
-            if not (folder / MANIFEST).is_file():
-                print(f"{doing} once, into {folder}", file=sys.stderr)
-                make()
-    except OSError as error:
-        raise QsampleError(f"cannot write to {folder.parent}: {error.strerror}. Set QSAMPLE_CACHE.") from error

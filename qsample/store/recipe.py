@@ -11,6 +11,7 @@ from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.errors import QsampleError, first_line
 from qsample.options import DTYPES, OPTIONS
 from qsample.params import DEFAULT_NAMES, SamplingParams, unknown_name, updated
+from qsample.params.merging import RULES
 from qsample.textfile import read_text
 
 
@@ -23,6 +24,7 @@ class Recipe:
     unsafe_dtypes: list[str] = field(default_factory=list)
     max_context: int | None = None
     defaults: dict[str, Any] = field(default_factory=dict)  # sampling defaults, over generation_config.json's
+    ignored_settings: list[str] = field(default_factory=list)  # of the checkpoint's, by transformers' names
     tool_formats: tuple[ToolFormat, ...] = ()
     reasoning_formats: tuple[ReasoningFormat, ...] = ()
     stated: frozenset[str] = field(default=frozenset(), repr=False, compare=False)  # the keys of its file
@@ -37,6 +39,7 @@ class Recipe:
 
 
 _KINDS = {"hub_id": str, "revision": str, "model_types": list, "dtype": str, "unsafe_dtypes": list, "defaults": dict}
+_KINDS |= {"ignored_settings": list}
 _FORMATS = {"tool_formats": ToolFormat, "reasoning_formats": ReasoningFormat}
 
 
@@ -57,8 +60,8 @@ def read(path: Path) -> Recipe:
             if dtype not in DTYPES:
                 raise ValueError(f"a dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
         for name in recipe.defaults:
-            if name not in DEFAULT_NAMES:
-                raise ValueError(unknown_name(name, DEFAULT_NAMES, "key in [defaults]"))
+            if name not in (known := (*DEFAULT_NAMES, *RULES)):
+                raise ValueError(unknown_name(name, known, "key in [defaults]"))
         updated(SamplingParams(), recipe.defaults)
     except ValueError as error:
         raise QsampleError(f"{path}: {first_line(error)}") from error

@@ -2,29 +2,30 @@
 
 import json
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
+
+import xxhash
 
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError, QsampleError
 from qsample.staging import staged_folder
+from qsample.store.hub.contents import Contents, contents, write_contents
+from qsample.store.replacing import compiled, keep_the_rest, replaceable_in, would_lose
 from qsample.triton.protocol import INPUTS, OUTPUTS, Tensor
 
 CONFIG, VERSION = "config.pbtxt", "1"
 BUNDLE, DRAFT = "bundle", "draft"  # folders within the version's
-_PROGRAM = "from qsample.triton.model import TritonPythonModel  # noqa: F401\n"
+_PROGRAM_FILE = f"{VERSION}/model.py"
+_PROGRAM = b"from qsample.triton.model import TritonPythonModel  # noqa: F401\n"
 
 
 def check_place(repository: Path, name: str) -> Path:
     """The model's folder. Other models in the repository are left alone."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", name, re.ASCII):
         raise ParameterError(f"name must be letters, digits, '.', '_' and '-', got {name!r:.60}", field="name")
-    folder = repository / name
-    program = folder / VERSION / "model.py"
-    if folder.exists() and not (program.is_file() and program.read_bytes() == _PROGRAM.encode()):
-        raise QsampleError(f"{folder} is not a model that qsample wrote, so it is left alone. Give another --name.")
-    return folder
+    _replaceable(repository / name)
+    return repository / name
 
 
 def write_model(folder: Path, bundles: Mapping[str, Bundle], settings: Mapping[str, object]) -> None:
@@ -32,14 +33,29 @@ def write_model(folder: Path, bundles: Mapping[str, Bundle], settings: Mapping[s
     for bundle in bundles.values():
         if folder.resolve().is_relative_to(bundle.path.resolve()):
             raise QsampleError(f"the repository cannot lie inside the bundle {bundle.path}")
+    files: Contents = {_PROGRAM_FILE: _PROGRAM, CONFIG: _with_checksum(_config(settings).encode())}
+    for place, bundle in bundles.items():
+        files |= {f"{VERSION}/{place}/{name}": file for name, file in (contents(bundle, {}) | compiled(bundle)).items()}
     with staged_folder(folder) as staged:
-        if folder.exists():
-            ours = {str(folder / VERSION): (BUNDLE, DRAFT)}
-            shutil.copytree(folder, staged, True, lambda place, _: ours.get(str(place), ()), dirs_exist_ok=True)
-        for name, bundle in bundles.items():
-            shutil.copytree(bundle.path, staged / VERSION / name)
-        (staged / VERSION / "model.py").write_bytes(_PROGRAM.encode())
-        (staged / CONFIG).write_text(_config(settings), encoding="utf-8")
+        write_contents(files, staged)
+        keep_the_rest(folder, staged, _replaceable(folder))
+
+
+def _replaceable(folder: Path) -> set[str]:
+    """The files of an earlier model here. Refused if it is somebody else's, or the user has changed one."""
+    if not folder.exists():
+        return set()
+    program, config = folder / _PROGRAM_FILE, folder / CONFIG
+    if not (program.is_file() and program.read_bytes() == _PROGRAM):
+        raise QsampleError(f"{folder} is not a model that qsample wrote, so it is left alone. Give another --name.")
+    if config.is_file() and (written := config.read_bytes()) != _with_checksum(written.partition(b"\n")[2]):
+        raise would_lose(folder, CONFIG)
+    return {_PROGRAM_FILE, CONFIG}.union(*(replaceable_in(folder, f"{VERSION}/{name}/") for name in (BUNDLE, DRAFT)))
+
+
+def _with_checksum(config: bytes) -> bytes:
+    checksum = xxhash.xxh3_64_hexdigest(config)
+    return f"# qsample replaces this file only while the lines below have the checksum {checksum}.\n".encode() + config
 
 
 def _config(settings: Mapping[str, object]) -> str:

@@ -17,6 +17,7 @@ from qsample.exporter.reference import eager_sampler, play_probe
 from qsample.progress import stages
 from qsample.runtime.batch import Batch
 from qsample.store.checkpoint import find
+from qsample.store.sources import find_source
 from qsample.text.tokenizer import Tokenizer
 from qsample.textfile import read_text
 from qsample.verify.forcing import SLOTS, admit, forced, windows
@@ -60,9 +61,7 @@ def verify(
     limits = limits if max_kl is None else limits._replace(kl=max_kl)
     with stages("verify", 5, progress) as stage:
         stage("checksums")
-        for part in {bundle, *bundle.ranks}:
-            for name in part.manifest.files:
-                part.file(name)
+        bundle.check_files()
         graph = bundle.ranks[-1].graph(options.targets[0])
         operators = sorted({node.op_type for node in ir.load(graph).graph.all_nodes()})
         report = Report(str(bundle.path), resolve(backend, bundle, slots), graph.name, operators)
@@ -77,7 +76,7 @@ def verify(
             f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1, slots)),
             f"at length {len(long)}": (long, [range(max(0, len(long) - LONG_SCORED), len(long))]),
         }
-        original = source.find_source(manifest) if checkpoint is None else find(checkpoint)
+        original = find_source(manifest.source) if checkpoint is None else find(checkpoint)
         model = source.load_model(original, str(options.dtype))
         if model.config.get_text_config().vocab_size != manifest.vocab_size:
             raise QsampleError("the checkpoint has another vocabulary than the bundle, so it is not its source")

@@ -185,3 +185,8 @@ def test_a_saved_or_pushed_model_keeps_its_settings_and_tokenizer(ours, plain, t
             model = AutoModelForCausalLM.from_pretrained(name, dtype="auto", device_map="auto", max_batch_size=2)
             batch = AutoTokenizer.from_pretrained(name, padding_side="left")(PROMPTS, padding=True, return_tensors="pt")
             assert torch.equal(model.generate(**batch), plain)
+
+
+def test_an_output_that_the_context_cuts_short_is_an_error(ours):
+    with pytest.raises(QsampleError, match=r"row 0 filled the context after 2 new tokens.*larger max_context"):
+        ours.generate([[5] * 638], max_new_tokens=8, eos_token_id=None)

@@ -164,7 +164,6 @@ def test_what_is_left_out_is_named(copy, checkpoint, tmp_path, monkeypatch):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"<extra{index}>" for index in range(70)])
     tokenizer.save_pretrained(copy)
-    edit(copy / "generation_config.json", stop_strings=["x"], epsilon_cutoff=0.1, max_length=20, num_beams=1)
     save_file(
         load_file(copy / "model.safetensors") | {"value_head": torch.ones(1)},
         copy / "model.safetensors",
@@ -176,7 +175,6 @@ def test_what_is_left_out_is_named(copy, checkpoint, tmp_path, monkeypatch):
     said = "\n".join(str(warning.message) for warning in caught)
     named = [
         "330 tokens and the model 320",
-        "sets epsilon_cutoff, stop_strings, max_length,",
         "value_head",
         "vision tower",
     ]

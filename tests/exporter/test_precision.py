@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,6 +18,7 @@ from qsample.exporter.passes import coarse_head
 from qsample.exporter.passes.editing import Builder
 from qsample.exporter.quantize import rounding
 from qsample.runtime.batch import Batch
+from qsample.store.sources import find_source
 from qsample.verify.checks import verify
 from tests.backends.test_plan import assert_builds
 from tests.checkpoints import NUM_VALID, PIECES, VOCAB
@@ -153,7 +153,7 @@ def test_a_coarse_head_has_the_precise_heads_best_logits(bundle):
     batch = Batch("onnxruntime", Bundle(bundle(family, **options)), Setup(1, logits=True))
     logits = batch.run(range(1), [[5, 6, 7]])["logits"][0, 0]
     # Logits are a linear function of 64 hidden features. The precise ones must fit the checkpoint's table better.
-    table = load_file(Path(Bundle(bundle(family, **options)).manifest.source.model) / "model.safetensors")
+    table = load_file(find_source(Bundle(bundle(family, **options)).manifest.source).folder / "model.safetensors")
     table = table["model.embed_tokens.weight"].numpy()
     errors = np.abs(table @ np.linalg.lstsq(table, logits)[0] - logits)[np.argsort(-logits)]
     assert errors[:24].mean() < 0.6 * errors[40:].mean()

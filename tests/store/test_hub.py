@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -11,10 +12,11 @@ import yaml
 from click.testing import CliRunner
 from huggingface_hub import constants
 
-from qsample import LLM, QsampleError, SamplingParams, export
+from qsample import LLM, AutoModelForCausalLM, QsampleError, SamplingParams, export
 from qsample.bundle import Bundle, write_manifest
 from qsample.cli import main
 from qsample.exporter import pipeline
+from qsample.signature import with_hidden_states
 from qsample.store.locate import locate
 from tests.hub import commit_id, stand_in_hub
 from tests.test_bundle import flip_a_bit, model_holding, with_graph
@@ -104,17 +106,18 @@ def test_the_card_gives_the_licence_the_source_and_the_options(hub, copy):
 
 
 def test_a_head_travels_with_its_bundle_and_goes_when_that_is_replaced(hub, copy, bundle):
-    edit_manifest(shutil.copytree(bundle("llama"), copy / "mtp"), lambda manifest: manifest.update(kind="mtp"))
-    edit_manifest(copy, lambda manifest: manifest["signature"]["outputs"][-1].update(name="hidden_states"))
+    manifest = Bundle(copy).manifest
+    write_manifest(shutil.copytree(bundle("llama"), copy / "mtp"), replace(manifest, kind="mtp"))
     (copy / "NOTICE").write_text("of the first bundle")
-    write_manifest(copy, Bundle(copy).manifest)
+    write_manifest(copy, replace(manifest, signature=with_hidden_states(manifest.signature, 64, as_input=False)))
     cli("push", "--model", copy, REPO)
     first = locate(REPO).path
     assert files_of(first).keys() == files_of(copy).keys()
 
-    hub.repos[KEY]["notes.md"] = b"added by hand"
+    added = {"notes.md": b"added by hand", "mtp/notes.md": b"this too"}
+    hub.repos[KEY] |= added
     cli("push", "--model", bundle("scripted"), REPO)
-    assert hub.repos[KEY].keys() ^ files_of(bundle("scripted")).keys() == {"notes.md", "README.md", ".gitattributes"}
+    assert hub.repos[KEY].keys() ^ files_of(bundle("scripted")).keys() == {*added, "README.md", ".gitattributes"}
     assert LLM(REPO).generate([7], SamplingParams(max_tokens=2))[0].token_ids == [10, 11]
     with pytest.raises(QsampleError, match="is a bundle already"):
         export(REPO, copy)
@@ -123,10 +126,12 @@ def test_a_head_travels_with_its_bundle_and_goes_when_that_is_replaced(hub, copy
 @pytest.mark.parametrize(
     ("held", "flags", "message"),
     [
-        ({"config.json": b"{}", "model.safetensors": b""}, [], "something other than a bundle"),
-        ({"qsample.json": b"{}", "model.safetensors": b""}, [], "something other than a bundle"),
-        ({"README.md": b"---\nlicense: mit\n---\nMy work"}, [], "something other than a bundle"),
+        ({"config.json": b"{}", "model.safetensors": b""}, ["--public"], "something other than a bundle"),
+        ({"qsample.json": b"{}", "model.safetensors": b""}, ["--public"], "something other than a bundle"),
+        ({"qsample.json": b'{"files": ["mine"]}', "mine": b""}, ["--public"], "something other than a bundle"),
+        ({"README.md": b"---\nlicense: mit\n---\nMy work"}, ["--public"], "something other than a bundle"),
         ({}, ["--private"], "exists and is public"),
+        ({}, [], "exists and is public. To publish there, give --public"),
     ],
 )
 def test_a_repo_that_is_not_for_this_bundle_is_left_alone(hub, copy, held, flags, message):
@@ -158,8 +163,43 @@ def test_export_checks_the_repo_first_and_then_pushes(hub, exports, tmp_path):
     assert "OWNER/NAME" in cli(*command, "a/b/c").stderr
     assert exports == []
     hub.repos[KEY] = {"README.md": b"---\nlicense: mit\n---\n"}
-    assert cli(*command, REPO).exit_code == 0
+    assert ("give --public" in cli(*command, REPO).stderr, exports) == (True, [])
+    assert cli(*command, REPO, "--public").exit_code == 0
     assert "model.onnx" in hub.repos[KEY]
+
+
+@pytest.mark.parametrize(("flags", "word"), [([], "private"), (["--private"], "private"), (["--public"], "public")])
+@pytest.mark.parametrize("command", ["push", "export"])
+def test_a_push_is_private_unless_public_is_asked_for_and_says_which(hub, exports, copy, command, flags, word):
+    arguments = [copy, REPO] if command == "push" else ["any", "-o", copy.with_name("out"), "--push-to-hub", REPO]
+    result = cli(command, "--model", *arguments, *flags)
+    assert (KEY in hub.private, result.stderr) == (word == "private", f"Pushed to {REPO}, which is {word}.\n")
+
+
+def test_push_to_hub_is_private_unless_told_otherwise_and_never_opens_a_private_repo(hub, copy, capsys):
+    model = AutoModelForCausalLM.from_pretrained(copy)
+    model.push_to_hub(REPO)
+    model.push_to_hub("tester/open", private=False)
+    model.push_to_hub(REPO, private=False)
+    assert hub.private == {KEY}
+    assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["private.", "public.", "private."]
+
+
+def test_a_push_replaces_its_own_card_and_keeps_an_edited_one(hub, copy, sampler_bundle):
+    cli("push", "--model", sampler_bundle(4), REPO)
+    cli("push", "--model", copy, REPO)
+    assert b"qsample generate" in hub.repos[KEY]["README.md"]
+    card = hub.repos[KEY]["README.md"] = hub.repos[KEY]["README.md"] + b"My own results."
+    assert "card was edited" in cli("push", "--model", sampler_bundle(4), REPO).stderr
+    assert (hub.repos[KEY]["README.md"], len(hub.commits)) == (card, 3)
+
+
+@pytest.mark.parametrize("was_listed", [True, False])
+def test_a_push_does_not_write_over_a_template_that_was_edited_or_added(hub, copy, sampler_bundle, was_listed):
+    cli("push", "--model", copy if was_listed else sampler_bundle(4), REPO)
+    hub.repos[KEY]["chat_template.jinja"] = b"mine"
+    assert f"chat_template.jinja in {REPO} is not as qsample wrote it" in cli("push", "--model", copy, REPO).stderr
+    assert len(hub.commits) == 1
 
 
 def test_a_download_brings_no_plan_and_no_path_of_this_machine(hub, copy):
@@ -203,6 +243,22 @@ def test_the_export_cache_is_keyed_by_revision_and_options(hub, exports, checkpo
         folders.add(locate(REPO, quantize="int8", calibration=text).path)
     hub.repos[KEY]["README.md"] = b"a new revision"
     assert len(folders | {locate(REPO).path}) == len(exports) == 5
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_damaged_cache_entry_is_made_again(hub, exports, checkpoint, bundle, is_published, capsys):
+    hub.repos[KEY] = files_of((bundle if is_published else checkpoint)("llama"))
+    folder = locate(REPO).path
+    whole = files_of(folder)
+    for spoil in (
+        lambda: flip_a_bit(folder / "model.native.onnx"),
+        lambda: (folder / "tokenizer.json").unlink(),
+        lambda: (folder / "qsample.json").write_text("{"),
+        lambda: (folder / "qsample.json").unlink(),
+    ):
+        spoil()
+        assert files_of(locate(REPO).path) == whole
+        assert capsys.readouterr().err.count("again, since the cached copy is damaged") == 1
 
 
 FILL = """

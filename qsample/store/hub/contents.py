@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ import xxhash
 
 from qsample.backends.plan import PLAN
 from qsample.bundle import MANIFEST, Bundle, File, Source
+from qsample.bundle.edits import with_key_checksums
 
 Contents = dict[str, Path | bytes]  # by path within the bundle
 
@@ -25,25 +27,38 @@ def hub_id(source: Source | None) -> str | None:
     return named[0] if named else None
 
 
-def contents(bundle: Bundle, added: Mapping[str, bytes], *, public: bool) -> Contents:
+def short_name(path: str) -> str:
+    """Only the last name of a path. The "./" keeps it from being taken for somebody's hub id."""
+    last = re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+    return f"./{last if last.strip('.') else 'checkpoint'}"
+
+
+def contents(bundle: Bundle, added: Mapping[str, bytes]) -> Contents:
     """The checked files of a bundle and of those within it, with manifests to match."""
     for name in bundle.manifest.graphs:
         bundle.graph(name)
     files: Contents = {name: bundle.file(name) for name in shared_names(bundle)}
-    files |= {**added, MANIFEST: _manifest(bundle, added, public)}
+    files |= {**added, MANIFEST: _manifest(bundle, added)}
     for folder, kind in bundle.inner_folders.items():
-        inner = contents(Bundle(bundle.path / folder).of_kind(kind), {}, public=public)
+        inner = contents(Bundle(bundle.path / folder).of_kind(kind), {})
         files |= {f"{folder}/{name}": content for name, content in inner.items()}
     return files
 
 
-def _manifest(bundle: Bundle, added: Mapping[str, bytes], public: bool) -> bytes:
+def write_contents(files: Contents, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            shutil.copyfile(content, folder / name)
+
+
+def _manifest(bundle: Bundle, added: Mapping[str, bytes]) -> bytes:
     content = json.loads((bundle.path / MANIFEST).read_bytes())  # as stored, to keep a later release's keys
     files = {name: bundle.manifest.files[name] for name in shared_names(bundle)}
     files |= {name: File(len(data), xxhash.xxh3_128_hexdigest(data)) for name, data in added.items()}
     content["files"] = {name: asdict(file) for name, file in files.items()}
-    if public and (source := bundle.manifest.source) and not hub_id(source):
-        # Only the folder's own name. The "./" keeps it from being taken for somebody's hub id.
-        name = re.split(r"[/\\]", source.model)[-1].strip(".") or "checkpoint"
-        content["source"] |= {"model": f"./{name}", "revision": None}
-    return (json.dumps(content, indent=1) + "\n").encode()
+    if (source := bundle.manifest.source) and not hub_id(source):  # an older bundle, or a stranger's, may hold a path
+        content["source"] |= {"model": short_name(source.model), "revision": None}
+    return (json.dumps(with_key_checksums(content), indent=1) + "\n").encode()

@@ -122,7 +122,7 @@ def download_bundle(repo: str, commit: str, target: Path) -> None:
             bundle = get_bundle("")
             for inner in bundle.inner_folders:
                 get_bundle(f"{inner}/")
-            checked = contents(bundle, {}, public=True)
+            checked = contents(bundle, {})
         except QsampleError as error:
             raise QsampleError(str(error).replace(str(folder), repo)) from error  # the folder is about to go
         for name, content in checked.items():

@@ -1,0 +1,63 @@
+"""Every tensor of a checkpoint is used as it was meant, or lies outside the layers that run."""
+
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from safetensors import safe_open
+from torch import nn
+from transformers import PreTrainedModel
+
+from qsample.errors import QsampleError
+from qsample.store.checkpoint import Checkpoint
+
+_PLAIN_TYPES = ("F16", "BF16", "F32", "F64")
+# Older checkpoints store masks and rotary tables, which a model now computes. Transformer Engine adds its own notes.
+_NOT_WEIGHTS = re.compile(r"(\.(attn|attention)\.bias|masked_bias|causal_mask|inv_freq|(cos|sin)_cached|_extra_state)$")
+
+
+def already_quantized(checkpoint: Checkpoint, sign: str) -> QsampleError:
+    return QsampleError(f"{checkpoint.name} is already quantized: {sign}. Export the original checkpoint instead.")
+
+
+def quantized_weight(checkpoint: Checkpoint) -> str | None:
+    """A weight that is stored in few bits, and its type. transformers would take its raw numbers for the weight."""
+    shards = set(checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values())
+    for name in ["model.safetensors"] if (checkpoint.folder / "model.safetensors").is_file() else sorted(shards):
+        with safe_open(checkpoint.folder / name, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                if key.endswith("weight") and (dtype := file.get_slice(key).get_dtype()) not in _PLAIN_TYPES:
+                    return f"{key} is stored as {dtype}"
+    return None
+
+
+def check_leftovers(checkpoint: Checkpoint, leftovers: Collection[str], loaded: Any, exported: Any) -> None:
+    """`leftovers` are the tensors that `loaded` had no place for. `exported` is the part of it that will run."""
+    holders = [module for module in exported.modules() if isinstance(module, PreTrainedModel)]
+    holders += [child for module in holders for child in module.children() if isinstance(child, nn.ModuleList)]
+    layers = set(exported.modules()) - set(holders)
+    weights = sorted(name for name in leftovers if not _NOT_WEIGHTS.search(name))
+    if needed := [name for name in weights if layers & _owners(loaded, name)]:
+        raise QsampleError(
+            f"{checkpoint.name} has tensors that its layers have no place for ({len(needed)}, such as {needed[0]}), "
+            "and without them it would be another model. If they are scales, export the checkpoint from before it was "
+            "quantized. Otherwise its config.json does not describe its weights."
+        )
+    if weights and not getattr(loaded.config, "num_mtp_layers", None):  # that head is loaded apart
+        warnings.warn(f"{len(weights)} weights of {checkpoint.name} are not used, such as {weights[0]}", stacklevel=2)
+
+
+def _owners(model: Any, name: str) -> set[nn.Module]:
+    """A name may lack the base model's, as GPT-2's do, or have that of a text model which was loaded alone."""
+    names = (name, name.replace("language_model.", ""))
+    return {_owner(root, each) for root in (model, model.base_model) for each in names}
+
+
+def _owner(module: nn.Module, name: str) -> nn.Module:
+    """The innermost module that a tensor's name leads to."""
+    for part in name.split("."):
+        if not isinstance(child := getattr(module, part, None), nn.Module):
+            break
+        module = child
+    return module

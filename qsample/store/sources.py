@@ -1,0 +1,57 @@
+"""From a bundle back to its checkpoint. A folder's path is private, so only this machine has a note of it."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from qsample.bundle import Source
+from qsample.errors import QsampleError
+from qsample.staging import staged_file
+from qsample.store.cache import key_of
+from qsample.store.checkpoint import Checkpoint, find
+from qsample.store.hub.contents import short_name
+
+
+def source_of(checkpoint: Checkpoint, license: str | None) -> Source:
+    if checkpoint.revision is not None:
+        return Source(checkpoint.name, checkpoint.revision, checkpoint.model_type, license)
+    return Source(short_name(checkpoint.name), None, checkpoint.model_type, license, _folder_key(checkpoint))
+
+
+def remember(checkpoint: Checkpoint) -> None:
+    """Note where a checkpoint's folder is. Only `verify` and its like need that, so an export goes on without."""
+    if checkpoint.revision is None:
+        note = _note(_folder_key(checkpoint))
+        with suppress(OSError, QsampleError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            with staged_file(note) as partial:
+                partial.write_bytes(os.fsencode(checkpoint.name))
+
+
+def find_source(source: Source | None) -> Checkpoint:
+    try:
+        if source is None:
+            raise QsampleError("the bundle names none")
+        if source.folder_key is None:
+            return find(source.model, revision=source.revision)
+        if not os.path.isfile(note := _note(source.folder_key)):
+            raise QsampleError(
+                f"this machine has no note of where the folder {source.model} is. "
+                "Give it to `qsample verify` as --source, or export it again on this machine."
+            )
+        return find(os.fsdecode(note.read_bytes()))
+    except QsampleError as error:
+        raise error.at("this needs the checkpoint that the bundle was exported from") from error
+
+
+def _folder_key(checkpoint: Checkpoint) -> str:
+    """The weights' times, to the nanosecond, keep anyone from checking a guess of the path against it."""
+    weights = sorted(path for folder in checkpoint.folders for path in folder.glob("*.safetensors"))
+    return key_of((checkpoint.name, [path.stat().st_mtime_ns for path in weights]))
+
+
+def _note(folder_key: str) -> Path:
+    """Not in the cache, which may be cleared. The key is hashed again, since a manifest may be anyone's."""
+    return platformdirs.user_state_path("qsample") / f"source-{key_of(folder_key)}"
