@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from qsample.backends import plan_shards
 from qsample.backends.cuda import Driver
 from qsample.bundle import Bundle, Runnable, Runtime, checksum
 from qsample.bundle.manifest import DENSE, ENCODER, SCORE, STEP
@@ -47,6 +48,7 @@ def source_graphs(trt: Any, bundle: Bundle) -> dict[str, Runnable]:
     """What the plans are built from, by purpose: the tensorrt target's graphs, or else `model.onnx`."""
     runtime = Runtime("tensorrt-rtx" if is_rtx(trt) else "tensorrt", trt.__version__, target="tensorrt")
     graphs = bundle.best_graphs(runtime)
+    plan_shards.check_library(trt, bundle)
     wanted = [STEP, ENCODER] if graphs[STEP].name == PORTABLE else PLANS  # scoring would add to its released outputs
     return {purpose: graph for purpose, graph in graphs.items() if purpose in wanted}
 
@@ -95,6 +97,8 @@ def compile_bundle(bundle: Bundle, *, max_slots: int = 16, turing: bool = False,
         raise QsampleError(
             f"`tensorrt` builds a plan for the GPU at hand (`tensorrt-rtx` needs none): {error}"
         ) from error
+    if not is_rtx(trt):
+        plan_shards.check_gpu(Driver().gpus()[0], bundle)
     with ExitStack() as staged:
         record = staged.enter_context(staged_file(bundle.path / PLAN_RECORD))
         for purpose, graph in graphs.items():
@@ -110,6 +114,8 @@ def compile_bundle(bundle: Bundle, *, max_slots: int = 16, turing: bool = False,
 def _with_turing(trt: Any, bundle: Bundle) -> list[str]:
     if not is_rtx(trt):
         raise ParameterError("--turing is for `tensorrt-rtx`: `tensorrt` builds for the GPU at hand", field="turing")
+    if plan_shards.is_shard(bundle):
+        raise ParameterError(f"Turing cannot join shards: leave out --turing, or {plan_shards.INSTEAD}", field="turing")
     options = bundle.manifest.options
     if options.dtype == "bfloat16" or options.quantize in ("int4", "fp8"):
         message = "Turing has no bfloat16, int4 or fp8: export in float16 or float32, and quantize only to int8"
@@ -142,6 +148,7 @@ def recompile(bundle: Bundle, problem: str, flags: str = "") -> QsampleError:
 
 def check_plan(trt: Any, bundle: Bundle, slots: int) -> dict[str, Any]:
     """The plan's record, if the plan is for this library, GPU and graph, and has room for `slots`."""
+    plan_shards.check_gpu(Driver().gpus()[0], bundle)
     if not (bundle.path / PLAN).is_file():
         raise recompile(bundle, "is missing")
     record = _read_record(bundle)

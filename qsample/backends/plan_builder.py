@@ -10,6 +10,7 @@ from qsample.backends.exposed import read_by_scorer
 from qsample.backends.plan import REFUSED, import_tensorrt, is_rtx, make_logger, source_graphs
 from qsample.backends.plan_attention import attend_by_lengths
 from qsample.backends.plan_profiles import Shapes, profiles
+from qsample.backends.plan_shards import allow_collectives, is_shard
 from qsample.bundle import Bundle
 from qsample.bundle.manifest import STEP
 from qsample.errors import QsampleError
@@ -34,6 +35,8 @@ def build(bundle: Bundle, name: str, target: Path, max_slots: int, progress: boo
     config = _configure(trt, builder, network, profiles(bundle.manifest, max_slots, name), capabilities)
     if bundle.manifest.options.sparsity:
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+    if is_shard(bundle):
+        allow_collectives(trt, config)
     monitor = _monitor(trt, progress)
     config.progress_monitor = monitor
     try:
