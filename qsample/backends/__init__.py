@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qsample import kernels
+from qsample.backends import forks
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import check_choice, check_int
 
@@ -115,6 +116,10 @@ def implied_targets(name: str) -> tuple[str, ...]:
 
 
 def open_backend(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
+    return forks.opened_here(_open(name, bundle, setup))
+
+
+def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
     if bundle.manifest.kind == "attached":
         from qsample.backends.attached import AttachedBackend
 

@@ -28,6 +28,8 @@ _KNOWN: dict[str, Callable[[np.ndarray], object]] = {
 
 
 class AttachedBackend(ArrayBackend):
+    survives_fork = True
+
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         manifest = bundle.manifest
         self._signature = signature = manifest.signature

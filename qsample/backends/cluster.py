@@ -1,15 +1,19 @@
 """Reach a Ray cluster, or start one on loopback, and share out its machines."""
 
+import atexit
+import ctypes
 import logging
 import math
 import os
+import sys
 from typing import Any
-from unittest import mock
 
+from qsample.backends import forks, local_cluster
 from qsample.errors import QsampleError, first_line
 
-LOCAL = "local"
+LOCAL = local_cluster.ADDRESS
 ON_NVIDIA = ("tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")  # back ends
+_connected_by: set[int] = set()  # the id of the process, which a forked child inherits
 
 
 def machines(ray: Any) -> list[dict[str, float]]:
@@ -35,22 +39,33 @@ def connect(address: str) -> Any:
     """A process has one cluster. If it has connected already, that is the one."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == LOCAL:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+        local_cluster.prepare()
     try:
         import ray
     except ImportError as error:
         raise QsampleError("--ray and split models need Ray: install the extra `ray`") from error
+    if _connected_by - {os.getpid()}:
+        raise QsampleError(f"this process was forked from one that uses Ray, and so cannot. {forks.ADVICE}")
+    if not _connected_by and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _leave_to_the_parent(ray))
+    _connected_by.add(os.getpid())
     if ray.is_initialized():
         return ray
     quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == LOCAL:
-            # With no dashboard, Ray 2.61's API server only gathers usage. It asks the cloud providers' metadata
-            # addresses where it is running even when reporting is off, so it is not started.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init(address, include_dashboard=False, object_store_memory=1 << 28, **quietly)
+            local_cluster.start(ray, **quietly)
         else:
             ray.init(address, **quietly)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise QsampleError(f"cannot reach Ray at {address}: {first_line(error)}") from error
     return ray
+
+
+def _leave_to_the_parent(ray: Any) -> None:
+    """At a forked child's exit, Ray would end the parent's job, and close connections whose threads are missing."""
+    atexit.unregister(ray.shutdown)
+    forks.never_free(ray._private.state.state, ray._private.worker.global_worker, ray._private.worker._global_node)
+    if sys.platform == "linux":  # once Python has finished, end with its status, ahead of Ray's destructors in C++
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)

@@ -98,6 +98,7 @@ def _spare_memory(options: Any, is_half: bool) -> None:
 class OnnxRuntimeBackend(HostBackend):
     runtime = Runtime("onnxruntime", ort.__version__, target="onnxruntime")
     operators: Path | None = None  # a library of custom ones
+    survives_fork = True  # the calling thread does whatever work the others leave
 
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         super().__init__(bundle, self.runtime, setup)

@@ -14,6 +14,8 @@ from qsample.bundle.manifest import DENSE
 
 
 class QnnBackend(OnnxRuntimeBackend):
+    survives_fork = False
+
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         self.runtime = qnn_runtime()
         self._compiled = compiled_graphs(bundle)

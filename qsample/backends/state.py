@@ -18,6 +18,7 @@ class Backend(ABC):
     can_score = False  # then inputs with TARGET_IDS among them also give the outputs of `scorer_signature`
     stages = 1  # runs that it works on at once. With more, a step returns at once, and reading its outputs waits.
     may_leak = False  # its attention rests on a runtime's word, which `leak_check` must put to the test
+    survives_fork = False  # whether a forked child can run it, with none of its threads, and no device or cluster
 
     @abstractmethod
     def bind(self, rows: range, inputs: Arrays) -> Step:
@@ -26,6 +27,9 @@ class Backend(ABC):
         The step reads `inputs` afresh at each call, so the caller refills them in place. Its own argument holds the
         inputs that move between calls. With one stage, what it returns is valid until the next call.
         """
+
+    def check_idle(self, seconds: float) -> None:  # noqa: B027
+        """Raise unless its other processes answer in time. Any thread may ask, while there is no run to show it."""
 
     def encode(self, slot: int, features: np.ndarray) -> None:
         """Fill a slot's fixed state from a window of audio."""

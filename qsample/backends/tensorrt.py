@@ -1,12 +1,11 @@
 """A bundle's plan on TensorRT 10, 11 or TensorRT-RTX."""
 
-import weakref
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qsample.backends import Arrays, Setup, nccl, plan
+from qsample.backends import Arrays, Setup, forks, nccl, plan
 from qsample.backends.capture import Uses
 from qsample.backends.cuda import Device
 from qsample.backends.device import DeviceBackend, Launch
@@ -128,7 +127,7 @@ class TensorRTBackend(DeviceBackend[Device]):
         kernels = config.create_runtime_cache()
         with suppress(OSError):
             kernels.deserialize(path.read_bytes())  # it refuses those of another GPU, driver or release
-        weakref.finalize(self, _save_runtime_cache, self.device, kernels, path.resolve())
+        forks.finalize(self, _save_runtime_cache, self.device, kernels, path.resolve())
         return kernels
 
     def most_rows(self, rows: range, inputs: Arrays) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Setup, check_settings
+from qsample.backends import Arrays, Setup, check_settings, forks
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
 from qsample.params import PARAMETERS, SamplingParams, check_int
@@ -43,6 +43,7 @@ class LogitsSampler:
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:
         """Start a request in `slot`, replacing whatever it held. Returns the request's seed."""
+        forks.check_usable(self._batch.backend)
         check_int("slot", slot, 0, self.slots - 1)
         prompt = check_ids("prompt_ids", prompt_ids, self.vocab_size) or [NO_PROMPT]
         request, *_ = make_requests(prompt, params or SamplingParams(), self._manifest)
@@ -68,6 +69,7 @@ class LogitsSampler:
 
     def step(self, logits: Any) -> np.ndarray:
         """float32 [slots, V] to int [slots]: -1 for a slot that is idle or has failed."""
+        forks.check_usable(self._batch.backend)
         try:
             logits = np.ascontiguousarray(logits, np.float32)
         except (TypeError, ValueError, RuntimeError) as error:

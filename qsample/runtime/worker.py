@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from qsample.backends import forks
 from qsample.errors import QsampleError, first_line
 from qsample.runtime.beams import Search
 from qsample.runtime.engine import Engine
@@ -18,7 +19,8 @@ from qsample.runtime.searches import Searches
 from qsample.text.output import Output
 from qsample.text.reply import Piece
 
-_FORKED = "this process was forked while the model was running. Load the model after the fork, or use spawn."
+_FORKED = f"this process was forked while the model was running. {forks.ADVICE}"
+_LAST_STEP_SECONDS = 5  # that a fork waits for a thread with no work left
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class Worker:
         self._closing = False
         self._is_forked = False  # in the middle of a step, whose thread this process lacks
         self.step_began: float | None = None  # by time.monotonic, while there is work
-        self.has_failed = False  # in its latest step
+        self.has_failed = False  # in a step, and no request has had a token since
         _workers.add(self)
         atexit.unregister(_stop_workers)
         atexit.register(_stop_workers)  # last, so that it runs before whatever the back end's libraries do at exit
@@ -52,6 +54,7 @@ class Worker:
     def submit(self, jobs: Iterable[Job]) -> None:
         if self._is_forked:
             raise QsampleError(_FORKED)
+        forks.check_usable(self.engine.batch.backend)
         with self._lock:
             for job in jobs:
                 job.result.set_running_or_notify_cancel()  # from here on only `cancel` ends it
@@ -76,7 +79,6 @@ class Worker:
             self.step_began = time.monotonic()
             try:
                 self._step(*changes)
-                self.has_failed = False
             except BaseException as error:  # such as a library's panic. Callers would wait for ever
                 self.has_failed = True
                 self._fail_running(error)
@@ -122,7 +124,7 @@ class Worker:
     def _advance(self, request: Request) -> None:
         job = self._jobs[request]
         if job.first_token_at is None and request.generated:
-            job.first_token_at = time.monotonic()
+            job.first_token_at, self.has_failed = time.monotonic(), False
         try:
             if job.text is not None and (request.finish_reason or job.on_text or job.text.is_eager):
                 piece = job.text.advance()
@@ -146,6 +148,12 @@ class Worker:
         self.engine.forget_caches()
         for job in jobs.values():
             _fail(job, error)
+
+    def _before_fork(self) -> None:
+        """A caller has its last result a moment before the thread ends."""
+        thread = self._thread
+        if thread and thread is not threading.current_thread() and not (self._arrived or self._jobs):
+            thread.join(_LAST_STEP_SECONDS)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -172,13 +180,18 @@ def _fail(job: Job, error: QsampleError) -> None:
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
+def _before_fork() -> None:
+    for worker in list(_workers):
+        worker._before_fork()
+
+
 def _after_fork() -> None:
     for worker in _workers:
         worker._after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 def _stop_workers() -> None:

@@ -18,6 +18,12 @@ async def check_health(runner: Runner) -> None:
     began = worker.step_began
     if began is not None and time.monotonic() - began > STUCK:
         raise ApiError(503, f"the engine has been in one step for over {STUCK} seconds")
+    if runner.manifest.ranks and began is None:  # no step is under way to show that one of them has died
+        try:
+            await asyncio.to_thread(worker.engine.batch.backend.check_idle, PROBE_SECONDS)
+        except QsampleError as error:
+            worker.has_failed = True
+            raise ApiError(503, str(error)) from error
     if worker.has_failed and began is None:  # a server that is out of rotation gets no request to recover by
         with (
             suppress(QsampleError, TimeoutError),

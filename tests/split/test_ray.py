@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,8 +12,10 @@ import psutil
 import pytest
 
 from qsample import LLM, QsampleError, SamplingParams
+from qsample.backends import forks
 from qsample.store.locate import locate
-from tests.dataset.test_command import rows
+from tests.dataset.test_command import rows, started, wait_for
+from tests.runtime.test_forks import lines_of
 from tests.runtime.test_speculation import drafting
 from tests.server.process import DEADLINE, NAME, official_client, serving
 from tests.split.test_engine import everything
@@ -34,8 +37,8 @@ def alive(processes):
     return list(filter(is_alive, processes))
 
 
-def assert_all_end(processes):
-    end = time.monotonic() + DEADLINE
+def assert_all_end(processes, seconds=DEADLINE):
+    end = time.monotonic() + seconds
     while left := alive(processes):
         assert time.monotonic() < end, left
         time.sleep(0.1)
@@ -88,17 +91,87 @@ def test_generate_and_dataset_take_it(staged, bundle, tmp_path):
     assert found["token_ids"] == LLM(bundle("llama")).generate("Hi", SamplingParams(seed=1, max_tokens=9))[0].token_ids
 
 
-def test_the_server_answers_then_reports_a_dead_rank_and_leaves_nothing_running(staged, llm):
+def test_the_server_answers_then_reports_an_idle_ranks_death_and_leaves_nothing_running(staged, llm):
     with serving(staged) as server:
-        ask = {"model": NAME, "prompt": "Hi", "seed": 1, "max_tokens": 9}
+        ask, client = {"model": NAME, "prompt": "Hi", "seed": 1, "max_tokens": 9}, official_client(server)
         (expected,) = llm.generate("Hi", SamplingParams(seed=1, max_tokens=9))
-        assert official_client(server).completions.create(**ask).choices[0].text == expected.text
+        assert client.completions.create(**ask).choices[0].text == expected.text
+        assert server.http.get("/health").status_code == 200
         process = psutil.Process(server.process.pid)
-        cluster = process.children(recursive=True)
-        ranks_of(process)[0].kill()
-        with pytest.raises(openai.InternalServerError, match="a rank's process died"):
-            official_client(server).completions.create(**ask)
+        cluster, (rank, *_) = process.children(recursive=True), ranks_of(process)
+        rank.kill()
+        assert_all_end([rank])
         assert server.http.get("/health").status_code == 503
+        assert client.completions.create(**ask | {"max_tokens": 0}).choices[0].text == ""
+        assert server.http.get("/health").status_code == 503
+        with pytest.raises(openai.InternalServerError, match="a rank's process died"):
+            client.completions.create(**ask)
         server.process.terminate()
         assert server.process.wait(DEADLINE) == 0
         assert_all_end(cluster)
+
+
+def assert_a_kill_leaves_nothing(process, workers):
+    """Left to themselves, Ray's agents last for over a minute."""
+    assert {each.nice() for each in workers} == {process.nice()}
+    cluster = process.children(recursive=True)
+    process.kill()
+    assert_all_end(cluster, seconds=20)
+
+
+def test_a_servers_ranks_have_its_priority_and_nothing_outlives_its_sigkill(staged):
+    with serving(staged) as server:
+        process = psutil.Process(server.process.pid)
+        assert_a_kill_leaves_nothing(process, ranks_of(process))
+
+
+def test_the_same_holds_for_a_datasets_workers(bundle, tmp_path):
+    flags = ["--model", bundle("llama"), "-o", tmp_path, "--total-tokens", "1e9", "--ray", "local", "--threads", 1]
+    with started(["dataset", *map(str, flags)]) as process:
+        wait_for(process, tmp_path, 0)
+        workers = [each for each in process.children(recursive=True) if each.name().startswith("ray::Drawer")]
+        assert_a_kill_leaves_nothing(process, workers)
+
+
+LOADED_BY_A_THREAD = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from qsample import LLM, QsampleError, SamplingParams
+
+with ThreadPoolExecutor() as pool:
+    models = [pool.submit(LLM, sys.argv[1]).result()]
+
+def use():
+    return models[0].generate([5], SamplingParams(seed=1, max_tokens=3))[0].token_ids
+
+def needed(helpers):
+    return {each for each in helpers if psutil.Process(each).name().startswith(("ray::_Remote", "raylet", "gcs"))}
+"""
+
+
+def test_ranks_outlive_the_thread_that_loaded_them_and_a_forked_child(staged):
+    refusal = f"this process was forked from the one that holds the model's back end. {forks.ADVICE}"
+    assert lines_of(LOADED_BY_A_THREAD, staged) == [refusal, "7", refusal, "7", "7", "7", "True True"]
+
+
+PLACED = """
+import json, os
+from qsample.backends.split.actors import Actors
+
+actors = Actors(4, 2, "local", uses_gpus=True)
+import ray
+
+visible = [each.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for each in actors._actors]
+seats = actors.wait([actors.call(rank, "seat") for rank in range(4)])
+groups = [[each["strategy"], *each["bundles"].values()] for each in ray.util.placement_group_table().values()]
+print(json.dumps([groups, [seat.gpus for seat in seats], actors.wait(visible)]))
+"""
+
+
+def test_each_stages_shards_are_packed_and_see_each_others_gpus_after_their_own():
+    """Ray is told that it has four GPUs, and nothing is loaded onto them."""
+    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    groups, owned, visible = json.loads(subprocess.check_output([sys.executable, "-c", PLACED], env=environment))
+    assert groups == [["PACK", {"GPU": 1}, {"GPU": 1}]] * 2
+    (a,), (b,), (c,), (d,) = owned
+    assert {a, b, c, d} == set("4567") and visible == [f"{a},{b}", f"{b},{a}", f"{c},{d}", f"{d},{c}"]

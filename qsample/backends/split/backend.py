@@ -1,6 +1,5 @@
 """The back end that the engine sees. It hands each run to every rank, and waits only when the outputs are read."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -8,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Group, Setup, Step, cluster
+from qsample.backends import Arrays, Group, Setup, Step, cluster, forks
 from qsample.backends.host import SIZING
 from qsample.backends.leak_check import refuse_leaks
-from qsample.backends.split.places import Actors, Places, Threads
+from qsample.backends.split.actors import Actors
+from qsample.backends.split.places import Places, Threads
 from qsample.backends.split.rank import Facts, Work
 from qsample.backends.state import Backend
 from qsample.bundle import Bundle
@@ -54,9 +54,9 @@ class SplitBackend(Backend):
         self.places: Places = (
             Threads(len(ranks))
             if setup.brief
-            else Actors(len(ranks), setup.ray or cluster.LOCAL, name in cluster.ON_NVIDIA, self._shards > 1)
+            else Actors(len(ranks), self._shards, setup.ray or cluster.LOCAL, name in cluster.ON_NVIDIA)
         )
-        weakref.finalize(self, self.places.close)
+        forks.finalize(self, self.places.close)
         try:
             facts = self._open(name, ranks, setup)
             self.layout = Layout([port for each in facts[:: self._shards] for port in each.state])
@@ -70,11 +70,12 @@ class SplitBackend(Backend):
         places, shards = self.places, self._shards
         firsts = range(0, len(ranks), shards) if shards > 1 else ()
         invitations = places.wait([places.call(rank, "invite", name, places.hosts[rank]) for rank in firsts])
-        setup, opened = setup._replace(threads=setup.threads or places.threads, shares_cores=True), []
+        setup, opened = setup._replace(shares_cores=True), []
         for rank, bundle in enumerate(ranks):
             stage, shard = divmod(rank, shards)
             group = Group(shard, shards, invitations[stage], places.hosts[rank]) if shards > 1 else None
             own = setup._replace(group=group, logits=setup.logits and stage == self.stages - 1)
+            own = own._replace(threads=setup.threads or places.threads[rank])
             opened.append(places.call(rank, "open", name, bundle, own))
         return places.wait(opened)
 
@@ -108,6 +109,12 @@ class SplitBackend(Backend):
             if any(not np.array_equal(first["tokens"], other["tokens"]) for other in others):
                 raise QsampleError("the shards drew different tokens, so their machines do not compute alike")
         return first
+
+    def check_idle(self, seconds: float) -> None:
+        with self._unless_failed():
+            has_answered = self.places.answer_within(seconds)
+        if not has_answered:  # it may yet, so nothing is stopped
+            raise QsampleError(f"a rank has not answered in {seconds} seconds")
 
     @contextmanager
     def _unless_failed(self) -> Iterator[None]:
