@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA and TensorRT providers, on state that stays in GPU memory."""
 
 import importlib
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -111,6 +112,7 @@ class TensorRTProviderBackend(CudaProviderBackend):
     runtime = Runtime("onnxruntime-tensorrt", ort.__version__, target="portable")
 
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no option that keeps float32 whole
         with suppress(ImportError, OSError):  # pip's TensorRT is not on the library path, but importing it loads it
             importlib.import_module("tensorrt")
         super().__init__(bundle, setup)

@@ -69,7 +69,6 @@ class OpenVinoBackend(HostBackend):
         self.ov, self.device = import_openvino(), find_device(setup.device or CPU)
         is_npu = self.device.startswith(NPU)
         super().__init__(bundle, Runtime("openvino", self.ov.__version__, "npu" if is_npu else "openvino"), setup)
-        self.target = bundle.manifest.graph_details[self.graphs[STEP].name].target
         if is_npu and self.target != "npu":
             message = (
                 "an NPU computes in float16, where this graph would draw wrong tokens: export for --target npu alone"

@@ -32,13 +32,6 @@ every_backend = pytest.mark.parametrize(
 STATIC = {"no_control_flow": True, "batch_size": workload.SLOTS, "prefill_length": 8}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _no_tf32():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # the only switch that ONNX Runtime's TensorRT provider has
-        yield
-
-
 @pytest.fixture(scope="module")
 def ready(tmp_path_factory):
     """A bundle as `backend` needs it."""

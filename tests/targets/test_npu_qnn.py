@@ -79,6 +79,15 @@ def test_the_simulator_draws_the_cpus_token(backend, kind, monkeypatch):
         assert on_npu.mean() > 0.75  # half of the rows are full of ties, which float16 cannot tell from near ones
 
 
+def test_a_top_p_that_float16_would_round_to_one_gives_the_cpus_token(backend):
+    given = {name: array[:ROWS].copy() for name, array in portability.feeds("min-p").items()}
+    given["top_p"][:] = 0.9999
+    inputs = static(given, 0)
+    for name, array in backend.state.items():
+        array[:] = inputs.pop(name)
+    np.testing.assert_array_equal(backend.bind(range(ROWS), inputs)({})["tokens"], in_float32(given)["tokens"])
+
+
 def test_the_simulators_draws_pass_chi_square(backend, monkeypatch):
     given = portability.feeds("chat")
     given["logits"][:], given["input_ids"][:] = given["logits"][1], given["input_ids"][1]
