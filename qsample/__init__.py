@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from qsample.runtime.request import Completion
     from qsample.runtime.transcriber import Transcriber
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "LLM",
     "Completion",

@@ -25,6 +25,17 @@ class ParameterError(QsampleError, ValueError):
     """An argument, sampling parameter or prompt is out of range or of the wrong type."""
 
 
+@contextmanager
+def at(where: str) -> Iterator[None]:
+    """Put a place, such as a file and a line, before the message of an error that is raised inside."""
+    try:
+        yield
+    except QsampleError as error:
+        if not where:
+            raise
+        raise error.at(where) from error
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()

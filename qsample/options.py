@@ -87,7 +87,7 @@ class Options:
         changes_tokens=True,
     )
     max_top_k: int = _option(
-        512, "A larger top_k is clipped to this.", scope=ATTACH, span=(1, MAX_TOP_K), changes_tokens=True
+        512, "The largest top_k that a request may ask for.", scope=ATTACH, span=(1, MAX_TOP_K), changes_tokens=True
     )
     max_context: int | None = _option(
         None,

@@ -12,7 +12,7 @@ import click
 from qsample.backends import check_settings, default_slots
 from qsample.cli import options
 from qsample.cli.export_flags import on_demand
-from qsample.cli.prompt_file import read_and_tell
+from qsample.cli.prompt_file import read_records
 from qsample.cli.sampling import distribution
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
@@ -35,10 +35,11 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("-o", "--output", type=Path, metavar="DIR", required=True, help="The dataset's folder.")
 @click.option("--total-tokens", callback=_count, metavar="N", help="Such as 1e8.  [default: a sample for each prompt]")
 @click.option("--max-tokens", type=int, default=1024, show_default=True, help="Most tokens in a sample.")
-@click.option("--seed", type=int, default=0, show_default=True, help="Sample i has this seed plus i.")
+@click.option("--seed", type=int, help="It decides every sample's seed.  [default: the folder's, or else a fresh one]")
 @click.option("--shard-tokens", callback=_count, default="1e6", metavar="N", show_default=True, help="Tokens a file.")
 @click.option("--input", "path", metavar="PROMPTS", help="As for generate.  [default: start from BOS]")
 @options.column
+@options.parameters
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
 @options.template_kwargs
 @click.option(
@@ -49,7 +50,7 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
     help="Stop once more than this share of the samples has failed.",
 )
 @click.option("--push-to-hub", "repo", metavar="REPO", help="Upload each shard to this Hugging Face dataset.")
-@click.option("--private", is_flag=True, help="If that dataset is new, make it private.")
+@click.option("--private/--public", default=None, help="Who may see that dataset.  [default: private]")
 @click.option(
     "--ray", "address", metavar="ADDRESS|local", help="Spread the work, or a split model's ranks, over a Ray cluster."
 )
@@ -67,11 +68,12 @@ def dataset(
     shard_tokens: int,
     path: str | None,
     column: str | None,
+    parameters: list[str] | None,
     chat: bool,
     chat_template_kwargs: Any,
     max_failed: float,
     repo: str | None,
-    private: bool,
+    private: bool | None,
     address: str | None,
     workers: int | None,
     slots: int | None,
@@ -90,7 +92,8 @@ def dataset(
     for flag, value, needed, given in (
         ("--column", column, "--input", path),
         ("--chat", chat, "--input", path),
-        ("--private", private, "--push-to-hub", repo),
+        ("--parameters", parameters is not None, "--input", path),
+        ("--private" if private else "--public", private is not None, "--push-to-hub", repo),
         ("--workers", workers, "--ray", address),
     ):
         if value and not given:
@@ -101,7 +104,7 @@ def dataset(
     if not find_spec("pyarrow"):
         raise QsampleError("this command needs pyarrow: install the extra `dataset`")
 
-    from qsample.dataset import folder, job, plan, pools, shards
+    from qsample.dataset import folder, job, plan, pools, resuming, shards
     from qsample.runtime.runner import bundle_for
 
     if repo:
@@ -109,12 +112,18 @@ def dataset(
         from qsample.store.hub.upload import check_repo
 
         check_repo(repo)
-    given_prompts = [] if path is None else read_and_tell(path, column)
-    bundle, output = bundle_for(model, backend, export_options), output.expanduser()
+    output = output.expanduser()
+    begun = folder.stored(output)
+    if not resuming.takes_parameters(begun):
+        if parameters:
+            raise QsampleError(f"{output} was begun by a release that ignored such columns: leave out --parameters")
+        parameters = []
+    records = [] if path is None else read_records(path, column, parameters)
+    bundle = bundle_for(model, backend, export_options)
     if workers and bundle.manifest.ranks:
         raise click.UsageError("a split model is one engine, whose ranks are the workers: leave out --workers")
-    planned = plan.make_plan(bundle, params, given_prompts, chat, chat_template_kwargs)
-    goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(given_prompts))
+    planned = plan.make_plan(bundle, params, records, chat, chat_template_kwargs, begun)
+    goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(planned.starts))
     engine: dict[str, Any] = {"backend": backend, "device": device, "threads": threads}
     engine["slots"] = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
 
@@ -128,7 +137,7 @@ def dataset(
 
     with folder.claim(output, planned.settings) as format_version:
         schema = shards.schema_of(format_version, with_prompts=bool(path))
-        sender = uploads.Uploads(output, repo, private) if repo else None
+        sender = uploads.Uploads(output, repo, private is not False) if repo else None
         with closing(shards.Shards(output, shard_tokens, schema, sender.add if sender else lambda _: None)) as kept:
             try:
                 kept.recover(lambda: goal.is_met(kept))
@@ -143,4 +152,6 @@ def dataset(
                 raise SystemExit(130) from None
     if kept.failures:
         warnings.warn(f"{kept.failures:,} samples failed: their finish_reason is error", stacklevel=1)
-    click.echo(f"{output} holds {kept.rows:,} samples and {kept.tokens:,} tokens.")
+    click.echo(
+        f"{output} holds {kept.rows:,} samples and {kept.tokens:,} tokens, from --seed {planned.settings['seed']}."
+    )

@@ -10,10 +10,11 @@ import click
 
 from qsample.cli import options, pace
 from qsample.cli.export_flags import on_demand
-from qsample.cli.prompt_file import Entry, at, read_entries
+from qsample.cli.prompt_file import read_records
 from qsample.cli.sampling import every_parameter
-from qsample.errors import QsampleError
-from qsample.params import SamplingParams
+from qsample.errors import QsampleError, at
+from qsample.params import SamplingParams, updated
+from qsample.text.prompts import Record
 
 if TYPE_CHECKING:
     from qsample.runtime.llm import Stream
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 @click.option("--prompt", help="Text to continue. The output is streamed.")
 @click.option("--input", "path", metavar="FILE", help="Text, JSON, JSON Lines, CSV, TSV or Parquet; - is stdin.")
 @options.column
+@options.parameters
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
 @options.template_kwargs
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
@@ -40,6 +42,7 @@ def generate(
     prompt: str | None,
     path: str | None,
     column: str | None,
+    parameters: list[str] | None,
     chat: bool,
     chat_template_kwargs: Any,
     as_json: bool,
@@ -55,16 +58,20 @@ def generate(
     """Generate text. A sampling option left out takes the checkpoint's default, or else is neutral."""
     if (prompt is None) == (path is None):
         raise click.UsageError("give exactly one of --prompt and --input")
-    if column and not path:
-        raise click.UsageError("--column needs --input")
-    params = SamplingParams(**sampling)
-    entries = [Entry("", prompt, params)] if path is None else read_entries(path, column, params)
-    count = sum(entry.params.n for entry in entries)
+    if (column or parameters is not None) and not path:
+        raise click.UsageError(f"{'--column' if column else '--parameters'} needs --input")
+    of_flags = SamplingParams(**sampling)
+    records = [Record("", prompt, {})] if path is None else read_records(path, column, parameters)
+    params = []
+    for record in records:
+        with at(record.where):
+            params.append(updated(of_flags, record.parameters))
+    count = sum(own.n for own in params)
 
     from qsample.runtime.llm import Stream
     from qsample.runtime.runner import DEFAULT_SLOTS, Runner
 
-    beams = max(entry.params.num_beams for entry in entries)
+    beams = max(own.num_beams for own in params)
     if slots is None and (count == 1 or beams > DEFAULT_SLOTS):
         slots = beams
     runner = Runner(
@@ -78,7 +85,7 @@ def generate(
         export_options=export_options,
     )
     jobs, places = [], []
-    for where, value, own in entries:
+    for (where, value, _), own in zip(records, params, strict=True):
         with at(where):
             jobs += runner.jobs(runner.preparation.encode_record(value, chat, chat_template_kwargs), own)
             places += [where] * own.n

@@ -8,6 +8,8 @@ from typing import Any
 import click
 
 from qsample.backends import NAMES
+from qsample.params import PARAMETERS, unknown_name
+from qsample.text.prompts.parameters import parameter_of
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -28,6 +30,21 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     raise click.BadParameter(f'expected a JSON object, such as {{"enable_thinking": false}}, got {text!r:.60}')
 
 
+def _parameter_names(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    columns = [] if text == "none" else text.split(",")
+    if unknown := [column for column in columns if not parameter_of(column)]:
+        raise click.BadParameter(unknown_name(unknown[0], PARAMETERS, "parameter"))
+    return list(filter(None, map(parameter_of, columns)))
+
+
+parameters = click.option(
+    "--parameters",
+    metavar="NAME,...|none",
+    callback=_parameter_names,
+    help="The columns of --input to take as sampling parameters.  [default: all that are named for one]",
+)
 template_kwargs = click.option(
     "--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."
 )
@@ -42,6 +59,9 @@ column = click.option("--column", help="Of --input.  [default: prompt, messages 
 threads = click.option("--threads", type=int, help="CPU threads.  [default: one a core]")
 speculate = click.option(
     "--speculate", metavar="lookup|mtp|MODEL", help="Draft tokens ahead, by this means. The output stays the same."
+)
+share_prefixes = click.option(
+    "--share-prefixes", is_flag=True, help="For callers who trust each other: reuse any part of another's prompt."
 )
 ray = click.option(
     "--ray", metavar="ADDRESS", help="The cluster for a split model's ranks.  [default: start a local one]"

@@ -1,62 +1,52 @@
 """The requests in a `--input` file. A record's columns that are sampling parameters override the flags."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from difflib import get_close_matches
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import click
 
-from qsample.errors import QsampleError
+from qsample.errors import QsampleError, at
 from qsample.limits import MAX_CHARACTERS
-from qsample.params import NAMES, SamplingParams, updated
-from qsample.text.prompts import Prompt, read_prompts
+from qsample.text.prompts import Prompt, Record, read_prompts
+from qsample.text.prompts.parameters import (
+    could_number_rows,
+    is_meant_as_a_parameter,
+    parameter_of,
+    read_parameters,
+    thousands_marks,
+)
 
 
-class Entry(NamedTuple):
-    where: str  # for error messages
-    prompt: Any  # text, token ids or messages
-    params: SamplingParams
-
-
-@contextmanager
-def at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except QsampleError as error:
-        if not where:
-            raise
-        raise error.at(where) from error
-
-
-def read_and_tell(path: str, column: str | None) -> list[Prompt]:
+def read_records(path: str, column: str | None, chosen: Sequence[str] | None) -> list[Record]:
+    """Read a file, and say what was taken from it. Only the `chosen` parameters are, if the user has named any."""
     found = read_prompts(path, column)
-    for where, value, _ in found.prompts:
-        if len(value) > MAX_CHARACTERS:  # before the model is loaded
-            raise QsampleError(f"{where}: a prompt may have {MAX_CHARACTERS} characters, and this has {len(value)}")
-    click.echo(found, err=True)
-    return found.prompts
-
-
-def read_entries(path: str, column: str | None, base: SamplingParams) -> list[Entry]:
-    entries, ignored = [], set()
-    for where, prompt, others in read_and_tell(path, column):
-        with at(where):
-            if column is None and "messages" in others:
-                raise QsampleError('give exactly one of "prompt" and "messages"')
-            own = {name: value for name, value in others.items() if _is_meant_as_a_parameter(name)}
-            entries.append(Entry(where, prompt, updated(base, own)))
-        ignored |= others.keys() - own.keys()
-    if ignored:
-        warnings.warn(
-            f"these are not sampling parameters, and are ignored: {', '.join(sorted(ignored)):.200}", stacklevel=1
+    columns = list(dict.fromkeys(name for prompt in found.prompts for name in prompt.others))
+    taken = [
+        name for name in columns if (is_meant_as_a_parameter(name) if chosen is None else parameter_of(name) in chosen)
+    ]
+    if missing := set(chosen or ()) - set(map(parameter_of, taken)):
+        raise QsampleError(f"--parameters names {min(missing)}, and {path} has no values for it")
+    cells = [{name: prompt.others[name] for name in taken if name in prompt.others} for prompt in found.prompts]
+    marks, records = {name: thousands_marks(cells, name) for name in taken}, []
+    for prompt, own in zip(found.prompts, cells, strict=True):
+        with at(prompt.where):
+            _check(prompt, column)
+            records.append(Record(prompt.where, prompt.value, read_parameters(own, marks)))
+    if chosen is None and could_number_rows([record.parameters.get("n") for record in records]):
+        others = ",".join(name for name in map(parameter_of, taken) if name and name != "n")
+        raise QsampleError(
+            f"{path}: the column n could number the rows, or give each prompt's number of samples. To ignore it, add "
+            f"--parameters {others or 'none'}. To take it, add --parameters {f'n,{others}'.rstrip(',')}."
         )
-    return entries
+    click.echo(found, err=True)
+    if taken:
+        click.echo(f"These are taken as sampling parameters: {', '.join(taken)}", err=True)
+    if ignored := [name for name in columns if name not in taken]:
+        click.echo(f"These are ignored: {', '.join(ignored):.200}", err=True)
+    return records
 
 
-@cache
-def _is_meant_as_a_parameter(name: str) -> bool:
-    """A misspelt one must be refused, and not ignored."""
-    return name in NAMES or (len(name) > 2 and bool(get_close_matches(name.lower(), NAMES, cutoff=0.8)))
+def _check(prompt: Prompt, column: str | None) -> None:
+    if len(prompt.value) > MAX_CHARACTERS:  # before the model is loaded
+        raise QsampleError(f"a prompt may have {MAX_CHARACTERS} characters, and this has {len(prompt.value)}")
+    if column is None and "messages" in prompt.others:
+        raise QsampleError('give exactly one of "prompt" and "messages", or choose with --column')

@@ -23,7 +23,8 @@ from qsample.server.limits import MAX_AUDIO_BYTES, Limits
 @options.threads
 @options.speculate
 @options.ray
-@click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt, so that timing tells no caller of another's.")
+@options.share_prefixes
+@click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt at all.")
 @click.option(
     "--max-queue",
     type=click.IntRange(0),
@@ -49,12 +50,15 @@ def serve(
     threads: int | None,
     speculate: str | None,
     ray: str | None,
+    share_prefixes: bool,
     no_prefix_cache: bool,
     max_queue: int,
     max_body_bytes: int | None,
     export_options: dict[str, Any],
 ) -> None:
     """Serve a model with OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
+    if share_prefixes and no_prefix_cache:
+        raise click.UsageError("give at most one of --share-prefixes and --no-prefix-cache")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise QsampleError("the API key must be one or more printable ASCII characters, with no spaces")
     try:
@@ -83,5 +87,5 @@ def serve(
         )
         usual = Limits.max_body_bytes if runner.manifest.speech is None else MAX_AUDIO_BYTES
         name = served_name or model
-        app = make_app(runner, name, Limits(max_queue, max_body_bytes or usual), api_key, loopback)
+        app = make_app(runner, name, Limits(max_queue, max_body_bytes or usual, share_prefixes), api_key, loopback)
         listener.run(app, socket, ready=lambda: click.echo(f"Serving {name} at {listener.url(socket)}/v1"))

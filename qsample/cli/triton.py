@@ -20,6 +20,7 @@ from qsample.cli.export_flags import on_demand
 @options.threads
 @options.speculate
 @options.ray
+@options.share_prefixes
 @on_demand
 def triton(model: str, output: Path, name: str, export_options: dict[str, Any], **settings: Any) -> None:
     """Write a model for Triton Inference Server's Python back end, with its bundle inside."""
@@ -36,5 +37,6 @@ def triton(model: str, output: Path, name: str, export_options: dict[str, Any], 
     Preparation(bundles[BUNDLE]).needs_tokenizer("model")
     if speculate not in (None, "lookup", "mtp"):
         bundles[DRAFT], settings["speculate"] = locate(speculate).of_kind("model"), DRAFT
+    settings["share_prefixes"] = "true" if settings["share_prefixes"] else None
     write_model(folder, bundles, settings)
     click.echo(folder)

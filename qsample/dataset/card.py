@@ -2,7 +2,7 @@
 
 import json
 
-from qsample.dataset.plan import Settings
+from qsample.dataset.resuming import Settings
 from qsample.store.hub.card import as_code, dataset_card
 
 _TEXT = """\
@@ -10,7 +10,7 @@ _TEXT = """\
 
 A language model wrote every row, through `qsample dataset`. The model's own terms may apply to its output.
 
-Row `id` was drawn with the seed {seed} + `id`, and starts from {start}. `token_ids` and `text` are the output alone.
+Each row was drawn with its own `seed`, and starts from {start}. `token_ids` and `text` are the output alone.
 `tokens` is the length of `token_ids`, which includes the token that ended the sample. A sample that failed has the
 `finish_reason` `error`.
 
@@ -25,5 +25,5 @@ def card(settings: Settings, data_files: str) -> str:
     rows = "\n".join(
         f"| {name} | {as_code(json.dumps(value, ensure_ascii=False))} |" for name, value in settings.items()
     )
-    text = _TEXT.format(model=as_code(settings["model"]), seed=settings["seed"], start=start, rows=rows)
+    text = _TEXT.format(model=as_code(settings["model"]), start=start, rows=rows)
     return dataset_card(text, data_files)

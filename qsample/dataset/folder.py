@@ -9,15 +9,22 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from qsample.dataset.card import card
-from qsample.dataset.plan import Settings
+from qsample.dataset.resuming import FORMAT_VERSION, Settings, Stored
 from qsample.errors import QsampleError, first_line
 from qsample.options import Options, identity
 from qsample.staging import staged_file
 from qsample.store.hub.card import CARD
 
-FORMAT_VERSION = 2  # its shards have the column `error`. A folder stays in the format that it began in.
 SETTINGS = "qsample-dataset.json"
 DATA = "data"
+
+
+def stored(folder: Path) -> Stored | None:
+    """What a job that has begun in `folder` was begun with."""
+    try:
+        return _read(folder / SETTINGS) if (folder / SETTINGS).exists() else None
+    except OSError as error:
+        raise QsampleError(f"cannot read {folder / SETTINGS}: {error.strerror}") from error
 
 
 @contextmanager
@@ -31,7 +38,7 @@ def claim(folder: Path, settings: Settings) -> Iterator[int]:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
             _settle(folder, json.loads(json.dumps(settings)))
-            yield _read(folder / SETTINGS)[0]
+            yield _read(folder / SETTINGS).format_version
     except Timeout:
         raise QsampleError(f"another job is writing {folder}") from None
     except OSError as error:
@@ -52,11 +59,11 @@ def _settle(folder: Path, settings: Settings) -> None:
 
 
 def _check_unchanged(folder: Path, settings: Settings) -> None:
-    stored = identity(Options()) | _read(folder / SETTINGS)[1]  # an option added since was at its default
+    before = identity(Options()) | _read(folder / SETTINGS).settings  # an option added since was at its default
     changes = [
-        f"{name} was {_show(stored.get(name))} and is now {_show(settings.get(name))}"
-        for name in stored | settings
-        if stored.get(name) != settings.get(name)
+        f"{name} was {_show(before.get(name))} and is now {_show(settings.get(name))}"
+        for name in before | settings
+        if before.get(name) != settings.get(name)
     ]
     if changes:
         raise QsampleError(f"{folder} was made with other settings: {'; '.join(changes)}")
@@ -66,11 +73,11 @@ def _show(value: Any) -> str:
     return "unset" if value is None else f"{value!r:.100}"
 
 
-def _read(path: Path) -> tuple[int, Settings]:
+def _read(path: Path) -> Stored:
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] > FORMAT_VERSION:
             raise QsampleError(f"{path} has format version {content['format_version']}. Upgrade qsample to add to it.")
-        return content["format_version"], dict(content["settings"])
+        return Stored(content["format_version"], dict(content["settings"]))
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise QsampleError(f"{path} is damaged: {first_line(error)}") from error

@@ -49,7 +49,7 @@ def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm
     """From the id `first` on. `tokens` counts those of every sample that has finished."""
     arrivals: queue.SimpleQueue[tuple[int, Future[Completion]]] = queue.SimpleQueue()
     early: dict[int, Completion] = {}  # waiting for a lower id
-    longest = plan.params.max_tokens or 1
+    longest = max(start.params.max_tokens or 1 for start in plan.starts)
     due, started, finished, early_tokens = first, first, first, 0
     shown = heard = time.monotonic()
     while True:
@@ -80,14 +80,16 @@ def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm
 
 
 def _row(index: int, done: Completion, plan: Plan) -> Row:
+    start = plan.start(index)
     return {
         "id": index,
         "seed": done.seed,
-        "temp": plan.params.temperature,
-        "top_p": plan.params.top_p,
+        "temp": start.params.temperature,
+        "top_p": start.params.top_p,
         "text": done.text,
         "tokens": len(done.token_ids),
         "token_ids": done.token_ids,
         "finish_reason": done.finish_reason,
         "error": done.error,
-    } | ({"prompt_index": index % len(plan.prompts)} if plan.prompts else {})
+        "prompt_index": start.prompt_index,
+    }

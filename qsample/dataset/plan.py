@@ -4,66 +4,117 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from qsample.bundle import Bundle, Manifest
-from qsample.errors import QsampleError
+from qsample.dataset.resuming import Settings, Stored, as_begun, first_seed
+from qsample.errors import QsampleError, at
 from qsample.options import identity
-from qsample.params import NEUTRAL_DEFAULTS, SamplingParams, check_int, with_defaults
+from qsample.params import NEUTRAL_DEFAULTS, PARAMETERS, SamplingParams, check_int, updated, with_defaults
+from qsample.params.merging import NEUTRAL_RULES
 from qsample.runtime.preparation import Preparation
 from qsample.runtime.request import make_requests
-from qsample.text.prompts import Prompt
+from qsample.runtime.seeds import fresh_seed, sample_seed
+from qsample.text.prompts import Record
 from qsample.text.turn import ChatPrompt
 
 MAX_SEED = 2**62  # so that every sample's seed fits the int64 column
-Settings = dict[str, Any]
+_NOT_IN_A_ROW = ("logprobs", "prompt_logprobs", "num_beams")
+
+
+class Start(NamedTuple):
+    """One of a prompt's `n` samples."""
+
+    prompt_index: int
+    prompt: list[int]  # empty to start from BOS
+    params: SamplingParams  # with a seed only if the prompt's record gives one
+    number: int = 0  # from 0 to n - 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    params: SamplingParams  # of sample 0
-    prompts: Sequence[list[int]]  # taken in turn; none to start every sample from BOS
+    starts: Sequence[Start]  # taken in turn
+    first_seed: int
     settings: Settings  # everything that decides the rows
 
+    def start(self, index: int) -> Start:
+        return self.starts[index % len(self.starts)]
+
     def sample(self, index: int) -> tuple[list[int], SamplingParams]:
-        prompt = self.prompts[index % len(self.prompts)] if self.prompts else []
-        return prompt, replace(self.params, seed=(self.params.seed or 0) + index)
+        _, prompt, params, number = self.start(index)
+        if params.seed is None:
+            return prompt, replace(params, seed=self.first_seed + index, n=1)
+        earlier_rounds = index // len(self.starts)
+        return prompt, replace(params, seed=sample_seed(params.seed, earlier_rounds * params.n + number), n=1)
 
 
 def make_plan(
-    bundle: Bundle, params: SamplingParams, prompts: Sequence[Prompt], chat: bool, template_kwargs: Any = None
+    bundle: Bundle,
+    params: SamplingParams,
+    records: Sequence[Record],
+    chat: bool,
+    template_kwargs: Any,
+    begun: Stored | None,
 ) -> Plan:
-    manifest, params = bundle.manifest, with_defaults(params, NEUTRAL_DEFAULTS)
-    check_int("seed", params.seed, 0, MAX_SEED)
-    if not manifest.options.control_flow and not 0 < (params.top_k or 0) <= manifest.options.max_top_k:
+    """Refuses what the bundle cannot do, before any folder is made. `begun` is for a job that goes on."""
+    manifest, seed = bundle.manifest, params.seed
+    if seed is None:
+        seed = fresh_seed() if begun is None else begun.settings.get("seed")
+    seed = check_int("seed", seed, 0, MAX_SEED)
+    params = with_defaults(replace(params, seed=seed), NEUTRAL_DEFAULTS)
+    unset = asdict(SamplingParams())
+    settings = describe_model(bundle) | {name: value for name, value in asdict(params).items() if value != unset[name]}
+
+    params = as_begun(with_defaults(replace(params, seed=None), NEUTRAL_RULES), manifest, begun)
+    _check([0], params, bundle)
+    if records:
+        starts, digest = _starts(bundle, params, records, chat, template_kwargs)
+        settings["prompts"] = f"{len(records)}, with the checksum {digest}"
+    elif manifest.generation.bos_token_id is None:
+        raise QsampleError("this model has no BOS token to start from: give it prompts with --input")
+    else:
+        starts = [Start(0, [], params)]
+    rooms = ((manifest.max_context - max(1, len(each.prompt)), each.params.max_tokens or 0) for each in starts)
+    if room := min((room for room, wanted in rooms if room < wanted), default=0):
+        warnings.warn(f"the context of {manifest.max_context} ends some samples after {room} tokens", stacklevel=2)
+    return Plan(starts, first_seed(seed, begun), settings)
+
+
+def _starts(
+    bundle: Bundle, base: SamplingParams, records: Sequence[Record], chat: bool, template_kwargs: Any
+) -> tuple[list[Start], str]:
+    """With a checksum of the prompts and their own parameters."""
+    preparation, starts, digest = Preparation(bundle), [], xxhash.xxh3_128()
+    for index, (where, value, own) in enumerate(records):
+        with at(where):
+            if not value:
+                raise QsampleError("a prompt must not be empty")
+            for name in _NOT_IN_A_ROW:
+                if not PARAMETERS[name].is_neutral(own.get(name)):
+                    raise QsampleError(f"a dataset does not take {name}. Name the columns to take with --parameters.")
+            ids = preparation.encode_record(value, as_message=chat, template_kwargs=template_kwargs)
+            ids = ChatPrompt(ids) if isinstance(ids, ChatPrompt) else ids  # a row keeps its reasoning
+            params = updated(base, own) if own else base
+            _check(ids, params, bundle)
+            if own and (failure := preparation.jobs(ids, replace(params, n=1), slots=1)[0].request.failure):
+                raise failure  # or the job would stop when it came to this record
+        changed = {name: getattr(params, name) for name in sorted(own) if getattr(params, name) != getattr(base, name)}
+        digest.update(f"{ids}{changed or ''}".encode())
+        starts += [Start(index, ids, params, number) for number in range(params.n)]
+    return starts, digest.hexdigest()
+
+
+def _check(prompt: list[int], params: SamplingParams, bundle: Bundle) -> None:
+    options = bundle.manifest.options
+    if not options.control_flow and not 0 < (params.top_k or 0) <= options.max_top_k:
         raise QsampleError(
             f"{bundle.path} was exported with --no-control-flow, so it would clip the distribution's tail"
         )
-    if not prompts and manifest.generation.bos_token_id is None:
-        raise QsampleError("this model has no BOS token to start from: give it prompts with --input")
-    make_requests([0], params, manifest)  # refuses what the bundle cannot do, before any folder is made
-
-    preparation = Preparation(bundle)
-    encoded, digest = [], xxhash.xxh3_128()
-    for where, value, _ in prompts:
-        try:
-            if not value:
-                raise QsampleError("a prompt must not be empty")
-            ids = preparation.encode_record(value, as_message=chat, template_kwargs=template_kwargs)
-            encoded.append(ChatPrompt(ids) if isinstance(ids, ChatPrompt) else ids)  # a row keeps its reasoning
-            make_requests(encoded[-1], params, manifest)
-        except QsampleError as error:
-            raise QsampleError(f"{where}: {error}") from error
-        digest.update(str(encoded[-1]).encode())
-    if (room := manifest.max_context - max(map(len, encoded), default=1)) < (params.max_tokens or 0):
-        warnings.warn(f"the context of {manifest.max_context} ends some samples after {room} tokens", stacklevel=2)
-
-    unset = asdict(SamplingParams())
-    stated = {name: value for name, value in asdict(params).items() if value != unset[name]}
-    given = {"prompts": f"{len(encoded)}, with the checksum {digest.hexdigest()}"} if encoded else {}
-    return Plan(params, encoded, describe_model(bundle) | stated | given)
+    if params.seed is not None:
+        check_int("seed", params.seed, -MAX_SEED, MAX_SEED)
+    make_requests(prompt, params, bundle.manifest)
 
 
 def describe_model(bundle: Bundle) -> Settings:

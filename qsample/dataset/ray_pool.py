@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from qsample.backends import cluster
-from qsample.dataset.plan import Settings, describe_model
+from qsample.dataset.plan import describe_model
 from qsample.dataset.pools import LocalPool, with_backlog
+from qsample.dataset.resuming import Settings
 from qsample.errors import QsampleError, first_line
 from qsample.params import SamplingParams
 from qsample.runtime.request import Completion

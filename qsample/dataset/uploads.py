@@ -1,6 +1,7 @@
 """Upload a dataset's files on a thread of their own. A failure never reaches the sampling."""
 
 import json
+import sys
 import threading
 import time
 import warnings
@@ -87,6 +88,7 @@ class Uploads:
         is_ours = same_settings and all((self._folder / name).exists() for name in shards)
         if not is_ours and not repo.is_empty():
             raise QsampleError(f"{repo.name} holds another dataset")
+        print(f"Uploading to {repo.name}, which is {'private' if repo.is_private else 'public'}.", file=sys.stderr)
         return repo
 
 

@@ -137,7 +137,7 @@ class SamplingParams:
     ).as_field()
     n: int = Parameter(
         integer(1, MAX_SAMPLES),
-        "Samples for each prompt, with consecutive seeds.",
+        "Samples for each prompt, each with a seed of its own.",
         default=1,
         neutral=1,
         transformers_name="num_return_sequences",

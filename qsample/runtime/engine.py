@@ -50,7 +50,7 @@ class Engine:
         self._placement = Placement(self.batch, self._scheduler, reuses_prefixes)
 
     def add(self, request: Request) -> None:
-        self._scheduler.waiting.append(request)
+        self._scheduler.waiting.extend([request])
 
     def cancel(self, requests: Collection[Request]) -> None:
         """End those that have not finished. Their slots are free at the next step."""
@@ -59,13 +59,15 @@ class Engine:
                 self._placement.discard(self._scheduler.live.index(request))
             request.finish_reason = request.finish_reason or "cancelled"
         if requests:  # or callers who come and go while every slot is busy would pile up
-            self._scheduler.drop_finished_from_queue()
+            self._scheduler.waiting.drop_finished()
 
     def load(self) -> Load:
         return self._scheduler.load()
 
-    def has_slot(self, request: Request) -> bool:
-        return request in self._scheduler.live
+    @property
+    def live(self) -> Sequence[Request]:
+        """The requests that have slots, with those that finished in the latest step."""
+        return self._scheduler.live
 
     def fork(self, source: Request, target: Request) -> None:
         """Make `target` go on from where `source` is. Both have slots, and `target`'s own sequence is lost."""
@@ -129,6 +131,8 @@ class Engine:
                 request.no_speech_prob = float(outputs[NO_SPEECH][row, 0])
             if self.speculation:
                 self.speculation.drafter.observe(request, outputs, row, settled)
+            if request.fed < len(request.tokens):  # nothing was drawn, or a token that it had before an eviction
+                continue
             for position, (token, status) in enumerate(zip(tokens[row], statuses[row], strict=True)):
                 if status == Status.IDLE or request.finish_reason:
                     break

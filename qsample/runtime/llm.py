@@ -10,6 +10,7 @@ from typing import Any
 
 from qsample.errors import ParameterError
 from qsample.params import SamplingParams, check_list
+from qsample.runtime.callers import Caller
 from qsample.runtime.preparation import Prompt
 from qsample.runtime.request import Completion
 from qsample.runtime.runner import Runner
@@ -87,7 +88,7 @@ class LLM:
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
         """The text of one completion, piece by piece."""
         self._runner.preparation.needs_tokenizer()
-        job, *others = self._runner.jobs(prompt, params)
+        job, *others = self._runner.jobs(prompt, params, Caller())
         if others:
             raise ParameterError("n must be 1 for a stream", field="n")
         return Stream(self._runner.worker, job)
@@ -102,10 +103,10 @@ class LLM:
             raise ParameterError(
                 f"params must be one for all or one each: got {len(each)} for {len(prompts)} prompts", field="params"
             )
-        jobs = []
+        jobs, caller = [], Caller()
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             try:
-                jobs += self._runner.jobs(prompt, own)
+                jobs += self._runner.jobs(prompt, own, caller)
             except ParameterError as error:
                 if len(prompts) == 1:
                     raise

@@ -6,7 +6,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from qsample.backends import Arrays
+from qsample.errors import ParameterError
 from qsample.runtime.request import Request, Score
+
+MAX_REPORTED = 1 << 20  # log-probabilities in a server's reply of several choices
+
+
+def check_reply_size(requests: Sequence[Request]) -> None:
+    """Refuse what could make a server's reply too large to hold. One choice always passes: the context bounds it."""
+    counts = {"prompt_logprobs": 0, "logprobs": 0}
+    for request in requests:
+        lengths = {"prompt_logprobs": request.prompt_length, "logprobs": request.max_length - request.prompt_length}
+        for name, length in lengths.items():
+            if (alternatives := getattr(request.params, name)) is not None:
+                counts[name] += length * (1 + alternatives)
+    if len(requests) > 1 and (total := sum(counts.values())) > MAX_REPORTED:
+        message = (
+            f"a reply of several choices may hold {MAX_REPORTED} log-probabilities, and this one could hold {total}. "
+            "Ask for fewer choices, alternatives or max_tokens."
+        )
+        raise ParameterError(message, field=max(counts, key=counts.__getitem__), code="reply_too_large")
 
 
 def record_logprobs(request: Request, outputs: Arrays, row: int, position: int) -> None:

@@ -13,7 +13,9 @@ class Placement:
         self._following: list[Request] = []
 
     def refill(self) -> None:
-        for slot, request, moved_from in self.scheduler.refill():
+        for slot, request, moved_from, evicted in self.scheduler.refill():
+            if evicted is not None:
+                self._evict(slot, evicted)
             if moved_from is None:
                 self._admit(slot, request)
             else:
@@ -44,6 +46,16 @@ class Placement:
         for slot in range(self.scheduler.capacity):
             self.prefixes.hold(slot, None)
 
+    def _evict(self, slot: int, request: Request) -> None:
+        if request.in_prompt and request.fed:
+            self.discard(slot)
+        else:
+            self.prefixes.hold(slot, None)
+        request.evict()
+        for follower in self._following:
+            if follower.leader is request:
+                follower.leader = None
+
     def _admit(self, slot: int, request: Request) -> None:
         match = Match(slot, 0) if request.paused else self.prefixes.best(request, slot)
         self._offload(slot, request, in_use=match.slot)
@@ -58,11 +70,12 @@ class Placement:
             if match.slot != slot:
                 self.batch.backend.copy(match.slot, slot, match.length)
             self.batch.rewind(slot, request.tokens[: match.length])
-            request.fed = request.reused = match.length
             assert match.holder is not None
-            request.inherited = match.holder.reach
-            if (count := request.params.prompt_logprobs) is not None:
-                scores = match.holder.scores[: match.length]
+            request.fed, request.inherited = match.length, match.holder.reach
+            if not request.generated:
+                request.reused = match.length
+            if request.lacks_scores:
+                count, scores = request.params.prompt_logprobs, match.holder.scores[: match.length]
                 request.scores = [Score(logprob, dict(list(top.items())[:count])) for logprob, top in scores]
         self.prefixes.hold(slot, request)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qsample.bundle.layout import Layout
 from qsample.runtime.request import Request
+from qsample.runtime.whole_prompts import WholePrompts
 
 MIN_REUSED = 16  # tokens: fewer are not worth a copy
 MIN_OFFLOADED = 64  # tokens that a slot is about to lose before they are worth moving to a free one
@@ -26,21 +27,21 @@ def common_length(a: Sequence[int], b: Sequence[int], limit: int) -> int:
 
 
 def _scores_enough(holder: Request, request: Request) -> bool:
-    theirs, wanted = holder.params.prompt_logprobs, request.params.prompt_logprobs
-    return wanted is None or (theirs is not None and theirs >= wanted)
+    theirs, wanted = holder.params.prompt_logprobs, request.params.prompt_logprobs or 0
+    return not request.lacks_scores or (theirs is not None and theirs >= wanted)
 
 
 def _reusable(holder: Request, request: Request, common: int) -> int:
     """A request that scores its prompt skips only what has been scored, up to the first token that it is fed."""
-    if request.params.prompt_logprobs is None:
+    if not request.lacks_scores:
         return common
     return min(common - 1, len(holder.scores)) if _scores_enough(holder, request) else 0
 
 
-def _more_keys(tokens: Sequence[int], keys: list[int], length: int) -> Iterator[int]:
-    """Extend `keys` to `length` tokens. There is one for each beginning of whole blocks of MIN_REUSED."""
+def _more_keys(request: Request, keys: list[int], length: int) -> Iterator[int]:
+    """Extend `keys` to `length` tokens. There is one for each beginning of whole blocks, in the caller's scope."""
     for end in range((len(keys) + 1) * MIN_REUSED, length + 1, MIN_REUSED):
-        keys.append(hash((*keys[-1:], *tokens[end - MIN_REUSED : end])))
+        keys.append(hash((keys[-1] if keys else request.caller.scope, *request.tokens[end - MIN_REUSED : end])))
         yield keys[-1]
 
 
@@ -53,6 +54,7 @@ class Prefixes:
         self._enabled = enabled
         self._keys: list[list[int]] = [[] for _ in range(slots)]
         self._slots: dict[int, dict[int, None]] = {}  # by key, oldest first. It only suggests where to look.
+        self._whole_prompts = WholePrompts()
 
     def hold(self, slot: int, request: Request | None) -> None:
         for key in self._keys[slot]:
@@ -60,13 +62,14 @@ class Prefixes:
             if not self._slots[key]:
                 del self._slots[key]
         self._holders[slot], self._keys[slot] = request, []
+        self._whole_prompts.hold(slot, request if self._enabled else None)
         self.note_tokens(slot)
 
     def note_tokens(self, slot: int) -> None:
         """Its request may have gained some."""
         holder = self._holders[slot]
         if holder is not None and self._enabled:
-            for key in _more_keys(holder.tokens, self._keys[slot], len(holder.tokens)):
+            for key in _more_keys(holder, self._keys[slot], len(holder.tokens)):
                 self._slots.setdefault(key, {})[slot] = None
 
     def move(self, source: int, target: int) -> None:
@@ -75,21 +78,15 @@ class Prefixes:
 
     def best(self, request: Request, near: int) -> Match:
         """The slot that holds most of the prompt, `near` if it can be. The last token is always left to be fed."""
-        found, limit = Match(near, 0), request.prompt_length - 1
-        keys = list(_more_keys(request.tokens, [], limit)) if self._enabled else []
+        found, limit = Match(near, 0), len(request.tokens) - 1
+        keys = list(_more_keys(request, [], limit)) if self._enabled else []
         for blocks, key in reversed(list(enumerate(keys, 1))):
-            for slot in chain([near], self._candidates(key)) if key in self._slots else ():
-                holder = self._holders[slot]
-                if holder is None or holder is request:
-                    continue
-                to_beat = max(found.length, MIN_REUSED - 1)
-                most = min(holder.fed, len(holder.tokens), limit)
-                if to_beat < most and holder.tokens[to_beat] == request.tokens[to_beat]:
-                    length = _reusable(holder, request, common_length(holder.tokens, request.tokens, most))
-                    if length > to_beat and length >= self._layout.earliest(holder.reach):
-                        found = Match(slot, length, holder)
+            for slot in self._candidates(key, request, first=[near]):
+                found = self._longer(found, slot, request, limit)
             if found.length >= blocks * MIN_REUSED:
                 break
+        for slot, known in self._whole_prompts.known_to(request):
+            found = self._longer(found, slot, request, min(limit, known))
         return found
 
     def leader(self, request: Request) -> Request | None:
@@ -98,8 +95,8 @@ class Prefixes:
         if not (self._enabled and self._layout.can_rewind) or length >= request.prompt_length:
             return None
         head = request.tokens[:length]
-        *_, key = _more_keys(head, [], length)
-        for slot in self._candidates(key):
+        *_, key = _more_keys(request, [], length)
+        for slot in chain(self._candidates(key, request), dict(self._whole_prompts.known_to(request))):
             holder = self._holders[slot]
             if holder is None or holder is request:
                 continue
@@ -112,14 +109,31 @@ class Prefixes:
         holder = self._holders[slot]
         if holder is None or not (free and self._enabled):
             return None
-        if holder.fed - common_length(holder.tokens, successor.tokens, holder.fed) < MIN_OFFLOADED:
+        # Whether a cache is kept can be seen later, so it must not depend on the tokens of another scope.
+        is_shared = holder.caller.scope == successor.caller.scope
+        if holder.fed - common_length(holder.tokens, successor.tokens, holder.fed if is_shared else 0) < MIN_OFFLOADED:
             return None
         oldest = min(reversed(free), key=self._age)  # the highest slots are the last to be needed
         return oldest if self._age(oldest) < holder.arrival else None
 
-    def _candidates(self, key: int) -> list[int]:
-        slots = self._slots.get(key, {})
-        return list(dict.fromkeys(chain(islice(slots, CANDIDATES), islice(reversed(slots), CANDIDATES))))
+    def _longer(self, found: Match, slot: int, request: Request, limit: int) -> Match:
+        """What `slot` holds of the request's first `limit` tokens, if that is more than was `found`."""
+        holder = self._holders[slot]
+        if holder is None or holder is request:
+            return found
+        to_beat, most = max(found.length, MIN_REUSED - 1), min(holder.fed, len(holder.tokens), limit)
+        if to_beat < most and holder.tokens[to_beat] == request.tokens[to_beat]:
+            length = _reusable(holder, request, common_length(holder.tokens, request.tokens, most))
+            if length > to_beat and length >= self._layout.earliest(holder.reach):
+                return Match(slot, length, holder)
+        return found
+
+    def _candidates(self, key: int, request: Request, first: Sequence[int] = ()) -> Iterator[int]:
+        """Slots in the request's scope that may begin with the tokens of `key`."""
+        if slots := self._slots.get(key):
+            for slot in dict.fromkeys(chain(first, islice(slots, CANDIDATES), islice(reversed(slots), CANDIDATES))):
+                if (holder := self._holders[slot]) is not None and holder.caller.scope == request.caller.scope:
+                    yield slot
 
     def _age(self, slot: int) -> int:
         holder = self._holders[slot]

@@ -10,6 +10,7 @@ from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, grammar_field
 from qsample.runtime.bans import Bans
 from qsample.runtime.beams import Search
+from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints
 from qsample.runtime.request import Request, check_ids, check_room, make_requests
 from qsample.runtime.worker import Job
@@ -78,10 +79,13 @@ class Preparation:
             check_room(len(ids), self.manifest.max_context)  # before each id is looked at
         return check_ids("the prompt", ids, self.manifest.vocab_size, field="prompt")
 
-    def jobs(self, prompt: Prompt, params: Any, slots: int) -> list[Job]:
+    def jobs(self, prompt: Prompt, params: Any, slots: int, caller: Caller | None = None) -> list[Job]:
         """The `n` jobs for one prompt. Those with a bad grammar have already failed, and will take no slot."""
         ids = self.encode(prompt) or self._beginning()
         requests = make_requests(ids, SamplingParams() if params is None else params, self.manifest)
+        for request in requests:
+            request.caller = caller or request.caller
+            request.conversation = prompt.conversation if isinstance(prompt, ChatPrompt) else ()
         params = requests[0].params
         if params.stop:
             self.needs_tokenizer("stop")

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import secrets
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +11,8 @@ import numpy as np
 from qsample.bundle import Manifest
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, check_int, check_list, check_ports, with_defaults
+from qsample.runtime.callers import Caller
+from qsample.runtime.seeds import fresh_seed, sample_seed
 from qsample.text.reply import Piece
 
 if TYPE_CHECKING:
@@ -60,7 +60,10 @@ class Request:
     stop_ids: frozenset[int]
     max_length: int
     arrival: int = field(default_factory=itertools.count().__next__)
+    caller: Caller = Caller()  # noqa: RUF009 (unless they are given their own, all requests have this one)
+    conversation: Sequence[bytes] = ()  # as in ChatPrompt
     fed: int = 0  # how many of `tokens` the graph has seen
+    evicted_at: int = 0  # how many tokens it had when it last lost its slot
     in_flight: int = 0  # how many more are in a run whose outputs have yet to be read
     leader: "Request | None" = None  # a request with much of the same prompt, whose cache this one waits for
     logprobs: list[float] = field(default_factory=list)
@@ -106,6 +109,14 @@ class Request:
 
     def fail(self, failure: QsampleError) -> None:
         self.finish_reason, self.failure = "error", failure
+
+    def evict(self) -> None:
+        """Forget what its slot held. It keeps its output, and reads all its tokens again in the next slot."""
+        self.fed, self.inherited, self.leader, self.evicted_at = 0, 0, None, len(self.tokens)
+        if self.lacks_scores:
+            self.scores = []
+        if self.scores_only:  # it will report its next tokens again
+            del self.top_logprobs[self.generated :]
 
     def append(self, token: int) -> None:
         if self.max_length > self.prompt_length:  # or it ran only to have its prompt scored
@@ -157,7 +168,7 @@ def check_ids(name: str, ids: Any, vocab_size: int, *, field: str | None = None)
 
 
 def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manifest) -> list[Request]:
-    """The `params.n` requests for checked prompt ids. Sample i has the seed `params.seed + i`."""
+    """The `params.n` requests for checked prompt ids."""
     if not isinstance(params, SamplingParams):
         raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}", field="params")
     params = with_defaults(params, manifest.generation.defaults)
@@ -172,12 +183,15 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
         _check_fits_port(manifest, "stop_token_ids", len(stop_ids), field="stop_token_ids")
     max_top_k = manifest.options.max_top_k
     if max_top_k < (params.top_k or 0) < manifest.num_valid:
-        warnings.warn(f"top_k {params.top_k} is clipped to {max_top_k}, this bundle's --max-top-k", stacklevel=5)
+        message = (
+            f"top_k must be at most {max_top_k} for this model, got {params.top_k}. Set it lower or to 0, or export "
+            "with a larger --max-top-k."
+        )
+        raise ParameterError(message, field="top_k")
 
     max_length = min(manifest.max_context, len(prompt) + (params.max_tokens or manifest.max_context))
-    # A fresh seed stays below 2^53, so that it survives a JSON parser that has only doubles.
-    first_seed = secrets.randbits(52) if params.seed is None else params.seed
-    seeds = [first_seed, *((first_seed + i) % 2**64 for i in range(1, params.n))]
+    first_seed = fresh_seed() if params.seed is None else params.seed
+    seeds = [sample_seed(first_seed, index) for index in range(params.n)]
     return [Request(list(prompt), len(prompt), params, seed, frozenset(stop_ids), max_length) for seed in seeds]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from qsample.backends import Setup, check_settings, default_slots, implied_targets
 from qsample.bundle import ATTACHED, Bundle
 from qsample.errors import ParameterError
+from qsample.runtime.callers import Caller
 from qsample.runtime.drafters import open_drafter
 from qsample.runtime.engine import Engine
 from qsample.runtime.preparation import Preparation, Prompt
@@ -61,14 +62,14 @@ class Runner:
         setup = setup._replace(shares_cores=setup.shares_cores and drafter is not None)
         self.worker = Worker(Engine(backend, self.bundle, setup, prefix_cache, drafter))
 
-    def jobs(self, prompt: Prompt, params: Any) -> list[Job]:
+    def jobs(self, prompt: Prompt, params: Any, caller: Caller | None = None) -> list[Job]:
         if getattr(params, "prompt_logprobs", None) is not None and not self.worker.engine.batch.backend.can_score:
             message = (
                 "prompt_logprobs needs a scoring graph, and this bundle has none for this back end. Export it again, "
                 "for TensorRT with --target tensorrt. An NPU and an attached model cannot score."
             )
             raise ParameterError(message, field="prompt_logprobs", code="unsupported_parameter")
-        return self.preparation.jobs(prompt, params, self.slots)
+        return self.preparation.jobs(prompt, params, self.slots, caller)
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[list[Job]]:

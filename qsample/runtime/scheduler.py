@@ -1,12 +1,14 @@
 """Which request has which slot, and what each run of the graph does. No arrays here."""
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from qsample.runtime.callers import Caller
 from qsample.runtime.request import Request
+from qsample.runtime.waiting import Waiting
 
 PREFILL_BUDGET = 512  # prompt tokens in one run, and of short prompts in one step
 SHORT = 256  # tokens that a prompt has left, at most; and those that the longer prompts share in a step
@@ -22,6 +24,7 @@ class Change(NamedTuple):
     slot: int
     request: Request
     moved_from: int | None  # None for a newly admitted request
+    evicted: Request | None = None  # the unfinished request that had the slot
 
 
 class Load(NamedTuple):
@@ -35,21 +38,22 @@ class Scheduler:
     def __init__(self, slots: int, max_chunk: int, groups: int = 1) -> None:
         """The live slots decode in so many `groups`, each in a run of its own."""
         self.capacity, self.max_chunk, self.groups = slots, max_chunk, groups
-        self.waiting: deque[Request] = deque()
+        self.waiting = Waiting()
         self.live: list[Request] = []  # by slot
         self._long_are_due = False  # they sat out the last step
         self._oldest_is_next = False
 
     def refill(self) -> Iterator[Change]:
         """Give each finished request's slot to a waiting one, or else to the last live one."""
-        slot = 0
+        slot, held = 0, self._held() if self.waiting else Counter()
         while slot < self.capacity:
             if slot < len(self.live) and not self.live[slot].finish_reason:
                 slot += 1
             elif self.waiting:
-                request = self.waiting.popleft()
+                request = self.waiting.take(held)
                 if not request.finish_reason:
                     self.live[slot : slot + 1] = [request]
+                    held[request.caller] += 1
                     yield Change(slot, request, None)
             elif slot >= len(self.live):
                 return
@@ -58,15 +62,39 @@ class Scheduler:
                 if not request.finish_reason:
                     self.live[slot] = request
                     yield Change(slot, request, len(self.live))
+        yield from self._make_room(held)
 
-    def drop_finished_from_queue(self) -> None:
-        self.waiting = deque(request for request in self.waiting if not request.finish_reason)
+    def _held(self) -> Counter[Caller]:
+        return Counter(request.caller for request in self.live if not request.finish_reason)
+
+    def _make_room(self, held: Counter[Caller]) -> Iterator[Change]:
+        """A caller who has no slot takes one from a caller who has several, and need not wait for a long output."""
+        while (caller := self.waiting.left_out(held)) and (slot := self._slot_to_give_up(held)) is not None:
+            evicted, request = self.live[slot], self.waiting.take_from(caller)
+            self.live[slot] = request
+            self.waiting.put_back(evicted)
+            held.update({caller: 1, evicted.caller: -1})
+            yield Change(slot, request, None, evicted)
+
+    def _slot_to_give_up(self, held: Counter[Caller]) -> int | None:
+        """Among the slots of the caller who has most, the one with the least to compute again.
+
+        A caller keeps its request that is furthest on, and so always advances. A search stands still while it lacks
+        a beam, so a beam must gain a token between two evictions.
+        """
+        slots = [
+            slot
+            for slot, request in enumerate(self.live)
+            if held[request.caller] > 1
+            and not request.in_flight
+            and not (request.scores_only and len(request.tokens) <= request.evicted_at)
+        ]
+        return max(slots, key=lambda slot: (held[self.live[slot].caller], -self.live[slot].fed), default=None)
 
     def load(self) -> Load:
         """It reads copies, so any thread may ask."""
         running = sum(not request.finish_reason for request in self.live.copy())
-        waiting = sum(not request.finish_reason for request in self.waiting.copy())
-        return Load(running, waiting)
+        return Load(running, self.waiting.count_unfinished())
 
     def spare_slots(self) -> range:
         """The free slots that no waiting request is about to take."""

@@ -1,19 +1,22 @@
 """The beam searches in progress. To the engine their beams are only requests."""
 
+from collections import Counter
+
 from qsample.runtime.beams import Search
 from qsample.runtime.engine import Engine, Notify
+from qsample.runtime.request import Request
 
 
 class Searches:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._searches: dict[Search, None] = {}  # in order of arrival
+        self._searches: dict[Request, Search] = {}  # by beam
 
     def add(self, search: Search) -> None:
         """Each of a search's `n` jobs brings it, and only the first starts it."""
-        if search not in self._searches:
-            self._searches[search] = None
+        if search.beams[0] not in self._searches:
             for beam in search.beams:
+                self._searches[beam] = search
                 self._engine.add(beam)
 
     def advance(self, notify: Notify) -> None:
@@ -21,14 +24,13 @@ class Searches:
         if not self._searches:
             return
         finished = []
-        for search in self._searches:
+        slots_held = Counter(self._searches[beam] for beam in self._engine.live if beam in self._searches)
+        for search, held in slots_held.items():
             unfinished = [request for request in search.requests if not request.finish_reason]
             failures = [beam.failure for beam in search.beams if beam.failure]
             if failures:
                 search.fail(failures[0])
-            elif not self._engine.has_slot(search.beams[-1]):
-                break  # nor, then, have the beams of any later search
-            elif search.is_ready:
+            elif held == len(search.beams) and search.is_ready:
                 search.advance(self._engine.fork)
             finished += [request for request in unfinished if request.finish_reason]
         if finished:
@@ -38,7 +40,7 @@ class Searches:
 
     def release_finished(self) -> None:
         """Free the slots of each search whose results nobody waits for any more."""
-        finished = [search for search in self._searches if search.is_finished]
-        for search in finished:
-            del self._searches[search]
-        self._engine.cancel([beam for search in finished for beam in search.beams])
+        beams = [beam for beam, search in self._searches.items() if search.is_finished]
+        for beam in beams:
+            del self._searches[beam]
+        self._engine.cancel(beams)

@@ -3,9 +3,10 @@
 What is made for every chunk is a TypedDict, which pydantic writes as part of a model: making models there is slower.
 """
 
+from collections.abc import Iterable
 from typing import NotRequired
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12
 
 
@@ -69,10 +70,14 @@ class Choice(TypedDict):
     index: int
     logprobs: ChatLogprobs | TextLogprobs | None
     finish_reason: str | None
+    seed: NotRequired[int]  # once it has finished
     text: NotRequired[str]  # of a completion
     message: NotRequired[Message]  # of a whole chat
     delta: NotRequired[Message]  # of a chat's chunk
     prompt_logprobs: NotRequired[PromptLogprobs]  # of a completion
+
+
+_CHOICE = TypeAdapter(Choice)
 
 
 class Usage(BaseModel):
@@ -93,6 +98,14 @@ class Completion(Body):
     choices: list[Choice]
     usage: Usage | None = None
     prompt_logprobs: PromptLogprobs | None = None  # of a chat
+
+    def encode_with(self, choices: Iterable[Choice]) -> bytes:
+        """Write `choices` one at a time, in place of its own, which are none.
+
+        Pydantic holds the interpreter's lock while it writes, and a choice takes ten times the memory of its bytes.
+        """
+        before, key, after = self.encode().partition(b'"choices":[')
+        return b"".join([before, key, b",".join(_CHOICE.dump_json(each, ensure_ascii=True) for each in choices), after])
 
 
 class Model(BaseModel):

@@ -12,6 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from qsample.errors import QsampleError
+from qsample.runtime.callers import remote_caller
+from qsample.runtime.logprobs import check_reply_size
 from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.server import body
@@ -46,7 +48,7 @@ class Generation(Endpoints):
 
     def __init__(self, runner: Runner, name: str, limits: Limits, metrics: Metrics) -> None:
         super().__init__(runner, name, limits, metrics)
-        self._relay = Relay(runner.worker, runner.slots + limits.max_queue, metrics)
+        self._relay = Relay(runner.worker, runner.slots, limits.max_queue, metrics)
         self._threads = ThreadPoolExecutor(THREADS)
         self._spelling = runner.preparation.spelling
         with suppress(QsampleError):  # then the first request with a grammar is told why
@@ -67,15 +69,25 @@ class Generation(Endpoints):
                 reply = ENDPOINTS[endpoint][1](request, jobs, self._spelling)
                 updates = _updates(collector, jobs, gone)
                 if request.stream:
-                    return await _stream(reply, updates, send)
+                    return await _stream(reply, self._chunks(request, reply, updates), send)
                 async for _ in updates:
                     pass
             finally:
                 gone.cancel()
-        is_small = request.params.logprobs is request.params.prompt_logprobs is None
-        content = reply.whole() if is_small else await self._off_the_loop(reply.whole)
+        content = await self._written(request, reply.whole)
         await Response(content, media_type="application/json")(http.scope, http.receive, send)
         return 200
+
+    async def _chunks(
+        self, request: ApiRequest, reply: Reply | ResponsesReply, updates: AsyncIterator[list[Delta]]
+    ) -> AsyncIterator[bytes]:
+        async for deltas in updates:
+            yield await self._written(request, b"".join, map(reply.chunk, deltas))
+
+    async def _written(self, request: ApiRequest, write: Callable[..., bytes], *arguments: Any) -> bytes:
+        """Log-probabilities take so long to write that the loop must go on meanwhile."""
+        is_small = request.params.logprobs is request.params.prompt_logprobs is None
+        return write(*arguments) if is_small else await self._off_the_loop(write, *arguments)
 
     async def _off_the_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
@@ -86,21 +98,19 @@ class Generation(Endpoints):
         return ENDPOINTS[endpoint][0].read(fields)
 
     def _prepare(self, request: ApiRequest) -> list[Job]:
-        manifest = self._runner.manifest
-        top_k, max_top_k = request.params.top_k or 0, manifest.options.max_top_k
-        if max_top_k < top_k < manifest.num_valid:
-            raise ApiError(400, f"top_k must be at most {max_top_k} for this model, got {top_k}", "top_k")
+        caller = remote_caller(request.cache_salt, request.prompt_cache_key, self._limits.share_prefixes)
         jobs, preparation = [], self._runner.preparation
         try:
             for prompt in request.encode(preparation):
-                jobs += self._runner.jobs(request.truncated(prompt, preparation), request.params)
+                jobs += self._runner.jobs(request.truncated(prompt, preparation), request.params, caller)
                 if jobs[-1].request.failure is not None:  # a grammar that does not compile
                     raise jobs[-1].request.failure
+            for job in jobs if request.wants_no_tokens else ():
+                job.request.max_length = job.request.prompt_length
+                job.request.finish_reason = None if job.request.lacks_scores else "length"
+            check_reply_size([job.request for job in jobs])
         except QsampleError as error:
             raise request.refusal(error) from None
-        for job in jobs if request.wants_no_tokens else ():
-            job.request.max_length = job.request.prompt_length
-            job.request.finish_reason = None if job.request.lacks_scores else "length"
         return jobs
 
 
@@ -133,13 +143,12 @@ def _failure(job: Job) -> ApiError:
     return ApiError(500 if is_the_models else 400, str(failure), code="generation_failed")
 
 
-async def _stream(reply: Reply | ResponsesReply, updates: AsyncIterator[list[Delta]], send: Send) -> int:
+async def _stream(reply: Reply | ResponsesReply, chunks: AsyncIterator[bytes], send: Send) -> int:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     await send({"type": "http.response.body", "body": reply.opening(), "more_body": True})
     try:
-        async for deltas in updates:
-            chunks = b"".join(map(reply.chunk, deltas))
-            await send({"type": "http.response.body", "body": chunks, "more_body": True})
+        async for chunk in chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
         status, ending = 200, reply.closing()
     except ApiError as error:
         status, ending = error.status, reply.failure(error)

@@ -6,6 +6,7 @@ MAX_NESTING = 64  # arrays and objects inside one another, the body included
 MAX_CHOICES = 128  # prompts times n, in one request
 MAX_AUDIO_BYTES = 25 << 20  # the default for a speech model's bodies, as OpenAI has it
 MAX_AUDIO_SECONDS = 2 * 3600
+HEAD_SECONDS = 10  # that a connection may take to send a request's line and headers
 PATIENCE = 60  # seconds that a caller may take to send its body, or leave its reply unread
 
 
@@ -13,3 +14,4 @@ PATIENCE = 60  # seconds that a caller may take to send its body, or leave its r
 class Limits:
     max_queue: int = 256
     max_body_bytes: int = 1 << 20
+    share_prefixes: bool = False  # whether callers reuse any part of each other's prompts

@@ -6,14 +6,16 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qsample.errors import QsampleError
-from qsample.server.limits import PATIENCE
+from qsample.server.connection import Connection
+
+RETRY_SECONDS = 0.1  # after a connection could not be accepted
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,7 +40,7 @@ def url(listening: socket.socket) -> str:
 
 def run(app: ASGIApp, listening: socket.socket, ready: Callable[[], None]) -> None:
     """Returns after SIGTERM or SIGINT, once the requests that had arrived are answered."""
-    config = uvicorn.Config(app, http=Connection, ws="none", lifespan="off", access_log=False, log_level="warning")
+    config = uvicorn.Config(app, ws="none", lifespan="off", access_log=False, log_level="warning")
     server = _Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn does this too, but only after `ready`
         signal.signal(number, server.handle_exit)
@@ -47,40 +49,33 @@ def run(app: ASGIApp, listening: socket.socket, ready: Callable[[], None]) -> No
 
 
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: Any = None) -> None:
+        await super().startup([])
+        self._accepting = asyncio.create_task(self._accept(*sockets))
+
+    async def shutdown(self, sockets: Any = None) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        await super().shutdown(sockets)
+
+    async def _accept(self, listening: socket.socket) -> None:
+        """When descriptors run out, asyncio's own loop logs thousands of tracebacks a second, and frees none."""
+        loop, opening = asyncio.get_running_loop(), set()
+        protocol = partial(Connection, self.config, self.server_state, {})
+        listening.setblocking(False)
+        listening.listen(self.config.backlog)
+        while True:
+            try:
+                accepted, _ = await loop.sock_accept(listening)
+            except OSError:
+                for connection in list(self.server_state.connections):
+                    cast(Connection, connection).drop_if_silent()
+                await asyncio.sleep(RETRY_SECONDS)
+            else:
+                opening.add(task := loop.create_task(loop.connect_accepted_socket(protocol, accepted)))
+                task.add_done_callback(opening.discard)
+
     def handle_exit(self, sig: int, frame: object) -> None:
         """uvicorn's own ends by the signal however well it went, and a second Ctrl-C prints a traceback a request."""
         self.should_exit = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-class Connection(H11Protocol):
-    """Drops a caller who has stopped reading, whose reply would otherwise stay in memory and hold up a shutdown."""
-
-    _deadline: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: Any) -> None:
-        transport.set_write_buffer_limits(0)  # so that even the last few bytes of a reply start the clock
-        super().connection_made(transport)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._watch(self.transport.get_write_buffer_size() + 1)
-
-    def resume_writing(self) -> None:
-        self._relax()
-        super().resume_writing()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._relax()
-        super().connection_lost(exc)
-
-    def _watch(self, before: int) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if unsent < before:
-            self._deadline = self.loop.call_later(PATIENCE, self._watch, unsent)
-        else:
-            self.transport.abort()
-
-    def _relax(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()

@@ -59,9 +59,9 @@ class Collector:
 
 
 class Relay:
-    def __init__(self, worker: Worker, capacity: int, metrics: Metrics) -> None:
-        """`capacity` is the slots plus the queue."""
-        self._worker, self._capacity, self._metrics = worker, capacity, metrics
+    def __init__(self, worker: Worker, slots: int, max_queue: int, metrics: Metrics) -> None:
+        self._worker, self._metrics = worker, metrics
+        self._slots, self._capacity = slots, slots + max_queue
         self._collectors: set[Collector] = set()  # the loop's alone
         self._touched: set[Collector] = set()  # this and the next are the worker's alone
         self._due = 0.0
@@ -72,7 +72,9 @@ class Relay:
         """Leaving the block cancels whatever has not finished."""
         if slots > self._capacity:
             raise ApiError(400, f"this request needs {slots} places, and slots and queue have {self._capacity}", "n")
-        if slots + sum(each.slots for each in self._collectors) > self._capacity:
+        taken = [each.slots for each in self._collectors if each.slots]
+        gets_a_slot_at_once = slots == 1 and len(taken) < self._slots  # from a caller who has several
+        if slots + sum(taken) > self._capacity and not gets_a_slot_at_once:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
         collector = Collector(slots)
         self._collectors.add(collector)

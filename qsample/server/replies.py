@@ -49,11 +49,11 @@ class Reply:
             self._completion.usage = None  # sent as null until the last chunk
 
     def whole(self) -> bytes:
-        self._completion.choices += [self._choice(Delta.whole(index, job)) for index, job in enumerate(self._jobs)]
         self._completion.usage = self._usage()
         if self._wants_prompt_logprobs and self._is_chat:
             self._completion.prompt_logprobs = self._logprobs[0].for_prompt()
-        return self._completion.encode()
+        choices = (self._choice(Delta.whole(index, job)) for index, job in enumerate(self._jobs))
+        return self._completion.encode_with(choices)
 
     def opening(self) -> bytes:
         if not self._is_chat:
@@ -84,6 +84,8 @@ class Reply:
 
     def _choice(self, delta: Delta) -> Choice:
         choice: Choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.finish_reason is not None:
+            choice["seed"] = self._jobs[delta.index].request.seed
         logprobs = self._logprobs[delta.index]
         if self._wants_logprobs:
             report = logprobs.for_chat if self._is_chat else logprobs.for_text

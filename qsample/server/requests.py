@@ -23,7 +23,6 @@ _HARMLESS = {
     "store",
     "service_tier",
     "safety_identifier",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",  # a hint for speed
@@ -97,6 +96,8 @@ class ApiRequest(Shape):
     model: str
     stream: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
 
     @abstractmethod
     def encode(self, preparation: Preparation) -> Sequence[Encodable]: ...
@@ -143,7 +144,7 @@ class ApiRequest(Shape):
             raise self.refusal(error) from None
 
     def refusal(self, error: QsampleError) -> ApiError:
-        code = error.code if error.code == "context_length_exceeded" else None
+        code = error.code if error.code in ("context_length_exceeded", "reply_too_large") else None
         return ApiError(400, str(error), self.name_of(error.field), code)
 
     def name_of(self, field: str | None) -> str | None:

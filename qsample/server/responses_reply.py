@@ -62,16 +62,22 @@ class ResponsesReply:
         return self._take()
 
     def chunk(self, delta: Delta) -> bytes:
-        logprobs = [] if self._logprobs is None else self._logprobs.for_chat(delta.generated)["content"]
-        if delta.piece.reasoning:
-            self._write("reasoning", delta.piece.reasoning)
-        if delta.piece.text:
-            self._write("message", delta.piece.text, logprobs=logprobs)
-        elif self._part is not None and "logprobs" in self._part:
-            self._part["logprobs"] += logprobs
-        for call in delta.piece.calls:
+        piece = delta.piece
+        if piece.reasoning:
+            self._write("reasoning", piece.reasoning)
+        if text := piece.text.removesuffix(piece.after_calls):
+            self._write("message", text, logprobs=self._unreported(delta))
+        for call in piece.calls:
             self._call(call)
+        if piece.after_calls:
+            self._write("message", piece.after_calls, logprobs=self._unreported(delta))
+        if self._part is not None and "logprobs" in self._part:
+            self._part["logprobs"] += self._unreported(delta)
         return self._take()
+
+    def _unreported(self, delta: Delta) -> list[Any]:
+        """The log-probabilities that no message has had yet."""
+        return [] if self._logprobs is None else self._logprobs.for_chat(delta.generated)["content"]
 
     def closing(self) -> bytes:
         request, output = self._job.request, self._job.text

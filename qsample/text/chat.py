@@ -1,5 +1,7 @@
 """A conversation as token ids. Only the template writes special tokens: one that a message spells out stays text."""
 
+import hashlib
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -70,6 +72,7 @@ class Chat:
         tools = read_tools(plain_data(options.tools or [], "tools", count))
         choice = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
         variables = _variables(plain_data(options.chat_template_kwargs or {}, "chat_template_kwargs", count))
+        conversation = _digests([tools, variables], messages)
         source, form = self._source, GENERIC
         if choice or has_calls(messages):
             own, shows_calls = self._tool_support
@@ -87,7 +90,7 @@ class Chat:
             begun = text_of(messages[-1]) if continues else ""
             is_reasoning = text.rstrip().endswith(reasoning.opening) or _is_open(reasoning, begun)
             reasoning = reasoning if is_reasoning or not begun else None
-        return ChatPrompt(ids, Turn(choice, form, reasoning, is_reasoning, continues))
+        return ChatPrompt(ids, Turn(choice, form, reasoning, is_reasoning, continues), conversation)
 
     def _encode(
         self, source: str, variables: dict[str, Any], messages: list[Message], continues: bool
@@ -168,6 +171,14 @@ def _variables(given: Any) -> dict[str, Any]:
         message = "chat_template_kwargs must map names to values, and cannot set messages or tools"
         raise ParameterError(message, field="chat_template_kwargs")
     return dict(given)
+
+
+def _digests(setting: Any, messages: list[Message]) -> list[bytes]:
+    running, digests = hashlib.sha256(json.dumps(setting).encode()), []
+    for message in messages:
+        running.update(json.dumps(message).encode())
+        digests.append(running.digest())
+    return digests
 
 
 def _before_end(rendered: str) -> str:

@@ -29,9 +29,15 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
+    after_calls: str = ""  # the end of `text`, if that came after a call: it is another, which was cut short
 
     def __add__(self, later: "Piece") -> "Piece":
-        return Piece(self.text + later.text, self.reasoning + later.reasoning, self.calls + later.calls)
+        return Piece(
+            self.text + later.text,
+            self.reasoning + later.reasoning,
+            self.calls + later.calls,
+            self.after_calls + later.after_calls,
+        )
 
     def __bool__(self) -> bool:
         return bool(self.text or self.reasoning or self.calls)
@@ -80,9 +86,9 @@ class Reader:
         calls: list[Call] = []
         while self._stage is _Stage.CALLS and not self.has_ended and (call := self._read_call()):
             calls.append(call)
-        if is_last and self._stage is _Stage.CALLS and not self.has_ended:
-            text += self._unfinished_call()
-        return Piece(self._unmarked(text), self._unmarked(reasoning), tuple(calls))
+        is_cut_short = is_last and self._stage is _Stage.CALLS and not self.has_ended
+        rest = self._unmarked(self._unfinished_call()) if is_cut_short else ""
+        return Piece(self._unmarked(text) + rest, self._unmarked(reasoning), tuple(calls), rest if self._calls else "")
 
     def _begin(self, is_last: bool) -> None:
         assert self._turn.reasoning is not None

@@ -1,6 +1,6 @@
 """What a chat's reply may hold besides text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
@@ -26,6 +26,7 @@ class Turn:
 class ChatPrompt(list[int]):
     """The ids of a conversation, which know how its reply is to be constrained and read."""
 
-    def __init__(self, ids: list[int], turn: Turn | None = None) -> None:
+    def __init__(self, ids: list[int], turn: Turn | None = None, conversation: Sequence[bytes] = ()) -> None:
         super().__init__(ids)
         self.turn = turn or Turn()
+        self.conversation = conversation  # for each message, a digest of it and of all that comes before it

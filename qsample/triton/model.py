@@ -14,6 +14,9 @@ import triton_python_backend_utils as triton
 
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.params import unknown_name
+from qsample.runtime.callers import remote_caller
+from qsample.runtime.logprobs import check_reply_size
+from qsample.runtime.preparation import Prompt
 from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.text.chat import ChatOptions
@@ -43,6 +46,7 @@ class TritonPythonModel:
         if settings.get("speculate") == DRAFT:
             settings["speculate"] = folder / DRAFT
         self._runner = Runner(folder / BUNDLE, **settings)
+        self._shares_prefixes = given.get("share_prefixes", {}).get("string_value") == "true"
         self._threads: set[threading.Thread] = set()
         self._is_closing = False
 
@@ -76,16 +80,19 @@ class TritonPythonModel:
             self._threads.discard(threading.current_thread())
 
     def _jobs(self, asked: Asked) -> list[Job]:
-        preparation = self._runner.preparation
         if asked.params.n > MAX_SEQUENCES:
             raise ParameterError(f"num_return_sequences must be at most {MAX_SEQUENCES}", field="num_return_sequences")
+        caller = remote_caller(asked.cache_salt, asked.prompt_cache_key, self._shares_prefixes)
+        jobs = self._runner.jobs(self._prompt(asked), asked.params, caller)
+        check_reply_size([job.request for job in jobs])
+        return jobs
+
+    def _prompt(self, asked: Asked) -> Prompt:
         if asked.text is not None:
-            return self._runner.jobs(asked.text, asked.params)
+            return asked.text
         for name in asked.chat_options.keys() - set(CHAT_OPTIONS):
             raise ParameterError(unknown_name(name, CHAT_OPTIONS, "key of chat_options"), field="chat_options")
-        return self._runner.jobs(
-            preparation.chat.encode(asked.messages, ChatOptions(**asked.chat_options)), asked.params
-        )
+        return self._runner.preparation.chat.encode(asked.messages, ChatOptions(**asked.chat_options))
 
     def _responses(self, asked: Asked, jobs: list[Job], sender: Any) -> Generator[tuple[Outputs, bool], None, None]:
         """Each with whether it is the last. A piece of text that is None ends its sequence."""

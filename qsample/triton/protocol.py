@@ -26,7 +26,7 @@ _PARAMETERS = {_THEIR_NAMES.get(name, name): name for name in PARAMETERS if name
 _JSON = ("messages", "chat_options", "logit_bias", "sampling_parameters")
 
 INPUTS = {
-    **dict.fromkeys(("text_input", "messages", "chat_options"), _TEXT),
+    **dict.fromkeys(("text_input", "messages", "chat_options", "cache_salt", "prompt_cache_key"), _TEXT),
     **{
         name: Tensor(_TYPES[kind.flag_type], (-1,) if kind.is_list and name not in _JSON else (1,))
         for name, kind in ((name, PARAMETERS[ours].kind) for name, ours in _PARAMETERS.items())
@@ -51,6 +51,8 @@ class Asked(NamedTuple):
     params: SamplingParams
     stream: bool
     echoed: str  # what goes before the output
+    cache_salt: str | None
+    prompt_cache_key: str | None
 
 
 def read_request(tensors: Mapping[str, np.ndarray]) -> Asked:
@@ -74,7 +76,10 @@ def read_request(tensors: Mapping[str, np.ndarray]) -> Asked:
         more |= {"json_schema": {"type": "object"}} if kind == "json" else {kind: given.get("guided_decoding_guide", 0)}
     text, options = given.get("text_input"), _object(given, "chat_options")
     echoed = "" if given.get("exclude_input_in_output", True) else text or ""
-    return Asked(text, given.get("messages"), options, updated(params, more), given.get("stream", False), echoed)
+    scope = given.get("cache_salt"), given.get("prompt_cache_key")
+    return Asked(
+        text, given.get("messages"), options, updated(params, more), given.get("stream", False), echoed, *scope
+    )
 
 
 def _value(name: str, array: np.ndarray) -> Any:

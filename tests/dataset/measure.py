@@ -16,8 +16,8 @@ MAX_TOKENS, ROUNDS = 48, 3
 BARE = """
 import sys, qsample
 bundle, slots, rows, most = sys.argv[1], *map(int, sys.argv[2:])
-params = qsample.SamplingParams(seed=0, n=rows, max_tokens=most, temperature=1, top_k=0, top_p=1)
-qsample.LLM(bundle, slots=slots).generate([[]], params)
+params = [qsample.SamplingParams(seed=seed, max_tokens=most, temperature=1, top_k=0, top_p=1) for seed in range(rows)]
+qsample.LLM(bundle, slots=slots).generate([[]] * rows, params)
 """
 
 
@@ -35,6 +35,7 @@ def run(*arguments):
 def command(bundle, total, slots, shard):
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--total-tokens", total, "--shard-tokens", shard, "--max-tokens", MAX_TOKENS, "--slots", slots]
+        flags += ["--seed", 0]
         return *run("-m", "qsample", "dataset", "--model", bundle, "-o", folder, *flags), len(
             pq.read_table(f"{folder}/data")
         )

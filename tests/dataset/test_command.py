@@ -19,6 +19,7 @@ from click.testing import CliRunner
 from qsample import LLM, SamplingParams
 from qsample.cli import main
 from qsample.dataset import shards, uploads
+from qsample.runtime.seeds import scattered
 from tests.checkpoints import NUM_VALID
 from tests.exporter.test_families import eager_logprobs
 from tests.hub import stand_in_hub
@@ -79,9 +80,10 @@ def wait_for(process, folder, shard_count):
 
 def test_it_is_the_shortest_run_of_seeded_samples_that_reaches_the_total(undisturbed, llm):
     found = rows(undisturbed)
-    done = llm.generate([[]], SamplingParams(seed=7, n=len(found), max_tokens=40))
+    seeds = [scattered(7) + i for i in range(len(found))]
+    done = llm.generate([[]] * len(seeds), [SamplingParams(seed=seed, max_tokens=40) for seed in seeds])
     assert found == [
-        {"id": i, "seed": 7 + i, "temp": 1, "top_p": 1, "text": each.text, "tokens": len(each.token_ids)}
+        {"id": i, "seed": seeds[i], "temp": 1, "top_p": 1, "text": each.text, "tokens": len(each.token_ids)}
         | {"token_ids": each.token_ids, "finish_reason": each.finish_reason, "error": None}
         for i, each in enumerate(done)
     ]
@@ -177,7 +179,7 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
 
 
 def test_prompts_are_taken_in_turn(run, bundle, llm, tmp_path):
-    (path := tmp_path / "in.csv").write_text('n;Prompt\n1;"a;b"\n2;Hi\n')
+    (path := tmp_path / "in.csv").write_text('id;Prompt\n1;"a;b"\n2;Hi\n')
     command = [
         "dataset",
         "--model",
@@ -217,8 +219,18 @@ def test_failed_uploads_are_retried_and_never_stop_the_work(run, undisturbed, tm
         assert sorted(name for *_, added in hub.commits for name in added) == sorted(stored)
         commits = len(hub.commits)
         assert "holds another dataset" in run(tmp_path / "b", *push, "--seed", 1, total=10, status=1).output
-        assert "is public" in run(tmp_path / "a", *push, "--private", total=5100, status=1).output
         assert hub.repos[key].items() > stored.items()
+        assert len(hub.commits) == commits
+
+
+def test_a_dataset_is_private_unless_it_is_said_to_be_public(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "FIRST_WAIT", 0.01)
+    with stand_in_hub() as hub:
+        assert "me/a, which is private" in run(tmp_path / "a", "--push-to-hub", "me/a", total=10).stderr
+        assert "me/b, which is public" in run(tmp_path / "b", "--push-to-hub", "me/b", "--public", total=10).stderr
+        assert hub.private == {("dataset", "me/a")}
+        commits = len(hub.commits)
+        assert "give --public" in run(tmp_path / "b", "--push-to-hub", "me/b", total=200, status=1).output
         assert len(hub.commits) == commits
 
 
@@ -227,11 +239,11 @@ def test_only_a_bare_card_is_written_over(run, tmp_path, monkeypatch, card, stat
     monkeypatch.setattr(uploads, "FIRST_WAIT", 0.01)
     with stand_in_hub() as hub:
         hub.repos["dataset", "me/corpus"] = {"README.md": card}
-        run(tmp_path, "--push-to-hub", "me/corpus", total=10, status=status)
+        run(tmp_path, "--push-to-hub", "me/corpus", "--public", total=10, status=status)
         assert (hub.repos["dataset", "me/corpus"]["README.md"] == card) == bool(status)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_folder_of_each_format_is_extended(tmp_path, version):
     stored = Path(__file__).parents[1] / "stored"
     folder = shutil.copytree(stored / f"dataset-{version}", tmp_path / "dataset")
@@ -241,4 +253,4 @@ def test_a_folder_of_each_format_is_extended(tmp_path, version):
     assert rows(folder)[: len(before) + len(journal)] == before + [json.loads(line) for line in journal]
     assert [row["id"] for row in rows(folder)] == list(range(len(rows(folder))))
     assert sum(row["tokens"] for row in rows(folder)) >= 200
-    assert {"error" in row for row in rows(folder)} == {version == 2}
+    assert {"error" in row for row in rows(folder)} == {version > 1}

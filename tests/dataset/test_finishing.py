@@ -1,7 +1,5 @@
 """A job finishes, whatever one sample, the Hub or the cluster does."""
 
-import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -91,14 +89,3 @@ def test_a_users_text_stays_text_in_the_cards(bundle, text):
     for written in (card({"model": text, "seed": 0, "stop": [text]}, "*"), model_card(manifest, "me/model")):
         html = MarkdownIt("commonmark").enable("table").render(written)
         assert "&lt;" in html and "<b>" not in html and "<i>" not in html
-
-
-def test_the_next_seed_shares_all_rows_but_one_and_the_docs_say_so(run, tmp_path, request):
-    def texts(seed):
-        shutil.rmtree(tmp_path / "out", ignore_errors=True)
-        run("--total-tokens", 200, "--seed", seed)
-        return [json.dumps(row["token_ids"]) for row in rows(tmp_path / "out")][:10]
-
-    assert texts(0)[1:] == texts(1)[:-1]
-    assert not set(texts(0)) & set(texts(10**12))
-    assert "share all rows but one" in (request.config.rootpath / "docs/dataset.md").read_text()

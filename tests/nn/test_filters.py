@@ -60,10 +60,11 @@ def test_tied_tokens_stay_together(small, settings):
     np.testing.assert_allclose(sampler.probs[0], np.array([0.4, 0.25, 0.25, 0]) / 0.9, atol=1e-6)
 
 
-def test_a_large_top_k_is_clipped_with_a_warning(sampler_bundle, on_cpu):
+def test_top_k_is_exact_up_to_the_bundles_limit_and_refused_above_it(sampler_bundle, on_cpu):
     sampler = LogitsSampler(sampler_bundle(WIDE, return_probs=True), backend=on_cpu)
-    with pytest.warns(UserWarning, match="top_k 600 is clipped to 512"):
-        sampler.admit(0, SamplingParams(top_k=600))
+    with pytest.raises(ValueError, match="top_k must be at most 512 for this model, got 513"):
+        sampler.admit(0, SamplingParams(top_k=513))
+    sampler.admit(0, SamplingParams(top_k=512))
     sampler.step(np.linspace(1, 0, WIDE)[None])
     assert np.flatnonzero(sampler.outputs["probs"]).tolist() == list(range(512))
 

@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import subprocess
 import sys
 import threading
@@ -59,10 +60,17 @@ def test_a_fresh_seed_is_reported_and_replays(llm):
     assert llm.generate("Hi", replace(params, seed=first.seed)) == [first]
 
 
-def test_n_samples_have_consecutive_seeds(llm):
+def test_n_samples_report_seeds_that_replay_them_and_the_first_has_the_requests(llm):
     params = SamplingParams(max_tokens=8, seed=5)
-    separate = llm.generate(["Hi"] * 3, [replace(params, seed=seed) for seed in (5, 6, 7)])
+    start = int(hashlib.sha256(bytes([5, 0, 0, 0, 0, 0, 0, 0])).digest()[::-1].hex()[-13:], 16)  # as the docs have it
+    separate = llm.generate(["Hi"] * 3, [replace(params, seed=seed) for seed in (5, start + 1, start + 2)])
     assert llm.generate("Hi", replace(params, n=3)) == separate
+
+
+def test_neighbouring_seeds_share_no_sample(llm):
+    params = [SamplingParams(max_tokens=16, ignore_eos=True, n=4, seed=seed) for seed in (-1, 0, 1, 2)]
+    done = llm.generate(["Hi"] * 4, params)
+    assert len({each.seed for each in done}) == len({tuple(each.token_ids) for each in done}) == 16
 
 
 def test_rows_past_the_tokenizer_are_never_sampled(llm):

@@ -122,6 +122,15 @@ def test_a_response_of_reasoning_or_calls_and_the_turn_after_it(agent, library):
     assert later.usage.input_tokens == len(library.chat_prompt(history, tools=TOOLS))
 
 
+def test_a_call_and_then_one_that_is_cut_short_come_in_that_order(agent, library):
+    params = SamplingParams(seed=0, n=8, bad_words=["<th"])
+    done = max(library.chat(HELLO, params, tools=TOOLS, tool_choice="required"), key=lambda each: len(each.tool_calls))
+    call = {"tools": FLAT_TOOLS, "tool_choice": "required", "extra_body": {"seed": done.seed, "bad_words": ["<th"]}}
+    reply = whole_and_streamed(agent, input="Hello", max_output_tokens=len(done.token_ids) - 4, **call)
+    assert [item.type for item in reply.output] == ["function_call"] * (len(done.tool_calls) - 1) + ["message"]
+    assert len(reply.output) > 1
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from uvicorn.server import ServerState
 
 from qsample.runtime.runner import Runner
-from qsample.server import listener
+from qsample.server import connection
 from qsample.server.app import make_app
 from qsample.server.guard import Guard
 from qsample.server.limits import Limits
@@ -25,8 +25,8 @@ ENDLESS = {"prompt": "a", "n": 128, "max_tokens": 639, "ignore_eos": True}  # fi
 SHORT = {"model": NAME, "prompt": "b", "max_tokens": 1}
 
 
-def read_all(connection):
-    return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+def read_all(caller):
+    return b"".join(iter(lambda: caller.recv(1 << 16), b""))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -55,7 +55,7 @@ def test_a_caller_who_does_not_read_holds_nobody_up(server):
 
 
 def test_a_caller_who_never_reads_is_dropped(monkeypatch):
-    monkeypatch.setattr(listener, "PATIENCE", 0.01)
+    monkeypatch.setattr(connection, "PATIENCE", 0.01)
 
     async def run():
         dropped = asyncio.Event()
@@ -67,14 +67,40 @@ def test_a_caller_who_never_reads_is_dropped(monkeypatch):
             await receive()
             dropped.set()
 
-        connection = listener.Connection(uvicorn.Config(app, log_config=None, ws="none"), ServerState(), {})
+        protocol = connection.Connection(uvicorn.Config(app, log_config=None, ws="none"), ServerState(), {})
         ours, theirs = socket.socketpair()
         with theirs:
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, ours)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, ours)
             theirs.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
             await asyncio.wait_for(dropped.wait(), DEADLINE)
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [b"", b"GET / HT", b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"],
+    ids=["nothing", "half a request", "a request"],
+)
+def test_a_connection_that_falls_silent_times_out_but_not_while_it_is_answered(monkeypatch, sent):
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 0.01)
+
+    async def app(_scope, _receive, send):
+        await asyncio.sleep(0.05)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body"})
+
+    async def run():
+        config = uvicorn.Config(app, log_config=None, ws="none", timeout_keep_alive=2 * DEADLINE)
+        protocol = connection.Connection(config, ServerState(), {})
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.settimeout(DEADLINE)
+            theirs.sendall(sent)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: protocol, ours)
+            return await asyncio.to_thread(read_all, theirs)
+
+    assert asyncio.run(run()).startswith(b"HTTP/1.1 200") == sent.endswith(b"\n")
 
 
 def test_a_short_load_run(server, llm):
@@ -143,7 +169,7 @@ def test_a_stream_holds_back_stop_strings_and_parts_of_characters(scripted):
 def test_what_the_server_could_never_do_is_a_400(scripted, runner, monkeypatch):
     assert (ask(scripted, "A", n=4).status_code, ask(scripted, "A", n=5).status_code) == (200, 400)
     options = replace(runner.manifest.options, max_top_k=4)
-    monkeypatch.setattr(runner, "manifest", replace(runner.manifest, options=options))
+    monkeypatch.setattr(runner.preparation, "manifest", replace(runner.manifest, options=options))
     assert ask(scripted, "A", top_k=5).json()["error"]["param"] == "top_k"
     assert ask(scripted, "A", top_k=4).status_code == 200
 

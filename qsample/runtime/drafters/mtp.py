@@ -32,7 +32,8 @@ class MtpDrafter(ModelDrafter):
         self._states: WeakKeyDictionary[Request, _States] = WeakKeyDictionary()
 
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
-        self._states.setdefault(request, _States()).real.extend(outputs["hidden_states"][row, :settled].copy())
+        real = self._states.setdefault(request, _States()).real
+        real[request.fed - settled :] = outputs["hidden_states"][row, :settled].copy()  # an evicted request starts over
 
     def reusable(self, held: DraftSlot, tokens: list[int]) -> int:
         """Even a draft that was kept is fed again, now with the main model's state."""

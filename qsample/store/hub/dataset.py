@@ -16,10 +16,11 @@ class DatasetRepo:
 
     def __init__(self, name: str, *, private: bool) -> None:
         self._api = HfApi(constants.ENDPOINT, library_name="qsample")
-        url = self._api.create_repo(name, repo_type="dataset", private=private or None, exist_ok=True)
+        url = self._api.create_repo(name, repo_type="dataset", private=private, exist_ok=True)
         self.name = url.repo_id
-        if private and not self._api.dataset_info(self.name).private:
-            raise QsampleError(f"{self.name} exists and is public")
+        self.is_private = bool(self._api.dataset_info(self.name).private)
+        if private and not self.is_private:
+            raise QsampleError(f"{self.name} exists and is public. To publish there, give --public")
         tree = self._api.list_repo_tree(self.name, repo_type="dataset", recursive=True)
         self._hashes = {item.path: item.blob_id for item in tree if isinstance(item, RepoFile)}
         self.files = self._hashes.keys() - {".gitattributes"}  # as it was found

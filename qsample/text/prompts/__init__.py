@@ -4,10 +4,10 @@ from pathlib import Path
 
 from qsample.errors import QsampleError
 from qsample.text.prompts import json_values, parquet, tables
-from qsample.text.prompts.records import Prompt, PromptFile, each_line
+from qsample.text.prompts.records import Prompt, PromptFile, Record, each_line
 from qsample.textfile import read_text
 
-__all__ = ["Prompt", "PromptFile", "read_prompts"]
+__all__ = ["Prompt", "PromptFile", "Record", "read_prompts"]
 
 
 def read_prompts(path: str, column: str | None = None) -> PromptFile:

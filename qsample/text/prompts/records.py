@@ -15,6 +15,14 @@ class Prompt(NamedTuple):
     others: Mapping[str, Any] = {}  # the record's other columns
 
 
+class Record(NamedTuple):
+    """A prompt, with the sampling parameters that its other columns give."""
+
+    where: str
+    prompt: Any
+    parameters: Mapping[str, Any]
+
+
 class PromptFile(NamedTuple):
     prompts: list[Prompt]
     source: str  # where in the file they were found, in words

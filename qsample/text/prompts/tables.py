@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice, pairwise
+from types import NoneType
 from typing import Any, NamedTuple
 
 from qsample.errors import QsampleError
-from qsample.params import NAMES
+from qsample.params import PARAMETERS
+from qsample.text.prompts.parameters import parameter_of
 from qsample.text.prompts.records import NO_COLUMN, Prompt, PromptFile, each_line, find_column, need_column
 from qsample.text.prompts.rows import NO_DELIMITER, TAB, BadRow, Row, split
 
@@ -94,6 +96,8 @@ def _prompts(path: str, text: str, shape: Shape, column: str | None) -> PromptFi
     delimiter, (header_line, header) = shape
     index = need_column(header, column, path)
     names = [name.strip() for name in header]
+    if twice := [name for name in names if parameter_of(name) and names.count(name) > 1]:
+        raise BadRow(header_line, f"two columns are named {twice[0]!r}")
     header_text, *body = text.split("\n", header_line)[header_line - 1 :]
     is_tsv = delimiter == NO_DELIMITER and path.lower().endswith(".tsv")
     rows = split("\n".join([header_text, *body]), delimiter, spaced=f"{delimiter} " in header_text, is_tsv=is_tsv)
@@ -108,17 +112,30 @@ def _prompts(path: str, text: str, shape: Shape, column: str | None) -> PromptFi
             )
         if index >= len(cells) or not cells[index]:
             raise BadRow(line, "a prompt must be text, and this cell is empty")
-        others = {name: _typed(name, cell) for name, cell in zip(names, cells, strict=False) if name and cell.strip()}
+        given = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell.strip(" \t\xa0")}
+        others = {name: _as_parameter(name, cell) for name, cell in given.items()}
         others.pop(names[index], None)
-        prompts.append(Prompt(f"{path}, line {line}", _typed(names[index], cells[index]), others))
+        prompts.append(Prompt(f"{path}, line {line}", _as_prompt(names[index], cells[index]), others))
     return PromptFile(prompts, f"the column {names[index]!r} of {path}, under its header on line {header_line}")
 
 
-def _typed(name: str, cell: str) -> Any:
-    """A conversation or a sampling parameter is written in JSON, unless it is text."""
-    if name in NAMES or (name.casefold() == "messages" and cell.lstrip().startswith("[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
+def _as_prompt(column: str, cell: str) -> Any:
+    return _as_json(cell, list) if column.casefold() == "messages" else cell
+
+
+def _as_parameter(column: str, cell: str) -> Any:
+    """Lists and objects are written in JSON, and text may be, for its escapes. Numbers are left to `parameters`."""
+    name = parameter_of(column)
+    if name is None:
+        return cell
+    has_parts = PARAMETERS[name].kind.is_list or name == "json_schema"
+    return _as_json(cell, str, NoneType, *((list, dict) if has_parts else ()))
+
+
+def _as_json(cell: str, *types: type) -> Any:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(cell), types):
+            return value
     return cell
 
 
