@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -184,3 +185,12 @@ def test_a_link_may_lead_only_to_the_very_bytes_that_the_manifest_describes(copy
     os.mkfifo(tmp_path / "elsewhere")
     with pytest.raises(QsampleError, match="not a regular file"):
         LLM(copy)
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage(bundle, monkeypatch):
+    def refused(*_, **__):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr("mmap.mmap", refused)
+    with pytest.raises(QsampleError, match=r"^cannot read .*model.onnx: Cannot allocate memory$"):
+        Bundle(bundle("llama")).graph()

@@ -8,7 +8,7 @@ import pytest
 from qsample.signature import Cache, model_signature, sampler_signature, with_hidden_states
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def signature_rows():

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -178,10 +180,8 @@ class Bundle:
     def graph(self, name: str = PORTABLE) -> Path:
         """A graph's file, once it and the files that it reads have been checked."""
         graph, *_ = [self.file(each) for each in self.manifest.graphs[name]]
-        try:
+        with self._reading(graph):
             locations = external_files(graph)
-        except (OSError, ValueError) as error:
-            raise self.damaged(f"{graph.name}: {first_line(error)}") from error
         for location in sorted(locations):
             if location not in self.manifest.files:
                 raise self.damaged(f"{graph.name} reads {location!r:.80}, which {MANIFEST} does not list")
@@ -196,13 +196,21 @@ class Bundle:
     def damaged(self, reason: str) -> QsampleError:
         return QsampleError(f"the bundle {self.path} is damaged: {reason}. Copy or export it again.", code=DAMAGED)
 
+    @contextmanager
+    def _reading(self, graph: Path) -> Iterator[None]:
+        """The file has matched its checksum, so an error of the system's, such as a lack of memory, is no damage."""
+        try:
+            yield
+        except OSError as error:
+            raise QsampleError(f"cannot read {graph}: {error.strerror}") from error
+        except ValueError as error:
+            raise self.damaged(f"{graph.name}: {first_line(error)}") from error
+
     def _runnable(self, name: str) -> Runnable:
         """A back end allocates the state by the signature, so that must be the graph's own."""
         path, signature = self.graph(name), self.manifest.graph_details[name].signature
-        try:
+        with self._reading(path):
             declared = input_shapes(path) if signature.state else {}
-        except ValueError as error:
-            raise self.damaged(f"{path.name}: {first_line(error)}") from error
         for port in signature.state:
             shape = tuple(size if isinstance(size, int) else None for size in port.shape)
             if declared.get(port.name, shape) != shape:  # a runtime itself refuses a name that its graph lacks

@@ -33,7 +33,7 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     # What the caller asked for outranks a default that contradicts it.
     if params.num_beams > 1:
-        unset = {name: value for name, value in unset.items() if PARAMETERS[name].with_beams and name not in RULES}
+        unset = {name: value for name, value in unset.items() if PARAMETERS[name].with_beams}
     if any(getattr(params, name) is not None for name in GRAMMARS):
         unset = {name: value for name, value in unset.items() if name not in _BREAK_A_DOCUMENT}
     if "min_tokens" in unset and params.max_tokens is not None:

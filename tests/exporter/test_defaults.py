@@ -75,9 +75,10 @@ def test_an_export_carries_bans_and_stop_strings(checkpoint, tmp_path):
     assert llm.generate([4], SamplingParams(max_tokens=1, bad_words=[]))[0].text == "five"
 
 
-def test_beams_take_no_rule_and_a_document_none_that_would_break_it():
+def test_beams_take_the_bans_and_a_document_no_rule_that_would_break_it():
     rules = {"suppress_tokens": [7], "no_repeat_ngram_size": 2, "stop": ["}"]}
-    assert with_defaults(SamplingParams(num_beams=2), rules) == SamplingParams(num_beams=2)
+    expected = SamplingParams(num_beams=2, suppress_tokens=[7], no_repeat_ngram_size=2)
+    assert with_defaults(SamplingParams(num_beams=2), rules) == expected
     assert with_defaults(SamplingParams(regex="a+"), rules) == SamplingParams(regex="a+", suppress_tokens=[7])
 
 

@@ -20,13 +20,13 @@ def test_writing_again_keeps_other_models_and_added_files(bundle, tmp_path):
     (tmp_path / "other").mkdir()
     assert write("--model", bundle("llama"), "-o", tmp_path, "--slots", 3).exit_code == 0
     (tmp_path / "qsample" / "notes.txt").write_text("mine")
-    (tmp_path / "qsample" / "1" / "bundle" / "stale").touch()
+    (tmp_path / "qsample" / "1" / "bundle" / "added").touch()
     assert write("--model", bundle("llama"), "-o", tmp_path).stdout == f"{tmp_path / 'qsample'}\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "qsample"]
     assert (tmp_path / "qsample" / "notes.txt").read_text() == "mine"
     assert "slots" not in (tmp_path / "qsample" / "config.pbtxt").read_text()
     copy = Bundle(tmp_path / "qsample" / "1" / "bundle")
-    assert copy.manifest == Bundle(bundle("llama")).manifest and not (copy.path / "stale").exists()
+    assert copy.manifest == Bundle(bundle("llama")).manifest and (copy.path / "added").exists()
 
 
 @pytest.mark.parametrize(
