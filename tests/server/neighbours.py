@@ -22,6 +22,7 @@ from tests.server.process import NAME, serving
 
 CAP = 2 * 10**9
 LONGEST_SECONDS = 45  # after which the heavy request's caller leaves
+LEFT = f"none yet after {LONGEST_SECONDS} s"
 
 
 def heavy_requests(context):
@@ -51,7 +52,7 @@ def heavy_requests(context):
 
 
 def read_reply(server, route, body):
-    """The status, and the reply's size."""
+    """The status, or LEFT, and how many bytes were read."""
     size, end = 0, time.monotonic() + LONGEST_SECONDS
     data = json.dumps({"model": NAME} | body, separators=(",", ":")).encode()
     with server.send(route, data) as connection:
@@ -61,8 +62,8 @@ def read_reply(server, route, body):
             while time.monotonic() < end and (chunk := connection.recv(1 << 20)):
                 size += len(chunk)
         except TimeoutError:
-            return 200, size
-    return status, size
+            return LEFT, size
+    return status if time.monotonic() < end else LEFT, size
 
 
 def seconds_for(ask, *arguments, **named):
@@ -89,7 +90,7 @@ def main(bundle):
                 f"{max(waits):.2f} s, and /health {max(of_health):.2f} s. Resident: {resident / 2**20:.0f} MiB.",
                 flush=True,
             )
-            passed = passed and status == 200 and max(*waits, *of_health) < 1
+            passed = passed and status in (200, LEFT) and max(*waits, *of_health) < 1
     return passed
 
 
