@@ -35,7 +35,9 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("-o", "--output", type=Path, metavar="DIR", required=True, help="The dataset's folder.")
 @click.option("--total-tokens", callback=_count, metavar="N", help="Such as 1e8.  [default: a sample for each prompt]")
 @click.option("--max-tokens", type=int, default=1024, show_default=True, help="Most tokens in a sample.")
-@click.option("--seed", type=int, help="It decides every sample's seed.  [default: the folder's, or else a fresh one]")
+@click.option(
+    "--seed", type=int, help="For the samples whose record gives none.  [default: the folder's, or else a fresh one]"
+)
 @click.option("--shard-tokens", callback=_count, default="1e6", metavar="N", show_default=True, help="Tokens a file.")
 @click.option("--input", "path", metavar="PROMPTS", help="As for generate.  [default: start from BOS]")
 @options.column
@@ -118,7 +120,7 @@ def dataset(
         if parameters:
             raise QsampleError(f"{output} was begun by a release that ignored such columns: leave out --parameters")
         parameters = []
-    records = [] if path is None else read_records(path, column, parameters)
+    records = [] if path is None else read_records(path, column, parameters, may_have_both=True)
     bundle = bundle_for(model, backend, export_options)
     if workers and bundle.manifest.ranks:
         raise click.UsageError("a split model is one engine, whose ranks are the workers: leave out --workers")

@@ -16,8 +16,13 @@ from qsample.text.prompts.parameters import (
 )
 
 
-def read_records(path: str, column: str | None, chosen: Sequence[str] | None) -> list[Record]:
-    """Read a file, and say what was taken from it. Only the `chosen` parameters are, if the user has named any."""
+def read_records(
+    path: str, column: str | None, chosen: Sequence[str] | None, *, may_have_both: bool = False
+) -> list[Record]:
+    """Read a file, and say what was taken from it. Only the `chosen` parameters are, if the user has named any.
+
+    If a record `may_have_both` a prompt and messages, as many a published dataset's does, its prompt is taken.
+    """
     found = read_prompts(path, column)
     columns = list(dict.fromkeys(name for prompt in found.prompts for name in prompt.others))
     taken = [
@@ -29,7 +34,7 @@ def read_records(path: str, column: str | None, chosen: Sequence[str] | None) ->
     marks, records = {name: thousands_marks(cells, name) for name in taken}, []
     for prompt, own in zip(found.prompts, cells, strict=True):
         with at(prompt.where):
-            _check(prompt, column)
+            _check(prompt, may_have_both or column is not None)
             records.append(Record(prompt.where, prompt.value, read_parameters(own, marks)))
     if chosen is None and could_number_rows([record.parameters.get("n") for record in records]):
         others = ",".join(name for name in map(parameter_of, taken) if name and name != "n")
@@ -45,8 +50,8 @@ def read_records(path: str, column: str | None, chosen: Sequence[str] | None) ->
     return records
 
 
-def _check(prompt: Prompt, column: str | None) -> None:
+def _check(prompt: Prompt, may_have_both: bool) -> None:
     if len(prompt.value) > MAX_CHARACTERS:  # before the model is loaded
         raise QsampleError(f"a prompt may have {MAX_CHARACTERS} characters, and this has {len(prompt.value)}")
-    if column is None and "messages" in prompt.others:
+    if not may_have_both and "messages" in prompt.others:
         raise QsampleError('give exactly one of "prompt" and "messages", or choose with --column')

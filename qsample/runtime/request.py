@@ -100,6 +100,11 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self.max_length - len(self.tokens)
+
+    @property
     def error(self) -> str | None:
         return None if self.failure is None else str(self.failure)
 

@@ -69,27 +69,34 @@ class Scheduler:
 
     def _make_room(self, held: Counter[Caller]) -> Iterator[Change]:
         """A caller who has no slot takes one from a caller who has several, and need not wait for a long output."""
-        while (caller := self.waiting.left_out(held)) and (slot := self._slot_to_give_up(held)) is not None:
-            evicted, request = self.live[slot], self.waiting.take_from(caller)
-            self.live[slot] = request
-            self.waiting.put_back(evicted)
-            held.update({caller: 1, evicted.caller: -1})
-            yield Change(slot, request, None, evicted)
+        for request in self.waiting.left_out(held) if max(held.values(), default=0) > 1 else ():
+            if (slot := self._slot_to_give_up(held, request)) is not None:
+                evicted, self.live[slot] = self.live[slot], self.waiting.take_from(request.caller)
+                self.waiting.put_back(evicted)
+                held.update({request.caller: 1, evicted.caller: -1})
+                yield Change(slot, request, None, evicted)
 
-    def _slot_to_give_up(self, held: Counter[Caller]) -> int | None:
+    def _slot_to_give_up(self, held: Counter[Caller], newcomer: Request) -> int | None:
         """Among the slots of the caller who has most, the one with the least to compute again.
 
-        A caller keeps its request that is furthest on, and so always advances. A search stands still while it lacks
-        a beam, so a beam must gain a token between two evictions.
+        So a caller keeps its request that is furthest on, and always advances.
         """
         slots = [
             slot
             for slot, request in enumerate(self.live)
-            if held[request.caller] > 1
-            and not request.in_flight
-            and not (request.scores_only and len(request.tokens) <= request.evicted_at)
+            if held[request.caller] > 1 and not request.in_flight and not self._is_spared(request, newcomer)
         ]
         return max(slots, key=lambda slot: (held[self.live[slot].caller], -self.live[slot].fed), default=None)
+
+    def _is_spared(self, request: Request, newcomer: Request) -> bool:
+        """A search stands still while it lacks a beam, so a beam must gain a token between two evictions.
+
+        The exception is a search that is waiting anyway, for a request that may run longer than the newcomer can.
+        """
+        if not request.scores_only or len(request.tokens) > request.evicted_at:
+            return False
+        longest = max((other.room for other in self.live if not other.scores_only), default=0)
+        return not (newcomer.room < longest and self.waiting.has_a_beam_beside(request))
 
     def load(self) -> Load:
         """It reads copies, so any thread may ask."""

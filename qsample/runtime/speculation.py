@@ -23,7 +23,7 @@ class Speculation:
         ]
         chances, limits, rooms = [], [], []
         for request, confidence in zip(requests, self._confidences, strict=True):
-            room = request.max_length - len(request.tokens) - 1
+            room = request.room - 1
             chances.append(self.pacer.chance(request, confidence))
             limits.append(min(self.limit, room) if confidence else 0)
             rooms.append(room)

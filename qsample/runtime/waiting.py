@@ -41,9 +41,13 @@ class Waiting:
             self._lines[caller] = line
         return request
 
-    def left_out(self, held: Counter[Caller]) -> Caller | None:
-        """The next caller who holds no slot, and could run with one."""
-        return next((each for each, line in self._lines.items() if not (held[each] or line[0].scores_only)), None)
+    def left_out(self, held: Counter[Caller]) -> list[Request]:
+        """The next request of each caller who holds no slot, and could run with one."""
+        return [line[0] for caller, line in self._lines.items() if not (held[caller] or line[0].scores_only)]
+
+    def has_a_beam_beside(self, beam: Request) -> bool:
+        """Whether another beam of the same search waits, so that the search stands still."""
+        return any(other.arrival == beam.arrival for other in self._beams)
 
     def drop_finished(self) -> None:
         self._beams = _unfinished(self._beams)

@@ -68,10 +68,11 @@ def test_text_stays_text_and_a_long_seed_keeps_every_digit(tmp_path):
         ("prompt,max_tokens,top_p\na,2.000,0.500", "could be 2 or 2000"),
         ("prompt,seed,seed\na,1,2", "line 1: two columns are named 'seed'"),
         ("prompt,top_p,Top P\na,1,1", "line 2: two columns give top_p"),
+        pytest.param("prompt,seed\na," + "9" * 5000, "seed must be an integer, got '9{59}$", id="a long number"),
         ("prompt,Temprature\na,1", "line 2: .*did you mean 'temperature'"),
     ],
 )
-def test_what_could_be_read_in_two_ways_is_refused(tmp_path, content, message):
+def test_what_is_unclear_or_no_value_is_refused(tmp_path, content, message):
     with pytest.raises(QsampleError, match=message):
         params_of(tmp_path / "a.csv", content)
 

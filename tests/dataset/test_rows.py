@@ -69,6 +69,15 @@ def test_a_record_that_cannot_be_a_row_is_refused_before_the_folder_is_made(run,
     assert not (tmp_path / "out").exists()
 
 
+def test_a_shard_and_a_record_with_both_a_prompt_and_messages_are_prompts(run, tmp_path):
+    first = run("first", "--total-tokens", 24, "--ignore-eos", "--seed", 0)
+    assert len(run("second", "--input", next((tmp_path / "first/data").iterdir()))) == len(first)
+    (tmp_path / "both.jsonl").write_text('{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}')
+    (tmp_path / "one.txt").write_text("a")
+    both, one = (run(f"of-{name}", "--input", tmp_path / name, "--seed", 0) for name in ("both.jsonl", "one.txt"))
+    assert both == one
+
+
 def as_format_2(folder, **settings):
     """Empty a folder, and mark it as one that format 2 had begun."""
     content = json.loads((folder / "qsample-dataset.json").read_text())

@@ -63,6 +63,20 @@ def test_a_short_request_does_not_wait_for_a_caller_who_holds_every_slot(runner,
     assert ended[1] <= 3 + 2 < ended[0]
 
 
+def test_short_requests_pass_a_search_that_waits_for_a_long_one(runner):
+    steps = range(4, 44, 4)
+    long = replace(SHORT, max_tokens=100)
+    _, ended = run_calls(runner, [(0, [5], long), (1, [6], BEAMS), *((step, [7], SHORT) for step in steps)])
+    assert all(ended[index] <= step + 2 for index, step in enumerate(steps, 2))
+
+
+def test_a_search_ends_while_short_requests_keep_coming(runner):
+    _, ended = run_calls(
+        runner, [(0, [6], replace(BEAMS, max_tokens=5)), *((step, [7], SHORT) for step in range(1, 100))]
+    )
+    assert ended[0] < 99
+
+
 def test_a_free_slot_goes_to_the_caller_who_has_fewest(runner):
     _, ended = run_calls(runner, [(0, [5], replace(SHORT, n=128)), (1, [6], replace(SHORT, n=8))])
     assert ended[1] <= 1 + 8 // (SLOTS // 2) * 2 + 1 < 64 < ended[0]

@@ -16,6 +16,7 @@ _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,'’\s])[0-9]{3}(\1[0-9]{3})*")
 _DECIMAL = re.compile(r"0([.,])[0-9]+|[0-9]+([.,])[0-9]{1,2}")  # in which the mark cannot part thousands
 _TWO_WAYS = re.compile(r"[1-9][0-9]{0,2}([.,])000")  # a whole number, whichever its mark is
+_MOST_DIGITS = 30  # no parameter's range goes further
 _MISSING = ("", "null", "na", "n/a", "#n/a")
 _WORDS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 
@@ -36,7 +37,7 @@ def parameter_of(column: str) -> str | None:
 @cache
 def is_meant_as_a_parameter(column: str) -> bool:
     """A misspelt one must be refused, and not ignored."""
-    is_close = len(column) > 2 and get_close_matches(_letters(column), _BY_LETTERS, cutoff=0.8)
+    is_close = len(column) > 2 and get_close_matches(column.lower(), NAMES, cutoff=0.8)
     return bool(parameter_of(column) or is_close)
 
 
@@ -89,4 +90,6 @@ def _from_text(name: str, text: str, marks: Container[str]) -> Any:
     if not _NUMBER.fullmatch(word):
         return text
     number = Decimal(word.replace(",", "."))
+    if number.adjusted() > _MOST_DIGITS:
+        return text
     return int(number) if kind.flag_type is int and number == number.to_integral_value() else float(number)
