@@ -168,7 +168,7 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
     assert "model was 'checkpoint-llama'" in run(undisturbed, model=bundle("scripted"), status=1).output
     assert "clip the distribution's tail" in run(tmp_path, model=bundle("llama", no_control_flow=True), status=1).output
     assert "whole number" in run(tmp_path, total="1.5", status=2).output
-    assert "10 slots would fit" in run(tmp_path / "big", "--slots", 11, status=1).output
+    assert "9 slots would fit" in run(tmp_path / "big", "--slots", 11, status=1).output
     (tmp_path / "mine.txt").touch()
     assert "is not a dataset" in run(tmp_path, status=1).output
     copy = shutil.copytree(undisturbed, tmp_path / "copy")
