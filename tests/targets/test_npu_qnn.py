@@ -189,7 +189,7 @@ def test_a_context_is_used_is_not_shared_goes_stale_and_is_dropped(tmp_path):
     assert CliRunner().invoke(main, ["compile", "--model", str(out)]).exit_code == 0
     assert QNN_CONTEXT in open_backend("qnn", Bundle(out), Setup(workload.SLOTS)).session._model_path
     assert workload.sample(out, "qnn", steps=6) == expected
-    assert not [name for name in contents(Bundle(out), {}, public=True) if "qnn" in name]
+    assert not [name for name in contents(Bundle(out), {}) if "qnn" in name]
 
     kept = shutil.copytree(out / QNN_CONTEXT, tmp_path / "kept")
     record = json.loads((kept / "context.json").read_text())
