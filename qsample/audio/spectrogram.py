@@ -31,7 +31,8 @@ def _filters(bins: int) -> np.ndarray:
 
 
 def _logarithm(energies: np.ndarray) -> np.ndarray:
-    return np.log10(np.maximum(energies, 10.0**FLOOR), dtype=np.float32)
+    """In double precision, since NumPy's single precision rounds differently on a CPU with AVX-512."""
+    return np.log10(np.maximum(energies, 10.0**FLOOR), dtype=np.float64).astype(np.float32)
 
 
 class Spectrogram:
@@ -96,7 +97,7 @@ class Spectrogram:
                 spectra = np.fft.rfft(frames * _TAPER)
                 # Not a matrix product: its threads would go on spinning beside the model's.
                 energies = np.einsum("tf,fb->tb", spectra.real**2 + spectra.imag**2, _filters(self._bins))
-                self._peak = max(self._peak, float(_logarithm(energies).max()))
+                self._peak = max(self._peak, float(_logarithm(energies.max())))
                 self._file.write(energies.astype(np.float32).tobytes())
             else:  # a hole in the file, so that hours of a pause take no time and no room
                 self._file.rollover()
