@@ -18,6 +18,7 @@ DELIMITERS = (",", ";", TAB, "|")
 SAMPLE, SAMPLE_CHARACTERS = 100, 1 << 20  # rows, and what they may hold, that the shape is judged by
 MAX_TITLE = 3  # lines above the header of a single column
 _DECLARED = re.compile(r"\s*sep=(.)[,;\t]*\n")  # Excel's
+_TOTALS = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 
 class Shape(NamedTuple):
@@ -98,10 +99,14 @@ def _prompts(path: str, text: str, shape: Shape, column: str | None) -> PromptFi
     names = [name.strip() for name in header]
     if twice := [name for name in names if parameter_of(name) and names.count(name) > 1]:
         raise BadRow(header_line, f"two columns are named {twice[0]!r}")
-    header_text, *body = text.split("\n", header_line)[header_line - 1 :]
+    lines = text.split("\n", header_line)
+    titles, (header_text, *body) = lines[: header_line - 1], lines[header_line - 1 :]
+    for line, title in enumerate(titles, 1):
+        if title.lstrip().startswith("```"):
+            raise BadRow(line, "a code fence. Remove it, the one that closes it, and any text around them.")
     is_tsv = delimiter == NO_DELIMITER and path.lower().endswith(".tsv")
     rows = split("\n".join([header_text, *body]), delimiter, spaced=f"{delimiter} " in header_text, is_tsv=is_tsv)
-    prompts, own_header = [], next(rows).cells
+    prompts, own_header, last = [], next(rows).cells, None
     for row in rows:
         line, cells = row.line + header_line - 1, row.cells
         if not row.filled or cells == own_header:  # joined files repeat their header
@@ -116,6 +121,9 @@ def _prompts(path: str, text: str, shape: Shape, column: str | None) -> PromptFi
         others = {name: _as_parameter(name, cell) for name, cell in given.items()}
         others.pop(names[index], None)
         prompts.append(Prompt(f"{path}, line {line}", _as_prompt(names[index], cells[index]), others))
+        last = Row(line, cells)
+    if last and len(last.filled) > 1 and last.filled[0] == index and _TOTALS.fullmatch(label := last.cells[index]):
+        raise BadRow(last.line, f"{label!r} could be a prompt or a row of totals. Remove it, or put a row after it.")
     return PromptFile(prompts, f"the column {names[index]!r} of {path}, under its header on line {header_line}")
 
 
