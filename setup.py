@@ -1,9 +1,9 @@
-"""Builds the native kernels. setup.cfg has the rest."""
+"""Finds the packages, and builds the native kernels. setup.cfg has the rest."""
 
 import os
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 FOLDER = Path("qsample/kernels")
 FLAGS = [
@@ -25,4 +25,4 @@ if __name__ == "__main__":
         py_limited_api=True,
         optional=not is_strict,  # with no compiler, the stock kernels run
     )
-    setup(ext_modules=[kernels])
+    setup(packages=[*find_packages(include=["qsample*"]), "qsample.recipes"], ext_modules=[kernels])

@@ -11,21 +11,11 @@ from qsample.errors import ParameterError
 from qsample.limits import MAX_POSITION
 from qsample.params import check_choice, check_int, check_list, unknown_name
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS, MAX_TOP_K
+from qsample.support import DTYPES, QUANTIZATIONS, SUPPORT
 
-# Each has a module of its name in exporter/targets.
-TARGETS = (
-    "portable",
-    "onnxruntime",
-    "tensorrt",
-    "cuda",
-    "webgpu",
-    "openvino",
-    "npu",
-)
+TARGETS = tuple(SUPPORT)
 PORTABLE, ONNXRUNTIME = TARGETS[:2]
 NATIVE = "native"  # not asked for by name: it comes with ONNXRUNTIME
-DTYPES = ("float32", "float16", "bfloat16")
-QUANTIZATIONS = ("int8", "int4", "fp8")
 MAX_CONTEXT = MAX_POSITION // 2
 MAX_RANKS = 64
 
@@ -80,12 +70,6 @@ class Options:
     coarse_head: bool = _option(
         False, "With --quantize: a 4-bit head, whose best logits are rescored.", changes_tokens=True
     )
-    tune: str = _option(
-        "latency",
-        "With --quantize: throughput suits many slots on the stock CPU kernels, and does without the native ones.",
-        choices=("latency", "throughput"),
-        changes_tokens=True,
-    )
     max_top_k: int = _option(
         512, "The largest top_k that a request may ask for.", scope=ATTACH, span=(1, MAX_TOP_K), changes_tokens=True
     )
@@ -97,7 +81,7 @@ class Options:
     )
     speculative_tokens: int = _option(0, "Let the graph verify up to this many drafts a step.", span=(0, MAX_DRAFTS))
     return_probs: bool = _option(False, "Also output each token's whole distribution. Slow.", scope=ATTACH)
-    control_flow: bool = _option(True, "No If or Loop: samples among the top --max-top-k only.", scope=ATTACH)
+    control_flow: bool = _option(True, "Write the step with no If or Loop, and a dense graph beside it.", scope=ATTACH)
     opset: int = _option(24, "The ONNX opset.", scope=SAMPLER, choices=(18, 24))
     batch_size: int | None = _option(None, "Make the batch axis static.", scope=SAMPLER, span=(1, 4096))
     prefill_length: int | None = _option(
@@ -198,17 +182,12 @@ def check_combination(options: Options) -> None:
         raise refuse("quantize", f"needs opset 24: the DequantizeLinear of opset {options.opset} has no blocks")
     if options.prefill_length and options.speculative_tokens >= options.prefill_length:
         raise refuse("speculative_tokens", f"must be less than prefill_length, {options.prefill_length}")
-    is_rounded, is_tuned = options.quantize in ("int8", "int4"), options.tune != "latency"
+    is_rounded = options.quantize in ("int8", "int4")
     if options.calibration not in (None, "none") and not (is_rounded or options.sparsity):
         raise refuse("calibration", "applies only with --quantize int8 or int4, or with --sparsity")
-    for keyword, is_set in {"coarse_head": options.coarse_head, "tune": is_tuned}.items():
-        if is_set and not is_rounded:
-            raise refuse(keyword, "applies only with --quantize int8 or int4")
-        if is_set and options.tensor_parallel > 1:
-            raise refuse(keyword, "rotates whole matrices, so it cannot be combined with tensor_parallel")
-    if is_tuned and options.sparsity:
-        raise refuse("tune", "rotates the weights, which would fill in the zeros of --sparsity")
+    if options.coarse_head and not is_rounded:
+        raise refuse("coarse_head", "applies only with --quantize int8 or int4")
+    if options.coarse_head and options.tensor_parallel > 1:
+        raise refuse("coarse_head", "rotates whole matrices, so it cannot be combined with tensor_parallel")
     if options.ranks > MAX_RANKS:
         raise refuse("tensor_parallel", f"times pipeline_parallel must be at most {MAX_RANKS}, got {options.ranks}")
-    if is_tuned and ONNXRUNTIME not in options.targets:
-        raise refuse("tune", "changes only --target onnxruntime, which is no default beside a static axis or a target")

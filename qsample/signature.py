@@ -36,7 +36,7 @@ class Status(IntEnum):
     IDLE = 1  # nothing was sampled here: an idle row, an unfinished prompt, a position past a rejected draft
     INVALID_LOGITS = 2  # NaN or +inf
     ALL_MASKED = 3
-    TRUNCATED = 4  # without control flow only: a token was drawn, but from the top max_top_k alone
+    TRUNCATED = 4  # only from a truncating bundle of an earlier format: drawn from the top max_top_k alone
     PENDING = 5  # from a step that has a dense graph beside it: that graph has this row's outputs
 
 
@@ -91,8 +91,8 @@ class Recurrent(NamedTuple):
         return 1
 
 
-class Heard(NamedTuple):
-    """One layer's keys of a window of audio, and its values."""
+class CrossAttentionCache(NamedTuple):
+    """The shape of the keys, and of the values, that one layer takes from the encoder."""
 
     heads: int
     length: int
@@ -103,7 +103,7 @@ class Heard(NamedTuple):
         return 2
 
 
-LayerState = Cache | Recurrent | Heard
+LayerState = Cache | Recurrent | CrossAttentionCache
 
 
 @dataclass(frozen=True)
@@ -174,9 +174,9 @@ def _recurrent(number: int, state: Recurrent) -> Port:
     return Port(name, "float32", (BATCH, *state.shape), doc, 0, f"{name}_out", "cpu", Role.RECURRENT)
 
 
-def _heard(kind: str, layer: int, dtype: str, heard: Heard) -> Port:
+def _cross_attention(kind: str, layer: int, dtype: str, shape: CrossAttentionCache) -> Port:
     doc = f"A layer's {kind}s of the audio, from the encoder graph."
-    return Port(f"encoder_{kind}_{layer}", dtype, (BATCH, *heard), doc, 0, role=Role.FIXED)
+    return Port(f"encoder_{kind}_{layer}", dtype, (BATCH, *shape), doc, 0, role=Role.FIXED)
 
 
 def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = False) -> Signature:
@@ -268,8 +268,10 @@ def model_signature(sampler: Signature, states: Sequence[LayerState], dtype: str
     for state in states:
         if isinstance(state, Cache):
             ports += [_cache(kind, next(numbers[kind]), dtype, state) for kind in ("key", "value")]
-        elif isinstance(state, Heard):
-            ports += [_heard(kind, next(numbers[f"encoder {kind}"]), dtype, state) for kind in ("key", "value")]
+        elif isinstance(state, CrossAttentionCache):
+            ports += [
+                _cross_attention(kind, next(numbers[f"encoder {kind}"]), dtype, state) for kind in ("key", "value")
+            ]
         else:
             ports.append(_recurrent(next(numbers[state.name]), state))
     inputs = tuple(port for port in sampler.inputs if port.name != "logits")

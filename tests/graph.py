@@ -1,8 +1,10 @@
 """Run a bundle's graph with a bare ONNX Runtime session, from nothing but its manifest."""
 
 import json
+from collections import Counter
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 
 from qsample import kernels
@@ -46,3 +48,10 @@ class Graph:
 
 def seed_bytes(seeds):
     return np.asarray(seeds, "<u8").reshape(-1, 1).view(np.uint8).astype(np.int32)
+
+
+def operators(path, counts=lambda node: True):
+    """How often each operator is in a graph, outside its `If` and `Loop`. A chain's are "native KIND"."""
+    nodes = [node for node in ir.load(path).graph if counts(node)]
+    kinds = [each.value for node in nodes for name, each in node.attributes.items() if name.endswith(".kind")]
+    return Counter([node.op_type for node in nodes] + [f"native {kind}" for kind in kinds])

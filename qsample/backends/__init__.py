@@ -1,15 +1,16 @@
 """Back ends: what runs a graph and holds its retained state. Vendor libraries are imported only when chosen."""
 
 import importlib
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from qsample import kernels
 from qsample.backends import forks
 from qsample.errors import ParameterError, QsampleError
+from qsample.options import PORTABLE
 from qsample.params import check_choice, check_int
+from qsample.support import SUPPORT
 
 if TYPE_CHECKING:
     import numpy as np
@@ -21,25 +22,18 @@ MAX_SLOTS = 1 << 16
 Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]
 _CLASSES = {
-    "native": "native.NativeBackend",
-    "onnxruntime": "onnxruntime.OnnxRuntimeBackend",
-    "onnxruntime-cuda": "onnxruntime_gpu.CudaProviderBackend",
-    "onnxruntime-tensorrt": "onnxruntime_gpu.TensorRTProviderBackend",
-    "openvino": "openvino.OpenVinoBackend",
-    "qnn": "qnn.QnnBackend",
-    "tensorrt": "tensorrt.TensorRTBackend",
-    "torch": "torch.TorchBackend",
-    "torch-cuda": "torch.TorchCudaBackend",
-    "webgpu": "webgpu.WebGpuBackend",
+    "native": "native.backend.NativeBackend",
+    "onnxruntime": "onnxruntime.cpu.OnnxRuntimeBackend",
+    "onnxruntime-cuda": "onnxruntime.gpu.CudaProviderBackend",
+    "onnxruntime-tensorrt": "onnxruntime.gpu.TensorRTProviderBackend",
+    "openvino": "openvino.backend.OpenVinoBackend",
+    "qnn": "qnn.backend.QnnBackend",
+    "tensorrt": "tensorrt.backend.TensorRTBackend",
+    "torch": "torch.backend.TorchBackend",
+    "torch-cuda": "torch.backend.TorchCudaBackend",
+    "webgpu": "webgpu.backend.WebGpuBackend",
 }
-# The back end that each of these targets is for.
-_OF_TARGET = {
-    "tensorrt": "tensorrt",
-    "cuda": "onnxruntime-cuda",
-    "npu": "qnn",
-    "webgpu": "webgpu",
-    "openvino": "openvino",
-}
+_FASTEST_FIRST = ("tensorrt", "onnxruntime-cuda", "openvino", "native", "onnxruntime")  # what `auto` chooses from
 NAMES = ("auto", *_CLASSES)
 
 
@@ -48,58 +42,49 @@ class Group(NamedTuple):
 
     shard: int
     size: int
-    invitation: Any  # from the first of them: how they find each other
-    host: str  # this one's own address
+    invitation: Any  # how the shards find each other, as the first of them made it
+    host: str  # this shard's own address
 
 
 class Setup(NamedTuple):
+    """How a back end is to be opened."""
+
     slots: int
     threads: int | None = None
     logits: bool = False  # also return the model's logits, if the back end can: for verification
-    shares_cores: bool = False  # with another graph, so idle threads must not spin
-    brief: bool = False  # it will take a few short steps, so memory counts for more than speed: for the export's check
-    device: str | None = None  # of OpenVINO's
+    shares_cores: bool = False  # whether another graph runs on the same cores, so that idle threads must not spin
+    low_memory: bool = False  # for the export's check, whose few short steps need little speed
+    device: str | None = None  # which of OpenVINO's devices to use
     ray: str | None = None  # the address of the cluster for a split model's ranks
     group: Group | None = None
 
 
+def backend_class(name: str) -> type["Backend"]:
+    module, _, cls = _CLASSES[name].rpartition(".")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), cls)
+    except ModuleNotFoundError as error:
+        raise QsampleError(f"the {name} back end needs {error.name}, which is not installed") from error
+
+
 def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
-    """What `auto` stands for: the fastest back end that the bundle has a graph for and this machine can run."""
+    """The back end that `name` stands for. `auto` is the fastest one that says it can run the bundle here."""
     if name != "auto":
         return name
-    from qsample.backends import installs, plan
-
-    bundle = bundle.ranks[0]
-    details = bundle.manifest.graph_details
-    if (bundle.path / plan.PLAN).exists() and plan.has_gpu():
-        try:
-            plan.check_plan(plan.import_tensorrt(), bundle, slots)
-            return "tensorrt"
-        except QsampleError as reason:
-            warnings.warn(f"running without TensorRT: {reason}", stacklevel=2)
-    if "cuda" in details and installs.version("onnxruntime-gpu") and plan.has_gpu():
-        return "onnxruntime-cuda"
-    if "openvino" in details and "onnxruntime" not in details and installs.version("openvino"):
-        return "openvino"
-    if any("onnxruntime" in graph.requires for graph in details.values()):
-        return on_cpu(bundle)
-    # Whichever this is will say what it lacks.
-    return next((backend for target, backend in _OF_TARGET.items() if target in details), "onnxruntime")
+    first = bundle.ranks[0]
+    able = (each for each in _FASTEST_FIRST if backend_class(each).can_run(first, slots))
+    meant = (SUPPORT[target].backend for target in SUPPORT if target in first.manifest.graphs and target != PORTABLE)
+    return next(chain(able, meant), "onnxruntime")  # one that cannot run it will say what it lacks
 
 
 def on_cpu(bundle: "Bundle") -> str:
-    """The native kernels if they can run the bundle, and are faster here than ONNX Runtime's own."""
-    graphs = bundle.ranks[0].manifest.graphs
-    if kernels.library() is None:
-        if "onnxruntime" in graphs:
-            warnings.warn(f"running on ONNX Runtime's slower kernels, as {kernels.NOT_BUILT}", stacklevel=3)
-        return "onnxruntime"
-    return "native" if "native" in graphs and kernels.instruction_set() != kernels.PLAIN else "onnxruntime"
+    """The faster of the two CPU back ends that need nothing more installed."""
+    return "native" if backend_class("native").can_run(bundle.ranks[0], 1) else "onnxruntime"
 
 
 def default_slots(name: str, bundle: "Bundle", usual: int) -> int:
-    """`usual`, unless the bundle's batch is static, or it has a plan for fewer that would then go unused."""
-    from qsample.backends import plan
+    """The `usual` number of slots, unless the bundle's batch is static or its plan was built for fewer."""
+    from qsample.backends.tensorrt import plan
 
     bundle = bundle.ranks[0]
     if bundle.manifest.options.batch_size:
@@ -111,8 +96,8 @@ def default_slots(name: str, bundle: "Bundle", usual: int) -> int:
 
 
 def implied_targets(name: str) -> tuple[str, ...]:
-    """What to export for this back end if nothing is said. NVIDIA's keep the default, and so its float32."""
-    return tuple(target for target in ("npu", "webgpu", "openvino") if _OF_TARGET[target] == name)
+    """The targets to export for this back end if none is asked for. NVIDIA's keep the default, and its float32."""
+    return tuple(target for target in ("npu", "webgpu", "openvino") if SUPPORT[target].backend == name)
 
 
 def open_backend(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
@@ -121,7 +106,7 @@ def open_backend(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
 
 def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
     if bundle.manifest.kind == "attached":
-        from qsample.backends.attached import AttachedBackend
+        from qsample.backends.onnxruntime.attached import AttachedBackend
 
         if name not in ("auto", "onnxruntime"):
             raise ParameterError(f"an attached model runs on the onnxruntime back end, not on {name}", field="backend")
@@ -131,11 +116,7 @@ def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
         from qsample.backends.split.backend import SplitBackend
 
         return SplitBackend(name, bundle, setup)
-    module, _, cls = _CLASSES[name].partition(".")
-    try:
-        return getattr(importlib.import_module(f"{__name__}.{module}"), cls)(bundle, setup)
-    except ModuleNotFoundError as error:
-        raise QsampleError(f"the {name} back end needs {error.name}, which is not installed") from error
+    return backend_class(name)(bundle, setup)  # type: ignore[call-arg]
 
 
 def check_settings(name: str, slots: int, threads: int | None, device: str | None = None) -> None:
@@ -146,6 +127,6 @@ def check_settings(name: str, slots: int, threads: int | None, device: str | Non
     if device is not None:
         if name != "openvino":
             raise ParameterError(f"device applies only to the openvino back end, and this is {name}", field="device")
-        from qsample.backends.openvino import find_device
+        from qsample.backends.openvino.backend import find_device
 
         find_device(device)

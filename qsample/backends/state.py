@@ -1,4 +1,4 @@
-"""What a back end does with retained state. Most have only to copy, zero and write the spans that a layout names."""
+"""The protocol of a back end, and two bases for its retained state."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,18 +7,27 @@ from typing import Any
 import numpy as np
 
 from qsample.backends import Arrays, Step
+from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout, Span
 from qsample.errors import QsampleError
 from qsample.signature import Port
 
 
 class Backend(ABC):
+    """What the engine sees of a runtime: it runs steps, and holds each slot's state between them."""
+
     layout: Layout
-    has_decode_graph = False  # then one token a row, and its drafts, are not padded to the static sequence length
-    can_score = False  # then inputs with TARGET_IDS among them also give the outputs of `scorer_signature`
-    stages = 1  # runs that it works on at once. With more, a step returns at once, and reading its outputs waits.
-    may_leak = False  # its attention rests on a runtime's word, which `leak_check` must put to the test
+    has_decode_graph = False  # whether a decode step is spared the padding to a static sequence length
+    can_score = False  # whether a step that is given TARGET_IDS also returns the outputs of `scorer_signature`
+    stages = 1  # how many runs it works on at once. With several, a step returns at once and reading its outputs waits
+    may_leak = False  # whether `leak_check` must test that its attention stops at a row's live length
     survives_fork = False  # whether a forked child can run it, with none of its threads, and no device or cluster
+    joins_shards = False  # whether it can run one shard of a tensor-parallel model
+
+    @classmethod
+    def can_run(cls, bundle: Bundle, slots: int) -> bool:
+        """Whether the bundle has a graph that suits this back end, and this machine can run it. `auto` asks."""
+        return False
 
     @abstractmethod
     def bind(self, rows: range, inputs: Arrays) -> Step:
@@ -49,7 +58,7 @@ class Backend(ABC):
 
 
 class SpanBackend(Backend):
-    """For state that this process holds."""
+    """A back end whose state is in this process. It only has to copy, zero and write what a layout names."""
 
     def copy(self, source: int, target: int, length: int) -> None:
         if source != target:
@@ -72,7 +81,7 @@ class SpanBackend(Backend):
 
 
 class ArrayBackend(SpanBackend):
-    """For state in numpy arrays or torch tensors, with a row for each slot."""
+    """A back end whose state is in numpy arrays or torch tensors, with a row for each slot."""
 
     state: dict[str, Any]
 

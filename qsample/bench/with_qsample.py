@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from qsample.backends import on_cpu
-from qsample.backends.host import empty_outputs
+from qsample.backends.runner import empty_arrays
 from qsample.bench.generators import Generator, Work
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
@@ -65,7 +65,7 @@ class QsampleGenerator(Generator):
 
     def host_bytes(self) -> int:
         step = dict.fromkeys(("input_ids", "mask_index"), np.zeros((self.slots, 1)))
-        return sum(array.nbytes for array in empty_outputs(self.engine.batch.backend.outputs, step).values())
+        return sum(array.nbytes for array in empty_arrays(self.engine.batch.backend.outputs, step).values())
 
     def second_turn(self, first: Work, reply: list[int]) -> Sample:
         history = first.prompts[0] + self.generate(first)[0]
@@ -83,7 +83,7 @@ class QsampleGenerator(Generator):
         )
 
     def host_share(self, work: Work) -> Sample:
-        session, spans = self.engine.batch.backend.session, []
+        session, spans = self.engine.batch.backend.sessions["step"], []
         run = session.run_with_iobinding
 
         def clocked(*arguments: Any) -> None:

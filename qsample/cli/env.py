@@ -27,7 +27,7 @@ PROBES = {
     ),
     "NVIDIA GPUs": (
         "qsample",
-        "from qsample.backends.cuda import Driver; d = Driver(); v = d('cuDriverGetVersion'); "
+        "from qsample.backends.cuda.driver import Driver; d = Driver(); v = d('cuDriverGetVersion'); "
         "print(*(f'{g}, {g.memory / 2**30:.1f} GiB' for g in d.gpus()), "
         "f'driver for CUDA {v // 1000}.{v % 1000 // 10}', sep='; ')",
     ),
@@ -41,7 +41,7 @@ _PRELUDE = "import sys; sys.modules['openvino.tools.ovc'] = None; sys.excepthook
 @click.command()
 def env() -> None:
     """Print versions, providers and devices, for a bug report."""
-    from qsample.backends import installs
+    from qsample.backends.onnxruntime import installs
 
     _line("qsample", __version__)
     _line("Python", f"{platform.python_version()} ({platform.python_implementation()})")

@@ -102,7 +102,7 @@ def compile_(
     export_options: dict[str, Any],
 ) -> None:
     """Build a TensorRT plan, or Qualcomm's context binary for --target npu, and write it into the bundle."""
-    from qsample.backends import installs
+    from qsample.backends.onnxruntime import installs
     from qsample.bundle import is_bundle
     from qsample.store.locate import locate_with_source
 
@@ -128,12 +128,13 @@ def _wants_plan(targets: Sequence[str]) -> bool:
 
 def _import_compilers(targets: Sequence[str]) -> None:
     """Say now, not after the export, that one is missing."""
-    from qsample.backends import plan, qnn_context
+    from qsample.backends.qnn import contexts
+    from qsample.backends.tensorrt import plan
 
     if _wants_plan(targets):
         plan.import_tensorrt()
     if "npu" in targets:
-        qnn_context.import_qnn()
+        contexts.import_qnn()
 
 
 def _compile(
@@ -143,8 +144,9 @@ def _compile(
     soc_model: int | None = None,
     gpu_memory: float | None = None,
 ) -> None:
-    from qsample.backends import plan, qnn_context
-    from qsample.backends.plan_memory import suggest_split
+    from qsample.backends.qnn import contexts
+    from qsample.backends.tensorrt import plan
+    from qsample.backends.tensorrt.plan_memory import suggest_split
     from qsample.bundle import MTP, Bundle
 
     whole = Bundle(folder)
@@ -155,4 +157,4 @@ def _compile(
         if _wants_plan(targets):
             click.echo(plan.compile_bundle(bundle, max_slots=max_slots, turing=turing, progress=True))
         if "npu" in targets:
-            click.echo(qnn_context.compile_context(bundle, soc_model))
+            click.echo(contexts.compile_context(bundle, soc_model))

@@ -85,7 +85,7 @@ class AutoModelForCausalLM:
             raise ParameterError(f"device_map must name one device, got {device_map!r:.60}")
         device = None if (place := places.pop()) in (None, "auto") else _device("device_map", place)
         backends.check_settings(engine.get("backend", "auto"), 1, None, engine.get("device"))  # before a long export
-        implied = implied_options(engine.get("backend", "auto"), "speculate" in engine, options)
+        implied = implied_options(engine.get("backend", "auto"), "speculate" in engine)
         with hub_access(access):
             located = locate_with_source(pretrained_model_name_or_path, options, implied=implied, kinds=TEXT)
             return cls(located, **engine).to(device)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from qsample.backends import cluster
+from qsample.backends.split import cluster
 from qsample.dataset.plan import describe_model
 from qsample.dataset.pools import LocalPool, with_backlog
 from qsample.dataset.resuming import Settings

@@ -8,16 +8,17 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from qsample.bundle import ATTACHED, MODEL, write_manifest
-from qsample.bundle.manifest import STEP, Graph
+from qsample.bundle.manifest import DENSE, STEP, Graph, graph_file
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import weights
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.foreign import find_foreign
+from qsample.exporter.graphs import dense_graph
 from qsample.exporter.modules import make_sampler, sampler_manifest
 from qsample.exporter.passes import apply
 from qsample.exporter.passes.editing import Builder
-from qsample.exporter.passes.join import join
-from qsample.exporter.recorder import record
+from qsample.exporter.passes.structure.join import join
+from qsample.exporter.recorder import declare, record
 from qsample.exporter.targets.portable import TARGET
 from qsample.options import PORTABLE, Options
 
@@ -26,7 +27,7 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | None, options: Options) -> None:
-    """`path` is the decoder, or its folder."""
+    """Write a bundle of the decoder at `path`, which is its file or its folder, with the sampler appended."""
     foreign = find_foreign(path)
     model = _load(path := foreign.graph)
     graph, opset = model.graph, model.opset_imports[""]
@@ -34,7 +35,7 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
     vocab = _vocab_size(logits, vocab_size, foreign.vocab_size)
     known = vocab if foreign.tokenizer is None else max(foreign.tokenizer.get_vocab().values()) + 1
     options = replace(options, target=(PORTABLE,), dtype="float32", opset=opset)
-    sampler = make_sampler(vocab, min(vocab, known), options)
+    sampler = TARGET.sampler(options).like(make_sampler(vocab, min(vocab, known), options))
     manifest = replace(sampler_manifest(sampler, options), own_inputs=foreign.own_inputs(graph))
     if any(port.name == "use_cache_branch" for port in manifest.own_inputs):  # whose cached branch takes one token
         manifest = replace(manifest, max_chunk=1)
@@ -53,7 +54,11 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
         own["input_ids"].replace_all_uses_with(Builder(graph)("Cast", ids, to=int(ir.DataType.INT32)))
 
     graph.outputs.remove(logits)
-    join(model, _last_position(tail, own["num_tokens"], logits), tail)
+    picked, handover = _last_position(tail, own["num_tokens"], logits), sampler.signature.inputs[:1]
+    join(model, picked, tail)
+    if sampler.needs_dense_graph:
+        logits.name = picked.name
+        graph.outputs.append(declare(picked, handover[0]))
     graph.sort()
     ports = tuple(
         replace(port, dtype=ids.dtype.numpy().name) if port.name == "input_ids" and ids and ids.dtype else port
@@ -69,6 +74,11 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
         graphs = {PORTABLE: weights.save(model, folder / MODEL)}
         signature = replace(manifest.signature, inputs=ports)
         details = {PORTABLE: Graph(PORTABLE, STEP, {}, signature)}  # what it requires is the other exporter's to say
+        if sampler.needs_dense_graph:
+            _, dense, of_dense = dense_graph(TARGET, options, sampler)
+            graphs[DENSE] = weights.save(dense, folder / graph_file(DENSE))
+            details[DENSE] = Graph(PORTABLE, DENSE, {}, of_dense)
+            details[PORTABLE] = replace(details[PORTABLE], signature=replace(signature, handover=handover))
         manifest = replace(manifest, kind=ATTACHED, signature=signature, graphs=graphs, graph_details=details)
         source, generation = foreign.write_assets(folder, vocab)
         write_manifest(folder, replace(manifest, max_context=foreign.context, source=source, generation=generation))
@@ -124,7 +134,7 @@ def _vocab_size(logits: ir.Value, given: int | None, configured: int | None) -> 
 
 
 def _last_position(tail: ir.Model, num_tokens: ir.Value, logits: ir.Value) -> ir.Value:
-    """[B, 1, V] float32, from logits for every position or for the last alone."""
+    """The last position's logits as float32 [B, 1, V], whether the model gives every position or that alone."""
     add = Builder(tail.graph, tail.graph[0])
     if len(logits.shape or ()) == 2:
         picked = add("Unsqueeze", logits, [1])

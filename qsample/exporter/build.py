@@ -25,7 +25,7 @@ from qsample.exporter.reference import Expected, expectation
 from qsample.exporter.shards import check_shards
 from qsample.exporter.speech import check_speech_options
 from qsample.exporter.stages import check_stages
-from qsample.exporter.targets import check_state, targets_of
+from qsample.exporter.targets import check_state
 from qsample.exporter.trace import trace_decoder, trace_encoder
 from qsample.nn import SamplingLM
 from qsample.nn.lm import context_limit
@@ -37,6 +37,7 @@ from qsample.progress import stages
 from qsample.signature import Role
 from qsample.store.checkpoint import Checkpoint
 from qsample.store.sources import remember
+from qsample.support import SUPPORT
 
 Stage = Callable[[str], None]
 
@@ -74,7 +75,7 @@ class _Export:
             warnings.warn(message, stacklevel=2)
             options = replace(options, speculative_tokens=0)
         self.options = replace(options, max_context=self.context)
-        self.chunk = min(self.context, *(target.max_chunk for target in targets_of(options).values()))
+        self.chunk = min(self.context, *(SUPPORT[name].max_chunk for name in options.targets))
         if options.prefill_length is not None:
             self.chunk = check_int("prefill_length", options.prefill_length, 1, self.chunk)
         check_int("speculative_tokens", options.speculative_tokens, 0, self.chunk - 1)

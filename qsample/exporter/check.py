@@ -39,8 +39,8 @@ def check(bundle: Bundle, expected: Expected) -> None:
                 errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on)
         except Exception as failure:
             raise QsampleError(f"the exported {file} does not run on ONNX Runtime: {first_line(failure)}") from failure
-        # Integer products have weights rounded apart from the source's, enough to send a token to another expert.
-        typical = np.median if target.rounds_again(options) else np.mean
+        # Weights that are rounded again differ from the source's by enough to send a token to another expert.
+        typical = np.median if target.rounds_again and options.quantize in ("int8", "int4") else np.mean
         error = float(np.sqrt(np.max([typical(errors), *of_scoring])))
         limit = EXACT if options.dtype == "float32" and options.quantize is None else ROUNDED
         if not error <= limit:
@@ -66,7 +66,7 @@ def _only(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
 
 @contextmanager
 def _only_in_folder(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
-    manifest, passes = bundle.manifest, target.stand_in(bundle.manifest.options)
+    manifest, passes = bundle.manifest, target.check_passes(bundle.manifest.options)
     files, graphs, details = dict(manifest.files), {}, {}
     with ExitStack() as cleanup:
         for name, graph in manifest.graph_details.items():
@@ -74,12 +74,12 @@ def _only_in_folder(bundle: Bundle, target_name: str, target: Target) -> Iterato
                 continue
             graphs[name], details[name] = manifest.graphs[name], replace(graph, requires={target.checked_on: "0"})
             if passes and graph.purpose != DENSE:
-                model, stand_in = ir.load(bundle.graph(name)), bundle.path / f"stand-in.{name}.onnx"
+                model, for_cpu = ir.load(bundle.graph(name)), bundle.path / f"check.{name}.onnx"
                 apply(passes, model)
-                cleanup.callback(stand_in.unlink, missing_ok=True)
-                ir.save(model, stand_in)
-                files[stand_in.name] = checksum(stand_in)
-                graphs[name] = (stand_in.name, *graphs[name][1:])
+                cleanup.callback(for_cpu.unlink, missing_ok=True)
+                ir.save(model, for_cpu)
+                files[for_cpu.name] = checksum(for_cpu)
+                graphs[name] = (for_cpu.name, *graphs[name][1:])
                 details[name] = replace(details[name], signature=graph.signature.in_float32())
         alone = copy(bundle)
         alone.manifest = replace(manifest, files=files, graphs=graphs, graph_details=details)
@@ -92,7 +92,7 @@ def _compare(bundle: Bundle, expected: Expected, backend: str) -> tuple[list[flo
     rows = min(manifest.options.batch_size or len(expected.ids), len(expected.ids))
     ids, logprobs = expected.ids[:rows], expected.logprobs[:rows]
     is_model = manifest.kind != "sampler"
-    batch = Batch(backend, bundle, Setup(rows, torch.get_num_threads(), logits=is_model, brief=True))
+    batch = Batch(backend, bundle, Setup(rows, torch.get_num_threads(), logits=is_model, low_memory=True))
     eager = eager_sampler(bundle, rows)
     wrong_tokens = int(not passes_self_test(batch, bundle))
     play_probe(batch, manifest)

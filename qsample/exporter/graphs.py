@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,20 +12,22 @@ from qsample.bundle import RANK, Manifest
 from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP, Graph, graph_file, graph_name
 from qsample.errors import QsampleError
 from qsample.exporter.passes import Pass, apply
-from qsample.exporter.passes.channels_last import keep_channels_last
-from qsample.exporter.passes.coarse_head import coarsen_head
-from qsample.exporter.passes.collectives import spell_collectives
-from qsample.exporter.passes.early_gather import gather_early
+from qsample.exporter.passes.attention.smaller_caches import with_caches_of
 from qsample.exporter.passes.editing import size
-from qsample.exporter.passes.experts import split_stacks
-from qsample.exporter.passes.join import declare_signature, join
-from qsample.exporter.passes.linears import mark_linears, pack_linears
-from qsample.exporter.passes.names import name_nodes
-from qsample.exporter.passes.quantized import mark_quantized, quantized_weights
-from qsample.exporter.passes.smaller_caches import with_caches_of
-from qsample.exporter.passes.static_shapes import fix_axes
-from qsample.exporter.passes.tidy import tidy
-from qsample.exporter.passes.unpicked import after_picks, drop_unread_inputs, name_unpicked
+from qsample.exporter.passes.layers.collectives import spell_collectives
+from qsample.exporter.passes.layers.experts import split_stacks
+from qsample.exporter.passes.layers.gates import join_gates
+from qsample.exporter.passes.layers.rotary import join_partial_rotary
+from qsample.exporter.passes.structure.early_gather import gather_early
+from qsample.exporter.passes.structure.join import declare_signature, join
+from qsample.exporter.passes.structure.names import name_nodes
+from qsample.exporter.passes.structure.static_shapes import fix_axes
+from qsample.exporter.passes.structure.tidy import tidy
+from qsample.exporter.passes.structure.transposes import keep_tokens_first
+from qsample.exporter.passes.structure.unpicked import after_picks, drop_unread_inputs, name_unpicked
+from qsample.exporter.passes.weights.coarse_head import coarsen_head
+from qsample.exporter.passes.weights.linears import mark_linears, pack_linears
+from qsample.exporter.passes.weights.quantized import mark_quantized, quantized_weights
 from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
 from qsample.exporter.targets import targets_of
@@ -33,7 +35,7 @@ from qsample.exporter.targets.target import Target
 from qsample.exporter.weights import WeightFiles, save
 from qsample.nn import Sampler
 from qsample.nn.scorer import Scorer
-from qsample.nn.split import DenseSampler, StepSampler
+from qsample.nn.split import DenseSampler
 from qsample.options import Options
 from qsample.signature import (
     BATCH,
@@ -52,19 +54,15 @@ STATIC_LIST = 32  # entries of logit_bias, and of stop_token_ids, where every sh
 
 
 def prepare(decoder: ir.Model, quantized: Table) -> ir.Model:
-    """The rewrites that every target shares."""
-    apply([split_stacks, mark_linears, tidy, keep_channels_last, _marking(quantized)], decoder)
-    apply([gather_early, name_unpicked, pack_linears, coarsen_head], decoder)
+    """Apply the passes that every target shares to a traced decoder."""
+    apply([split_stacks, mark_linears, tidy, keep_tokens_first, join_partial_rotary, join_gates], decoder)
+    apply([partial(mark_quantized, table=quantized), gather_early, name_unpicked, pack_linears, coarsen_head], decoder)
     return decoder
 
 
 def prepare_encoder(encoder: ir.Model, quantized: Table) -> ir.Model:
-    apply([mark_linears, tidy, _marking(quantized)], encoder)
+    apply([mark_linears, tidy, partial(mark_quantized, table=quantized)], encoder)
     return encoder
-
-
-def _marking(quantized: Table) -> Pass:
-    return update_wrapper(partial(mark_quantized, table=quantized), mark_quantized)
 
 
 def static_axes(options: Options) -> dict[str, dict[str, int]]:
@@ -82,7 +80,7 @@ def static_axes(options: Options) -> dict[str, dict[str, int]]:
 
 
 def standard_signature(of_module: Signature, options: Options, purpose: str = STEP) -> Signature:
-    """What `model.onnx` has."""
+    """The signature of `model.onnx`, given that of the torch module."""
     if options.opset < 24:  # only TensorScatter may update a cache in place everywhere
         of_module = of_module.with_caches(alias="cpu")
     return of_module.fixed(static_axes(options)[purpose])
@@ -127,27 +125,31 @@ def write_graphs(
 def _graphs(
     target: Target, options: Options, lowered: ir.Model | None, sampler: Sampler, of_module: Signature
 ) -> Iterator[tuple[str, ir.Model, Signature]]:
-    """Each of a target's graphs, after its purpose."""
-    form, axes = target.sampler.like(sampler), static_axes(options)
-    has_dense = isinstance(form, StepSampler) and form.has_dense_path
-    for purpose, sizes in axes.items():
+    """Yield the purpose, the graph and the signature of a target's steps, and then of its dense graph."""
+    form = target.sampler(options).like(sampler)
+    for purpose, sizes in static_axes(options).items():
         model = target.sampler_graph(form, sizes, options)
         apply(target.sampler_passes(options), model)
         signature = standard_signature(of_module, options, purpose)
         if lowered is not None:
-            model = _joined(lowered, sizes, model, keep_logits=has_dense)
+            model = _joined(lowered, sizes, model, keep_logits=form.needs_dense_graph)
             signature = with_caches_of(model, signature)
-            if has_dense:
+            if form.needs_dense_graph:
                 logits = form.signature.fixed(sizes).inputs[0]
                 signature = replace(signature, handover=(logits,))
         apply(target.step_passes(options), model)
         yield purpose, model, target.signature(signature)
-    if has_dense:
-        dense = DenseSampler.like(sampler)
-        sizes = {axis: size for axis, size in axes[STEP].items() if axis != SEQUENCE}  # it follows either graph
-        model = target.sampler_graph(dense, sizes, options)
-        apply(target.dense_passes(options), model)
-        yield DENSE, model, dense.signature.fixed(sizes)
+    if form.needs_dense_graph:
+        yield dense_graph(target, options, sampler)
+
+
+def dense_graph(target: Target, options: Options, sampler: Sampler) -> tuple[str, ir.Model, Signature]:
+    """The graph that samples the rows which a step with no control flow leaves pending."""
+    dense = DenseSampler.like(sampler)
+    sizes = {axis: size for axis, size in static_axes(options)[STEP].items() if axis != SEQUENCE}  # for both steps
+    model = target.sampler_graph(dense, sizes, options)
+    apply(target.dense_passes(options), model)
+    return DENSE, model, dense.signature.fixed(sizes)
 
 
 def _samples(signature: Signature) -> bool:
@@ -157,7 +159,7 @@ def _samples(signature: Signature) -> bool:
 def _stage_graphs(
     target: Target, options: Options, lowered: ir.Model, of_module: Signature
 ) -> Iterator[tuple[str, ir.Model, Signature]]:
-    """Of a stage before the last, which has no sampler."""
+    """The graphs of a stage before the last, which has no sampler."""
     for purpose, sizes in static_axes(options).items():
         model = _sized(lowered, sizes)
         signature = with_caches_of(model, standard_signature(of_module, options, purpose))

@@ -15,7 +15,6 @@ def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
         max_top_k=options.max_top_k,
         speculative=options.speculative_tokens > 0,
         return_probs=options.return_probs,
-        control_flow=options.control_flow,
     )
 
 

@@ -23,7 +23,6 @@ def check_speech_options(options: Options) -> None:
         "batch_size": None,
         "prefill_length": None,
         "coarse_head": False,
-        "tune": "latency",
         "calibration": None,
         "sparsity": None,
         "pipeline_parallel": 1,

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from qsample.bundle.speech import FRAMES
 from qsample.errors import QsampleError, first_line
+from qsample.exporter.marking.modules import MarkingActivations, marking_modules
+from qsample.exporter.marking.rotary import RotaryMarker
 from qsample.exporter.passes.editing import CAPACITY
-from qsample.exporter.passes.names import mark_modules
-from qsample.exporter.passes.quantized import ORIGIN
+from qsample.exporter.passes.structure.names import mark_modules
+from qsample.exporter.passes.weights.quantized import ORIGIN
 from qsample.exporter.quantize.model import Origin
-from qsample.exporter.real_numbers import RealNumbers
 from qsample.exporter.repeats import expand_repeats, layer_paths, marking_repeats
 from qsample.nn import SamplingLM
 from qsample.nn.speech import SpeechLM
@@ -32,8 +33,9 @@ def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
     shared = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index", "prompt_length"}
     inputs = [p for p in lm.signature.graph_inputs if p.name in shared or p not in lm.sampler.signature.graph_inputs]
     outputs = [port for port in lm.signature.graph_outputs if port not in lm.sampler.signature.graph_outputs]
+    rotary = RotaryMarker(lm.decoder)
     try:
-        with marking_repeats(lm.decoder):
+        with marking_repeats(lm.decoder), rotary.marking():
             model = trace(lm.decoder, lm.logits, inputs, [lm.sampler.signature.inputs[0], *outputs], opset)
     except torch.onnx.OnnxExporterError as error:
         name = type(lm.decoder.model).__name__
@@ -71,7 +73,7 @@ def trace(
             self.m = owner
 
         def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-            with RealNumbers():
+            with MarkingActivations():
                 results = function({port.name: tensor for port, tensor in zip(inputs, tensors, strict=True)})
             return [results[port.name] for port in outputs]
 
@@ -85,7 +87,7 @@ def trace(
     dims = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     shapes = [{i: dims[axis] for i, axis in enumerate(port.shape) if isinstance(axis, str)} for port in inputs]
     uncached = torch._dynamo.config.patch(fake_tensor_cache_enabled=False)  # with symbolic sizes, a hit costs more
-    with _quiet(), _without_collection(), uncached, torch.no_grad():
+    with _quiet(), marking_modules(owner), _without_collection(), uncached, torch.no_grad():
         program = torch.onnx.export(
             Flat().eval(),
             (examples,),

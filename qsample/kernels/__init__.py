@@ -8,7 +8,7 @@ from pathlib import Path
 from qsample.errors import QsampleError
 
 DOMAIN = "qsample"
-VERSION = "2"  # of the operators. A later library runs the graphs of every earlier one.
+VERSION = "3"  # The version of the operators. A later library runs the graphs of every earlier one.
 GROUP = 16  # positions that the key cache keeps together
 SEGMENT = 128  # positions that attention takes together. A ring is whole segments.
 PLAIN = "plain"  # the instruction set of the reference, which is slower than ONNX Runtime's own kernels

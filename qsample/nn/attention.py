@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qsample.errors import QsampleError
 from qsample.nn.step import Step, current_step
-from qsample.signature import Cache, Heard
+from qsample.signature import Cache, CrossAttentionCache
 
 NAME = "qsample"
 # Marks of an Attention node. Its inputs are the query, the keys, the values, the mask, and any sinks.
@@ -40,8 +40,8 @@ def cached_attention(
     if step is None:
         raise QsampleError("this model has qsample's attention function: call the SamplingLM that wraps it")
     width, scale = value.shape[-1], query.shape[-1] ** -0.5 if scaling is None else scaling
-    if heard := step.heard.get(module):
-        return _attend_to_audio(step, heard, query, scale), None
+    if cache := step.cross_attention.get(module):
+        return _attend_to_audio(step, cache, query, scale), None
     if width < key.shape[-1]:  # DeepSeek's values are narrower than its keys, and the kernels take one size
         value = nn.functional.pad(value, (0, key.shape[-1] - width))
     chunk = _chunk_size(module, step)
@@ -80,8 +80,8 @@ def attend_all(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Ten
     return attended.transpose(1, 2)
 
 
-def _attend_to_audio(step: Step, heard: Heard, query: Tensor, scale: float) -> Tensor:
-    at = step.claim(heard, scale)
+def _attend_to_audio(step: Step, cache: CrossAttentionCache, query: Tensor, scale: float) -> Tensor:
+    at = step.claim(cache, scale)
     return query.transpose(1, 2) if step.is_probing else attend_all(query, step.state[at], step.state[at + 1], scale)
 
 

@@ -32,7 +32,7 @@ class Decoder(nn.Module):
         model.set_attn_implementation(attention.NAME)
         use_experts(model)
         use_slot_state(model)
-        self._rotaries = [
+        self.rotaries = [
             module for module in model.modules() if isinstance(getattr(module, "rope_type", 0), dict | str)
         ]
         self.model = model.eval()
@@ -53,7 +53,7 @@ class Decoder(nn.Module):
 
         # A hook and not `logits_to_keep`, whose take_along_dim freezes the batch and sequence axes when traced.
         picking = self.model.get_output_embeddings().register_forward_pre_hook(keep_sampled)
-        with picking, _pinned(self._rotaries), _untuned(self.model), other_mixtures(self.model), step.running():
+        with picking, _pinned(self.rotaries), _untuned(self.model), other_mixtures(self.model), step.running():
             output = self.model(
                 input_ids=ids.clamp(0, self.model.get_input_embeddings().num_embeddings - 1),  # padding may be anything
                 position_ids=positions.clamp(max=self.max_context - 1).long(),

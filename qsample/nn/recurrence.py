@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qsample.nn.markers import normalize
 from qsample.nn.step import Step, current_step
 from qsample.signature import Recurrent
 
@@ -86,7 +87,9 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     query, key = query.float(), key.float()
     if rest.get("use_qk_l2norm_in_kernel"):
-        query, key = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+        size = query.shape[-1]  # scaling to a length of 1 is an RMSNorm
+        scale = torch.full([size], size**-0.5, device=query.device)
+        query, key = (normalize(x, scale, 1e-6 / size) for x in (query, key))
     return _recur(step, query * query.shape[-1] ** -0.5, key, value.float(), g.float(), beta.float()).to(
         value.dtype
     ), None

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from qsample.errors import ParameterError
 from qsample.limits import MAX_VOCAB, TOP_LOGPROBS
 from qsample.nn import dense, filters, noise, penalties
 from qsample.nn.filters import INF, MASKED
@@ -48,15 +47,12 @@ class Sampler(nn.Module):
         max_top_k: int = 512,
         speculative: bool = False,
         return_probs: bool = False,
-        control_flow: bool = True,
     ) -> None:
         super().__init__()
         self.vocab_size = check_int("vocab_size", vocab_size, 2, MAX_VOCAB)
         self.num_valid = vocab_size if num_valid is None else check_int("num_valid", num_valid, 2, vocab_size)
         self.max_top_k = check_int("max_top_k", max_top_k, 1, MAX_TOP_K)
-        if return_probs and not control_flow:
-            raise ParameterError("return_probs needs a Loop, so it cannot be combined with no_control_flow")
-        self.speculative, self.return_probs, self.control_flow = speculative, return_probs, control_flow
+        self.speculative, self.return_probs = speculative, return_probs
         self.signature = self._signature()
         self.register_buffer("key_table", noise.key_table(), persistent=False)
         self.register_buffer("round_table", noise.round_table(), persistent=False)
@@ -64,17 +60,22 @@ class Sampler(nn.Module):
     @classmethod
     def like(cls, other: "Sampler") -> Self:
         """This form of the sampler, with `other`'s settings."""
-        settings = ("num_valid", "max_top_k", "speculative", "return_probs", "control_flow")
+        settings = ("num_valid", "max_top_k", "speculative", "return_probs")
         made = cls(other.vocab_size, **{name: getattr(other, name) for name in settings})
         made._ahead = other._ahead
         return made
 
     @property
     def has_dense_path(self) -> bool:
-        return self.control_flow and self.num_valid > SHORTLIST
+        return self.num_valid > SHORTLIST
+
+    @property
+    def needs_dense_graph(self) -> bool:
+        """Whether it leaves its dense path to a graph of its own, as a sampler with no control flow must."""
+        return self.has_dense_path and not self.branches
 
     def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
-        """`lanes` rows take the dense path at once. 1 tunes for a CPU. It changes speed, never results."""
+        """`lanes` rows take the dense path at once. 1 suits a CPU. It changes speed, never results."""
         raw = inputs["logits"].float()
         num_drafts = inputs["num_drafts"] if self.speculative else None
         settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
@@ -173,14 +174,10 @@ class Sampler(nn.Module):
     def _sample(
         self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
     ) -> dict[str, Tensor]:
-        count = min(SHORTLIST if self.control_flow else TOP_LOGPROBS, self.num_valid)
-        best_raw, best_ids = self._top(problem.logits, count)
+        best_raw, best_ids = self._top(problem.logits, min(SHORTLIST, self.num_valid))
         broken = has_nan(problem.logits) | (best_raw[..., :1] >= INF)
-        if self.control_flow:
-            lazy = self.branches and lanes == 1
-            logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lazy)
-        else:
-            logits, ids, outside = self._shortlist_adjusted(problem)
+        lazy = self.branches and lanes == 1
+        logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lazy)
 
         cut = filters.cut(logits, outside, problem.filters)
         weights = filters.weigh(logits, cut.peak, problem.filters) * (logits >= cut.lowest).float()
@@ -193,15 +190,13 @@ class Sampler(nn.Module):
 
         status = self._status(active, broken, peak, pending)
         drawn = status == Status.OK.value
-        if not self.control_flow:
-            status = torch.where(drawn & ~(cut.certain | problem.filters.greedy), Status.TRUNCATED.value, status)
         tokens = torch.where(drawn, tokens, -1)
 
         best_ids, best_raw = best_ids[..., :TOP_LOGPROBS].int(), best_raw[..., :TOP_LOGPROBS]
         if (spare := TOP_LOGPROBS - self.num_valid) > 0:
             best_ids, best_raw = pad(best_ids, (0, spare), value=-1), pad(best_raw, (0, spare), value=-INF)
         logprobs = partial(_logprobs, raw, tokens, best_raw, wanted)
-        if self.control_flow and self.branches:
+        if self.branches:
             of_token, of_best = branch(anywhere(wanted), logprobs, lambda: _zeros(tokens[..., 0], best_ids))
         else:
             of_token, of_best = logprobs()
@@ -230,17 +225,6 @@ class Sampler(nn.Module):
         if self.num_valid <= SHORTLIST:
             outside = torch.full_like(outside, -INF)
         return logits, ids.int(), outside
-
-    def _shortlist_adjusted(self, problem: dense.Problem) -> Tensors:
-        """Without control flow: adjust every logit, then take the top `max_top_k` and the best of the rest."""
-        vocab = self.num_valid
-        logits = dense.adjusted(problem, dense.rows_at(problem)).view_as(problem.logits)
-        values, ids = top(logits, min(self.max_top_k + 1, vocab))
-        if vocab <= self.max_top_k:
-            return values, ids.int(), torch.full_like(values[..., :1], -INF)
-        # TopK may drop any of the tokens tied at the cut, so a greedy row's winner is put first by ArgMax.
-        first = torch.where(problem.filters.greedy, logits.argmax(-1, keepdim=True), ids[..., :1])
-        return values[..., :-1], torch.cat([first, ids[..., 1:-1]], -1).int(), values[..., -1:]
 
 
 def _logprobs(raw: Tensor, tokens: Tensor, best: Tensor, wanted: Tensor) -> Tensors:

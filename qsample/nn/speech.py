@@ -14,7 +14,7 @@ from qsample.nn.lm import SamplingLM
 from qsample.nn.sampler import Sampler
 from qsample.nn.speech_rules import Bans, SpeechRules
 from qsample.nn.step import current_step
-from qsample.signature import FEATURES, Heard, with_speech_rules
+from qsample.signature import FEATURES, CrossAttentionCache, with_speech_rules
 
 NAME = "qsample-encoder"
 
@@ -57,7 +57,9 @@ class Listener(nn.Module):
     def forward(self, input_ids: Tensor, **rest: Any) -> SimpleNamespace:
         if step := current_step():
             length = self.whisper.config.max_source_positions
-            step.heard = {each: Heard(each.num_heads, length, each.head_dim) for each in self.cross_attentions}
+            step.cross_attention = {
+                each: CrossAttentionCache(each.num_heads, length, each.head_dim) for each in self.cross_attentions
+            }
             encoded = torch.zeros(1, 1, self.whisper.config.d_model, dtype=self.dtype)  # nothing reads its keys
         else:
             encoded = self._encoded = (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from qsample.signature import Heard, LayerState
+from qsample.signature import CrossAttentionCache, LayerState
 
 _current: ContextVar["Step | None"] = ContextVar("step", default=None)
 
@@ -21,7 +21,7 @@ class Step:
     capacity: int  # C
     state: list[Tensor]  # in the order in which the layers come for it; empty when probing
     met: list[tuple[LayerState, tuple[object, ...]]] = field(default_factory=list)  # so far, each with its settings
-    heard: dict[nn.Module, Heard] = field(default_factory=dict)  # the layers that attend to audio
+    cross_attention: dict[nn.Module, CrossAttentionCache] = field(default_factory=dict)  # by the layer's module
     masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
     hidden: list[Tensor] = field(default_factory=list)  # the head's input [B, S, H], once the last layer has run
 

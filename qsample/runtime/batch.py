@@ -8,11 +8,9 @@ import numpy as np
 
 from qsample.backends import Arrays, Setup, Step, open_backend
 from qsample.bundle import Bundle
-from qsample.bundle.self_test import SELF_TEST
-from qsample.errors import ParameterError, QsampleError
+from qsample.errors import ParameterError
 from qsample.params import port_values
 from qsample.runtime.request import Request
-from qsample.runtime.self_test import passes_self_test
 from qsample.signature import TARGET_IDS, Port, Status
 
 MAX_BINDINGS = 128
@@ -55,12 +53,6 @@ class Batch:
         self._decode_width = options.decode_length
         self._speculative = "num_drafts" in ports
         self._bindings: OrderedDict[tuple[range, int, int, int, bool], _Binding] = OrderedDict()
-        if not setup.brief and not passes_self_test(self, bundle):
-            raise QsampleError(
-                f"this runtime or device samples wrongly: it does not give the tokens of {bundle.path / SELF_TEST}. "
-                "Use another --backend, or another version of the runtime or its driver.",
-                field="backend",
-            )
 
     def admit(self, slot: int, request: Request) -> None:
         params, biases = request.params, request.params.logit_bias or {}
@@ -164,7 +156,7 @@ class Batch:
         return {name: array[rows.start : rows.stop] for name, array in outputs.items()}
 
     def _binding(self, rows: range, width: int, positions: int, masks: int, scores: bool) -> _Binding:
-        """A binding for no masks keeps the neutral values that it is made with."""
+        """The binding for runs of this shape. One for no masks keeps the neutral values that it is made with."""
         masks = masks and min(1 << (masks - 1).bit_length(), len(self._masks))
         key = (rows, width, positions, masks, scores)
         if key not in self._bindings:
@@ -204,5 +196,5 @@ class Batch:
 
 
 def _each_mask(masks: Masks) -> list[tuple[int, int, np.ndarray]]:
-    """With its row and its position."""
+    """Every mask of a run, each with its row and its position."""
     return [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)]

@@ -1,11 +1,11 @@
 """The token masks of one request, for its next position and for those after each of its drafts."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 
 from qsample.runtime.bans import Bans, History
-from qsample.runtime.request import Request
 from qsample.text.grammar import Grammar
 from qsample.text.grammar_source import GrammarError
 
@@ -13,17 +13,19 @@ Mask = np.ndarray  # [V], true where a token is allowed
 
 
 class Constraints:
-    def __init__(self, request: Request, bans: Bans | None, grammar: Grammar | None) -> None:
+    def __init__(
+        self, bans: Bans | None, grammar: Grammar | None, prompt_length: int, stop_ids: Iterable[int], min_tokens: int
+    ) -> None:
         self._history = None if bans is None else History(bans)
         self._grammar, self._is_shared = grammar, True
-        self._read = request.prompt_length  # of the request's tokens, by the grammar
-        self._stop_ids = list(request.stop_ids)
+        self._read = prompt_length  # how many of the request's tokens the grammar has read
+        self._stop_ids = list(stop_ids)
         # A grammar that has nothing left to say outranks min_tokens, which the graph could not know.
         self.applies_min_tokens = grammar is not None
-        self._least_length = request.prompt_length + (request.params.min_tokens or 0) * self.applies_min_tokens
+        self._least_length = prompt_length + min_tokens * self.applies_min_tokens
 
     def masks(self, tokens: list[int], drafts: list[int]) -> list[Mask]:
-        """One for the position after `tokens`, then one after each draft up to the first that is forbidden."""
+        """The mask for the position after `tokens`, then one after each draft up to the first that is forbidden."""
         grammar, history = self._caught_up(tokens), self._history
         masks = [self._mask(grammar, len(tokens))]
         if grammar is not None and drafts:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from qsample.backends import Arrays, Setup
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
-from qsample.runtime.batch import FAILURES, Batch
+from qsample.runtime.batch import FAILURES
 from qsample.runtime.constraints import Mask
 from qsample.runtime.drafters import Drafter
 from qsample.runtime.logprobs import record_logprobs, record_scores, targets_of
 from qsample.runtime.placement import Placement
 from qsample.runtime.request import Request
 from qsample.runtime.scheduler import Load, Scheduler
+from qsample.runtime.self_test import open_batch
 from qsample.runtime.speculation import Speculation
 from qsample.signature import NO_SPEECH, Status
 from qsample.text.grammar_source import GrammarError
@@ -39,7 +40,7 @@ class Engine:
         self, backend: str, bundle: Bundle, setup: Setup, prefix_cache: bool = True, drafter: Drafter | None = None
     ) -> None:
         manifest = bundle.manifest
-        self.batch = Batch(backend, bundle, setup)
+        self.batch = open_batch(backend, bundle, setup)
         # A speech model's cache depends on its audio as much as on its tokens.
         reuses_prefixes = prefix_cache and manifest.speech is None and not (drafter and drafter.sees_prompts)
         self.speculation = drafter and Speculation(drafter, manifest.options.speculative_tokens)

@@ -10,8 +10,9 @@ from qsample.backends import Arrays, Setup, check_settings, forks
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
 from qsample.params import PARAMETERS, SamplingParams, check_int
-from qsample.runtime.batch import FAILURES, Batch
+from qsample.runtime.batch import FAILURES
 from qsample.runtime.request import check_ids, make_requests
+from qsample.runtime.self_test import open_batch
 
 NO_PROMPT = -1  # stands for an empty prompt: the graph records no negative id
 
@@ -38,7 +39,7 @@ class LogitsSampler:
         self.outputs: Arrays = {}
         self.errors: dict[int, str] = {}
         self._manifest = opened.manifest
-        self._batch = Batch(backend, opened, Setup(slots, threads, device=device))
+        self._batch = open_batch(backend, opened, Setup(slots, threads, device=device))
         self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:

@@ -97,7 +97,8 @@ class Preparation:
         jobs = [Job(request, None, search=search) for request in requests]
         for job in jobs:
             if search is None and (bans or grammar):
-                job.request.constraints = Constraints(job.request, bans, grammar)
+                request, least = job.request, job.request.params.min_tokens or 0
+                request.constraints = Constraints(bans, grammar, request.prompt_length, request.stop_ids, least)
         if self.tokenizer is not None:
             continues = turn.continues if turn else not self.tokenizer.special_ids.issuperset(ids)
             for job in jobs:

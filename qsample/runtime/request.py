@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from qsample.bundle import Manifest
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, check_int, check_list, check_ports, with_defaults
 from qsample.runtime.callers import Caller
+from qsample.runtime.constraints import Constraints
 from qsample.runtime.seeds import fresh_seed, sample_seed
 from qsample.text.reply import Piece
-
-if TYPE_CHECKING:
-    from qsample.runtime.constraints import Constraints
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Completion:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, best first
     error: str | None = None
-    truncated: bool = False  # without control flow: a token was drawn from the top max_top_k, not from all allowed
+    truncated: bool = False  # whether an old, truncating bundle drew a token from its top max_top_k alone
     drafted: int = field(default=0, compare=False)  # with speculation: tokens that were guessed,
     accepted: int = field(default=0, compare=False)  # and how many of the guesses were right
     reasoning: str | None = None  # of a chat's reply
@@ -74,7 +72,7 @@ class Request:
     finish_reason: str | None = None
     failure: QsampleError | None = None
     truncated: bool = False
-    constraints: "Constraints | None" = None
+    constraints: Constraints | None = None
     scores_only: bool = False  # the engine records log-probabilities and notifies nobody; its owner appends tokens
     paused: bool = False  # it keeps its slot, and is not run
     drafted: int = 0

@@ -24,14 +24,12 @@ def bundle_for(
     model: str | os.PathLike[str], backend: str, asked: Keywords, speculative: bool = False, kinds: Sequence[str] = TEXT
 ) -> Bundle:
     """If `model` has yet to be exported, then with the options `asked` for, and so that it can run this way."""
-    implied = implied_options(backend, speculative, asked)
+    implied = implied_options(backend, speculative)
     return locate_with_source(model, asked, implied=implied, kinds=kinds).bundle.of_kind(*kinds)
 
 
-def implied_options(backend: str, speculative: bool, asked: Keywords) -> Keywords:
-    is_tuned = backend == "openvino" and asked.get("tune") == "throughput"  # which needs the default targets
-    targets = () if is_tuned else implied_targets(backend)
-    return {"target": targets, "speculative_tokens": DEFAULT_DRAFTS if speculative else 0}
+def implied_options(backend: str, speculative: bool) -> Keywords:
+    return {"target": implied_targets(backend), "speculative_tokens": DEFAULT_DRAFTS if speculative else 0}
 
 
 class Runner:

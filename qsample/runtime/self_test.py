@@ -1,20 +1,28 @@
 """Run a bundle's self-test, in the first slot of a batch that holds no request."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from qsample.backends import Arrays
+from qsample.backends import Arrays, Setup
 from qsample.bundle import Bundle, Manifest
 from qsample.bundle.self_test import SELF_TEST, Case, read_self_test
-from qsample.errors import first_line
-
-if TYPE_CHECKING:
-    from qsample.runtime.batch import Batch
+from qsample.errors import QsampleError, first_line
+from qsample.runtime.batch import Batch
 
 
-def passes_self_test(batch: "Batch", bundle: Bundle) -> bool:
-    """True if the bundle has none."""
+def open_batch(backend: str, bundle: Bundle, setup: Setup) -> Batch:
+    """Open a batch, and refuse a back end that fails the bundle's self-test."""
+    batch = Batch(backend, bundle, setup)
+    if not passes_self_test(batch, bundle):
+        raise QsampleError(
+            f"this runtime or device samples wrongly: it does not give the tokens of {bundle.path / SELF_TEST}. "
+            "Use another --backend, or another version of the runtime or its driver.",
+            field="backend",
+        )
+    return batch
+
+
+def passes_self_test(batch: Batch, bundle: Bundle) -> bool:
+    """Whether the batch's back end gives the tokens of the self-test. A bundle that has none passes."""
     test = read_self_test(bundle)
     if test is None:
         return True
@@ -29,7 +37,7 @@ def passes_self_test(batch: "Batch", bundle: Bundle) -> bool:
     return matches >= test.min_matches
 
 
-def _load(batch: "Batch", case: Case, manifest: Manifest) -> tuple[list[int], Arrays]:
+def _load(batch: Batch, case: Case, manifest: Manifest) -> tuple[list[int], Arrays]:
     """Put the case's parameters in the slot. Returns its tokens, and its logits if it has any."""
     _neutralise(batch)
     for name in case.inputs.keys() - {"input_ids"}:
@@ -46,6 +54,6 @@ def _load(batch: "Batch", case: Case, manifest: Manifest) -> tuple[list[int], Ar
     return chunk, {"logits": logits}
 
 
-def _neutralise(batch: "Batch") -> None:
+def _neutralise(batch: Batch) -> None:
     for name, port in batch.ports.items():
         batch.arrays[name][0] = port.neutral

@@ -9,9 +9,10 @@ from typing import Any
 from qsample.bundle.manifest import parse
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.errors import QsampleError, first_line
-from qsample.options import DTYPES, OPTIONS
+from qsample.options import OPTIONS
 from qsample.params import DEFAULT_NAMES, SamplingParams, unknown_name, updated
 from qsample.params.merging import RULES
+from qsample.support import DTYPES
 from qsample.textfile import read_text
 
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from qsample.backends.plan import PLAN_RECORD, PLANS, RUNTIME_CACHE
+from qsample.backends.tensorrt.plan import PLAN_RECORD, PLANS, RUNTIME_CACHE
 from qsample.bundle import MANIFEST, QNN_CONTEXT, Bundle
 from qsample.bundle.edits import GENERATION
 from qsample.bundle.folder import difference, inner_folders

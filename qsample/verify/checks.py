@@ -16,6 +16,7 @@ from qsample.exporter import source
 from qsample.exporter.reference import eager_sampler, play_probe
 from qsample.progress import stages
 from qsample.runtime.batch import Batch
+from qsample.runtime.self_test import open_batch
 from qsample.store.checkpoint import find
 from qsample.store.sources import find_source
 from qsample.text.tokenizer import Tokenizer
@@ -83,7 +84,7 @@ def verify(
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
         del model
 
-        batch = Batch(backend, bundle, Setup(slots, threads, logits=True, device=device))
+        batch = open_batch(backend, bundle, Setup(slots, threads, logits=True, device=device))
         play_probe(batch, manifest)
         for title, (ids, spans) in cases.items():
             stage(title)

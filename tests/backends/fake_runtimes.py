@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from qsample.backends.onnxruntime import graph_source
+from qsample.backends.onnxruntime.cpu import graph_source
 
 CpuSession = ort.InferenceSession
 HEADER = b"stand-in plan".ljust(64)

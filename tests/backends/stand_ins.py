@@ -9,10 +9,11 @@ from types import SimpleNamespace
 
 import onnxruntime as ort
 import pytest
-
-from qsample.backends import installs, plan
 from qsample.backends.exposed import read_by_scorer
-from qsample.backends.plan_profiles import profiles
+
+from qsample.backends.onnxruntime import installs
+from qsample.backends.tensorrt import plan
+from qsample.backends.tensorrt.plan_profiles import profiles
 from qsample.bundle import Bundle
 from tests.backends import fake_cuda, fake_runtimes
 

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from qsample import LLM, SamplingParams
-from qsample.backends import Setup, open_backend, plan, resolve
+from qsample.backends import Setup, open_backend, resolve
+from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request

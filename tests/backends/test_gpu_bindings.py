@@ -13,7 +13,8 @@ import onnxruntime as ort
 import pytest
 
 from qsample import LogitsSampler, QsampleError, backends
-from qsample.backends import cuda, plan
+from qsample.backends.cuda import driver as cuda
+from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle
 from tests.backends import fake_cuda, fake_runtimes, workload
 from tests.backends.stand_ins import stand_in_gpu

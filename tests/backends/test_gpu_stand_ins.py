@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
-from qsample.backends import Setup, installs, open_backend, resolve, tensorrt
-from qsample.backends.capture import CAPTURE_AT
-from qsample.backends.plan_profiles import DECODE, PREFILL
+from qsample.backends import Setup, open_backend, resolve
+from qsample.backends.device.capture import CAPTURE_AT
+from qsample.backends.onnxruntime import installs
+from qsample.backends.tensorrt import backend as tensorrt
+from qsample.backends.tensorrt.plan_profiles import DECODE, PREFILL
 from qsample.bundle import Bundle, write_manifest
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
@@ -238,7 +240,7 @@ def test_torch_without_cuda_says_why(sampler_bundle, monkeypatch, cuda, reason):
 
 def test_a_back_end_whose_library_is_absent_names_it(sampler_bundle, monkeypatch):
     folder = sampler_bundle(ODD)
-    monkeypatch.delitem(sys.modules, "qsample.backends.torch", raising=False)
+    monkeypatch.delitem(sys.modules, "qsample.backends.torch.backend", raising=False)
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(QsampleError, match="the torch-cuda back end needs torch"):
         LogitsSampler(folder, backend="torch-cuda")

@@ -2,7 +2,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from qsample.backends.openvino import compile_for_cpu, import_openvino
+from qsample.backends.openvino.backend import compile_for_cpu, import_openvino
 from tests import portability
 from tests.graph import one_thread
 

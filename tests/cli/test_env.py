@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import qsample
-from qsample.backends import installs
+from qsample.backends.onnxruntime import installs
 from qsample.cli import env as module
 
 QUICK = ("ONNX Runtime providers", "NVIDIA GPUs")

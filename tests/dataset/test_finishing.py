@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
-from qsample.backends.cluster import shares
+from qsample.backends.split.cluster import shares
 from qsample.bundle import Bundle
 from qsample.cli import main
 from qsample.dataset import uploads

@@ -33,7 +33,7 @@ def test_gives_the_tokens_and_text_of_llm(bundle, llm, name):
     check(llm, bundle("llama"), *REQUESTS[name])
 
 
-def test_the_tuned_graph_takes_the_same_code(bundle, llm):
+def test_the_onnxruntime_graph_takes_the_same_code(bundle, llm):
     check(llm, bundle("llama"), *REQUESTS["chat"], "graph=onnxruntime")
 
 

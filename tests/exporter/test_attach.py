@@ -7,8 +7,9 @@ from qsample import LLM, QsampleError, SamplingParams
 from qsample.bench.models import genai_model
 from qsample.cli import main
 from tests import reference
-from tests.graph import Graph, seed_bytes
+from tests.graph import Graph, operators, seed_bytes
 
+CACHE = ["past_key_values.0.key", "present.0.key"]
 TABLE = np.random.default_rng(0).normal(size=(300, 300)).astype(np.float32)
 
 
@@ -118,6 +119,21 @@ def test_llm_runs_an_attached_onnxruntime_genai_folder_as_it_runs_our_own_export
         attached.generate("Hi there", SamplingParams(prompt_logprobs=0))
     with pytest.raises(QsampleError, match="onnxruntime back end"):
         LLM(tmp_path / "out", backend="torch")
+
+
+def test_without_control_flow_an_attached_model_gets_a_dense_graph_and_the_same_tokens(tmp_path):
+    path, params = bigram_model(tmp_path, {"logits": 300}), [SamplingParams(seed=s, max_tokens=9) for s in range(3)]
+    model = onnx.load(path)
+    past, present = (onnx.helper.make_tensor_value_info(name, 1, ["B", 1, "P", 1]) for name in CACHE)
+    model.graph.input.append(past)
+    model.graph.output.append(present)
+    model.graph.node.append(onnx.helper.make_node("Identity", CACHE[:1], CACHE[1:]))
+    onnx.save(model, path)
+    assert attach(path, "-o", tmp_path / "whole").exit_code == 0
+    assert attach(path, "-o", tmp_path / "split", "--no-control-flow").exit_code == 0
+    assert not {"If", "Loop"} & operators(tmp_path / "split" / "model.onnx").keys()
+    whole, split = (LLM(tmp_path / name).generate([[5], [6, 7], [8]], params) for name in ("whole", "split"))
+    assert split == whole and len({token for done in split for token in done.token_ids}) > 9
 
 
 def test_a_folder_must_hold_one_graph(tmp_path):

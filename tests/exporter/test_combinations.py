@@ -13,7 +13,6 @@ CHOICES = {
     "dtype": ["float32", "float16", "bfloat16"],
     "quantize": [None, "int8", "int4", "fp8"],
     "coarse_head": [False, True],
-    "tune": ["latency", "throughput"],
     "speculative_tokens": [0, 2],
     "return_probs": [False, True],
     "no_control_flow": [False, True],

@@ -12,7 +12,6 @@ from qsample.signature import Status
 from qsample.verify.checks import verify
 from tests import reference
 from tests.backends.test_plan import assert_builds
-from tests.graph import Graph, seed_bytes
 from tests.runtime.test_llm import mixed_requests
 
 VARIANTS = {
@@ -50,7 +49,8 @@ def load(bundle, name, file="model.onnx"):
 
 
 def test_each_variant_lacks_what_it_promises_to(bundle):
-    assert not {"If", "Loop"} & {node.op_type for node in load(bundle, "no control flow").graph.node}
+    for file in ("model.onnx", "model.onnxruntime.onnx", "model.native.onnx"):
+        assert not {"If", "Loop"} & {node.op_type for node in load(bundle, "no control flow", file).graph.node}
     assert [(opset.domain, opset.version) for opset in load(bundle, "opset 18").opset_import] == [("", 18)]
     for file, length in (("model.onnx", 16), ("model.decode.onnx", 1)):
         graph = load(bundle, "static", file).graph
@@ -82,30 +82,11 @@ def test_impossible_options_are_refused_at_once(tmp_path, options):
         export("anything", tmp_path / "out", **options)
 
 
-LOGITS = np.random.default_rng(0).normal(size=900).astype(np.float32)
-
-
-@pytest.mark.parametrize(
-    ("settings", "status"),
-    [
-        ({}, Status.TRUNCATED),
-        ({"top_p": 0.9}, Status.TRUNCATED),
-        ({"min_p": 0.01}, Status.TRUNCATED),
-        ({"min_p": 0.5}, Status.OK),
-        ({"top_k": 40, "top_p": 0.9, "logit_bias": {0: 3}}, Status.OK),
-        ({"temperature": 0}, Status.OK),
-    ],
-    ids=str,
-)
-def test_without_control_flow_the_status_says_when_the_distribution_changed(sampler_bundle, settings, status):
-    sampler = LogitsSampler(sampler_bundle(900, no_control_flow=True, max_top_k=40))
-    sampler.admit(0, SamplingParams(**settings))
-    assert sampler.step(LOGITS[None]) >= 0
-    assert sampler.outputs["status"] == status
-
-
-def test_without_control_flow_tokens_follow_the_top_max_top_k(sampler_bundle):
-    graph = Graph(sampler_bundle(900, no_control_flow=True, max_top_k=40))
-    tokens = graph(5000, logits=LOGITS, num_tokens=1, seed=seed_bytes(range(5000)))["tokens"]
-    assert reference.chi_square(tokens, reference.distribution(LOGITS, SamplingParams(top_k=40))) > 1e-4
-    assert graph(logits=np.arange(900) % 3 == 2, num_tokens=1, temperature=0)["tokens"] == 2
+def test_without_control_flow_tokens_follow_the_whole_distribution(sampler_bundle):
+    logits, slots = np.random.default_rng(0).normal(size=900).astype(np.float32), 5000
+    sampler = LogitsSampler(sampler_bundle(900, no_control_flow=True, max_top_k=40), backend="onnxruntime", slots=slots)
+    for slot in range(slots):
+        sampler.admit(slot, SamplingParams(seed=slot))
+    tokens = sampler.step(np.tile(logits, (slots, 1)))
+    assert set(sampler.outputs["status"].ravel()) == {Status.OK}
+    assert reference.chi_square(tokens, reference.distribution(logits, SamplingParams())) > 1e-4

@@ -10,9 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from qsample import LLM, SamplingParams, export
-from qsample.exporter.passes import counts_of
 from tests.checkpoints import FAMILIES, NEWER, NUM_VALID, SIMILAR, loader
-from tests.graph import VARIANTS, Graph
+from tests.graph import VARIANTS, Graph, operators
 
 
 def eager_logprobs(folder, ids):
@@ -74,17 +73,6 @@ def test_mixtral_gathers_no_weights(bundle):
     assert {node.op_type for node in graph.node if weights & set(node.input)} == {"Transpose"}
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"llama-dynamic-rope", "llama4"}))  # it refuses these
-def test_the_tuned_graph_attends_by_live_length(bundle, family):
-    kinds = {node.op_type for node in onnx.load(bundle(family) / "model.onnxruntime.onnx").graph.node}
-    assert "GroupQueryAttention" in kinds
-    assert not kinds & {"Attention", "TensorScatter"}
-    # These rotate before they swap the axes, by halves, or only part of a head, and are left unfused.
-    assert ("Cos" in kinds) == (
-        family in ("gemma4", "gpt-oss", "deepseek3", "qwen3.5", "qwen3-next", "stablelm", "mistral3")
-    )
-
-
 def generation_error(llm, folder, prompts, count=6):
     """The largest difference from eager of a sampled token's log-probability. Also returns the whole sequences."""
     params = [SamplingParams(seed=seed, max_tokens=count, logprobs=0, ignore_eos=True) for seed in range(len(prompts))]
@@ -122,7 +110,7 @@ def test_each_quantizes(bundle, family):
     graph = ir.load(folder / "model.onnxruntime.onnx").graph
     unrounded = [node.name for node in graph if node.op_type == "FusedMatMul"]
     assert [name for name in unrounded if not name.partition("/")[0].endswith(("gate", "router"))] == []
-    assert counts_of(ir.load(folder / "model.native.onnx"))["mark_quantized"] >= 9
+    assert operators(folder / "model.onnxruntime.onnx")["MatMulNBits"] >= 7
 
 
 @pytest.mark.parametrize("kind", SIMILAR)

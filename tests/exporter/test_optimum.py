@@ -17,7 +17,9 @@ MODEL, PROMPT = "distilbert/distilgpt2", "The quick brown fox"
 @pytest.mark.system
 def test_distilgpt2_gives_its_greedy_text(tmp_path):
     command = [sys.executable, "-m", "optimum.exporters.onnx", "--model", MODEL, tmp_path / "theirs"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(Path(sys.prefix) / "optimum")}, check=True)
+    subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(Path(os.environ["TOX_ENV_DIR"]) / "optimum")}, check=True
+    )
     assert CliRunner().invoke(main, ["attach", str(tmp_path / "theirs"), "-o", str(tmp_path / "ours")]).exit_code == 0
     flags = ["--prompt", PROMPT, "--temperature", "0", "--max-tokens", "40"]
     result = CliRunner().invoke(main, ["generate", "--model", str(tmp_path / "ours"), *flags])

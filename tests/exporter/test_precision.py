@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from qsample import LLM, QsampleError, export
 from qsample.backends import Setup
 from qsample.bundle import Bundle
-from qsample.exporter.passes import coarse_head
 from qsample.exporter.passes.editing import Builder
+from qsample.exporter.passes.weights import coarse_head
 from qsample.exporter.quantize import rounding
 from qsample.runtime.batch import Batch
 from qsample.store.sources import find_source
@@ -29,7 +29,7 @@ VARIANTS = {
     "float16": ("llama", {"dtype": "float16"}),
     "bfloat16": ("gemma3", {"dtype": "bfloat16"}),
     "int8": ("gpt2", {"quantize": "int8"}),
-    "int4, for throughput": ("mixtral", {"quantize": "int4", "tune": "throughput"}),
+    "int4, experts": ("mixtral", {"quantize": "int4"}),
     "int4 in float16, coarse head": (
         "llama",
         {"quantize": "int4", "calibration": "none", "dtype": "float16", "coarse_head": True},
@@ -128,12 +128,11 @@ def test_any_model_that_overflows_in_float16_is_refused(checkpoint, tmp_path):
         export(path.parent, tmp_path / "out", dtype="float16")
 
 
-def test_tuned_for_throughput_a_tied_model_is_close_to_the_source_and_the_same_in_any_batch(checkpoint, bundle):
-    path = bundle("llama", quantize="int8", tune="throughput")
+def test_in_int8_a_tied_model_is_close_to_the_source_and_the_same_in_any_batch(checkpoint, bundle):
+    path = bundle("llama", quantize="int8")
     ids = np.random.default_rng(0).integers(4, NUM_VALID, (5, 24))
     expected = eager_logprobs(checkpoint("llama"), ids)
     assert 1e-4 < largest_error(Graph(path, "onnxruntime"), ids, expected, [20, 1, 1]) < 0.4
-    assert "MatMulNBits" not in {node.op_type for node in onnx.load(path / "model.onnxruntime.onnx").graph.node}
     together, alone = (
         Graph(path, "onnxruntime")(len(rows), input_ids=rows, num_tokens=24, logprobs=True)["top_logprobs"][0]
         for rows in (ids, ids[:1])
@@ -141,9 +140,9 @@ def test_tuned_for_throughput_a_tied_model_is_close_to_the_source_and_the_same_i
     np.testing.assert_array_equal(together, alone)
 
 
-def test_tuned_for_throughput_nan_still_fails_the_request(bundle):
+def test_in_int8_nan_still_fails_the_request(bundle):
     """Rounding activations to integers must not turn NaN into a number."""
-    llm = LLM(bundle("scripted", quantize="int8", tune="throughput"))
+    llm = LLM(bundle("scripted", quantize="int8"))
     failed, beside = llm.generate([[4, PIECES.index("C"), 4], [4]])
     assert (failed.finish_reason, beside.token_ids) == ("error", [5, 9])
 
@@ -170,15 +169,6 @@ def test_the_candidates_for_rescoring_are_the_best_scores(vocab):
     np.testing.assert_array_equal(session.run(None, {"rows": scores})[0], np.argsort(-scores)[:, :32])
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"coarse_head": True}, "coarse_head applies only with --quantize"),
-        ({"tune": "throughput", "quantize": "fp8"}, "tune applies only with --quantize"),
-        ({"tune": "throughput", "quantize": "int8", "batch_size": 2}, "static axis"),
-        ({"tune": "fast"}, "tune must be one of"),
-    ],
-)
-def test_an_option_for_speed_that_would_do_nothing_is_refused(tmp_path, options, message):
-    with pytest.raises(QsampleError, match=message):
-        export("smollm2", tmp_path / "out", **options)
+def test_a_coarse_head_that_would_do_nothing_is_refused(tmp_path):
+    with pytest.raises(QsampleError, match="coarse_head applies only with --quantize"):
+        export("smollm2", tmp_path / "out", coarse_head=True)

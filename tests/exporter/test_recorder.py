@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from qsample.exporter.recorder import LoweringError, record
 from qsample.nn import Sampler
 from qsample.nn.primitives import anywhere, branch, while_any
+from qsample.nn.split import StepSampler
 from qsample.signature import Port, Signature
 from tests.graph import one_thread, seed_bytes
 
@@ -31,7 +32,7 @@ def mixed_inputs(sampler, batch):
 
 
 def test_the_recorder_torchs_own_exporter_and_eager_torch_agree():
-    sampler = Sampler(VOCAB, control_flow=False).eval()
+    sampler = StepSampler(VOCAB).eval()
     names = [port.name for port in sampler.signature.graph_inputs]
     example = {name: torch.from_numpy(array) for name, array in mixed_inputs(sampler, 80).items()}
     theirs = torch.onnx.export(

@@ -5,8 +5,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from qsample import QsampleError, export
-from qsample.backends import plan, plan_builder
+from qsample.backends.tensorrt import plan, plan_builder
 from qsample.bundle import Bundle
 from qsample.exporter.quantize import pruning
 from qsample.exporter.quantize.rounding import Inputs
@@ -55,11 +54,6 @@ def test_the_smallest_go_or_else_those_whose_inputs_matter_least():
     activations = torch.diag(torch.tensor([2, 0.1, 0.1, 2]))[[0, 0, 1, 2, 3, 3]]
     pruning.by_error(weight, Inputs.of(activations, by_energy=False))
     assert weight.tolist() == [[1, 0, 0, -2]]
-
-
-def test_a_rotation_is_refused(checkpoint, tmp_path):
-    with pytest.raises(QsampleError, match="fill in the zeros"):
-        export(checkpoint("llama"), tmp_path / "out", sparsity="2:4", quantize="int8", tune="throughput")
 
 
 @pytest.mark.tensorrt

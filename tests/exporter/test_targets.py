@@ -18,6 +18,7 @@ from qsample.exporter.passes.editing import nodes
 from qsample.exporter.targets import onnxruntime, portable
 from qsample.exporter.weights import INLINE_BYTES, WeightFiles, save
 from qsample.options import OPTIONS, TARGETS
+from qsample.support import SUPPORT, Support
 from qsample.verify.checks import verify
 from tests.backends.stand_ins import stand_in_gpu
 from tests.runtime.test_llm import mixed_requests
@@ -37,10 +38,10 @@ def edit_manifest(folder, change):
     (folder / "qsample.json").write_text(json.dumps(content))
 
 
-def test_with_no_target_the_bundle_is_one_that_earlier_releases_open(bundle):
+def test_with_no_target_the_bundle_has_the_portable_graph_and_those_for_the_cpu(bundle):
     manifest = json.loads((bundle("llama") / "qsample.json").read_text())
     assert graph_files(bundle("llama")) == with_scoring("model", "model.onnxruntime", "model.native")
-    assert (manifest["format_version"], list(manifest["graphs"])[::2]) == (1, ["portable", "onnxruntime", "native"])
+    assert list(manifest["graphs"])[::2] == ["portable", "onnxruntime", "native"]
 
 
 def test_one_target_alone_generates_and_verifies(bundle, llm):
@@ -93,7 +94,7 @@ def test_what_two_graphs_both_read_is_stored_once(tmp_path):
     assert [tensor.raw_data[0] for tensor in onnx.load(tmp_path / "b.onnx").graph.initializer] == [2, 3]
 
 
-def test_a_new_target_is_one_module_and_its_name(tmp_path, monkeypatch):
+def test_a_new_target_is_one_folder_and_a_row_of_the_table(tmp_path, monkeypatch):
     class Wide(onnxruntime.OnnxRuntime):
         lanes = 4
 
@@ -101,6 +102,7 @@ def test_a_new_target_is_one_module_and_its_name(tmp_path, monkeypatch):
             return ()
 
     monkeypatch.setitem(sys.modules, "qsample.exporter.targets.wide", SimpleNamespace(TARGET=Wide()))
+    monkeypatch.setitem(SUPPORT, "wide", Support("onnxruntime", lacks={}))
     option = OPTIONS["target"]
     monkeypatch.setitem(
         OPTIONS, "target", option._replace(declared=option.declared._replace(choices=(*TARGETS, "wide")))
@@ -114,7 +116,6 @@ def test_a_sampler_that_draws_wrongly_is_not_written(tmp_path, monkeypatch):
     def without_noise(model):
         for node in nodes(model.graph, "Log"):
             node.op_type = "Floor"
-        return 1
 
     monkeypatch.setattr(portable.Portable, "sampler_passes", lambda *_: [without_noise])
     with pytest.raises(QsampleError, match=r"model\.onnx draws other tokens"):
@@ -123,13 +124,13 @@ def test_a_sampler_that_draws_wrongly_is_not_written(tmp_path, monkeypatch):
 
 
 def test_a_quantized_weight_that_no_pass_lowers_fails_the_export(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(portable, "lower_to_dequantize", lambda model: 0)
+    monkeypatch.setattr(portable, "lower_to_dequantize", lambda model: None)
     with pytest.raises(QsampleError, match="no way to read the quantized weight"):
         export(checkpoint("scripted"), tmp_path / "out", quantize="int8")
 
 
 def test_commands_that_export_on_demand_take_the_options(checkpoint, bundle, tmp_path, monkeypatch):
-    calls, ready = [], bundle("scripted", quantize="int8", tune="throughput")
+    calls, ready = [], bundle("scripted", quantize="int8")
 
     def record(model, output, progress, revision, **options):
         calls.append(options)

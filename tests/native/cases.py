@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
-from scipy.special import expit, softmax
+from scipy.special import erf, expit, softmax
 
 from qsample import kernels
 
@@ -86,8 +86,7 @@ def linear(storage, tokens, gate=None, rows=70, block=32):
     out = (in_8_bits(x, block) if settings else x) @ values.T + bias
     if gate:
         first, second = np.split(out, 2, -1)
-        gelu = (1 + np.tanh(np.sqrt(2 / np.pi) * (first + 0.044715 * first**3))) / 2
-        out = first * (expit(first) if gate == "silu" else gelu) * second
+        out = ACTIVATIONS[gate](first) * second
     return Case({"kind": "linear", "gate": gate, **settings}, constants | {"bias": bias}, {"x": x}, [out])
 
 
@@ -105,6 +104,47 @@ def norm(width):
     rng = np.random.default_rng(0)
     x, weight = normal(rng, 2, 3, width), normal(rng, width)
     return Case({"kind": "norm", "epsilon": 0.25}, {"weight": weight}, {"x": x}, [normalized(x, weight, 0.25)])
+
+
+def layer_norm(width):
+    rng = np.random.default_rng(0)
+    x, (weight, bias) = normal(rng, 2, 3, width) + 2, normal(rng, 2, width)
+    out = normalized(x - x.astype(float).mean(-1, keepdims=True), weight, 0.25) + bias
+    return Case({"kind": "norm", "epsilon": 0.25, "centred": 1}, {"weight": weight, "bias": bias}, {"x": x}, [out])
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x * expit(x),
+    "sigmoid": expit,
+    "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+    "clamped_silu": lambda x: np.minimum(x, 2) * expit(1.5 * np.minimum(x, 2)),
+}
+
+
+def gate(activation, has_factor=True):
+    """Both operands are columns of a wider one."""
+    x, factor = 3 * normal(np.random.default_rng(0), 2, 2, 3, 80)
+    x[0, 0, 2:5] = -200, 0, 200
+    by = factor[..., 5:].clip(-2, 2) + 1 if activation == "clamped_silu" else factor[..., 5:] if has_factor else 1
+    settings = {"kind": "gate", "activation": activation, "width": 75, "x_at": 2, "factor_at": 5}
+    feeds = {"x": x, "factor": factor} if has_factor else {"x": x}
+    out = ACTIVATIONS[activation](x[..., 2:77].astype(float)) * by
+    return Case(settings | {"alpha": 1.5, "limit": 2.0}, {}, feeds, [out])
+
+
+def rotate(pairs, is_interleaved):
+    rng, starts = np.random.default_rng(0), np.int32([[0], [7]])
+    x, angles = normal(rng, 2, 3, 4, 42), normal(rng, 10, pairs)
+    first, second = np.arange(2 * pairs).reshape(-1, 2).T if is_interleaved else np.arange(2 * pairs).reshape(2, -1)
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles[starts + np.arange(3), None].astype(float))
+    out = x.astype(float)
+    out[..., first], out[..., second] = turned.real, turned.imag
+    settings, tables = (
+        {"kind": "rotate", "interleaved": int(is_interleaved)},
+        {"cos": np.cos(angles), "sin": np.sin(angles)},
+    )
+    return Case(settings, tables, {"x": x, "start_position": starts}, [out])
 
 
 def add(width):
@@ -129,20 +169,23 @@ def softplus(width):
     return Case({"kind": "softplus"}, {}, {"x": x}, [np.logaddexp(0, x.astype(float))])
 
 
-def attention(starts, counts, heads=6, kv_heads=2, size=20, window=0, softcap=0.0, has_norm=False, capacity=304):
+def attention(
+    starts, counts, heads=6, kv_heads=2, size=20, window=0, softcap=0.0, has_norm=False, capacity=304, pairs=None
+):
     """Every cache is NaN wherever no token may look."""
     rng, slots, width = np.random.default_rng(size), len(starts), max(counts)
     query, key, value = (normal(rng, slots, width, count, size) for count in (heads, kv_heads, kv_heads))
     keys, values = normal(rng, 2, slots, kv_heads, capacity, size)
-    angles, weight = normal(rng, capacity, size // 2), normal(rng, size)
+    angles, weight = normal(rng, capacity, pairs or size // 2), normal(rng, size)
     for slot, start in enumerate(starts):
         for cache in (keys, values):
             cache[slot, :, start:] = cache[slot, :, : max(0, start + 1 - window) if window else 0] = np.nan
 
     def prepared(x, position):
-        first, second = np.split(normalized(x, weight, 0.5) if has_norm else x, 2, -1)
+        half = angles.shape[1]
+        first, second, rest = np.split(normalized(x, weight, 0.5) if has_norm else x, [half, 2 * half], -1)
         cos, sin = np.cos(angles[position]), np.sin(angles[position])
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def as_stored(keys, values):
         grouped = keys.reshape(slots, kv_heads, -1, kernels.GROUP, size).swapaxes(-1, -2)
@@ -239,8 +282,12 @@ STEPS = {
     **{f"linear, {s}, {gate}": (linear, s, 5, gate) for s in ("float32", "int4") for gate in ("silu", "gelu_tanh")},
     **{f"linear, {s}, blocks of {n}": (linear, s, 5, None, 33, n) for s in ("int4", "int8") for n in (16, 64, 256)},
     **{f"lookup, {storage}": (lookup, storage) for storage in STORAGES},
-    **{f"{step.__name__} of {width}": (step, width) for step in (norm, add) for width in (3, 16, 75)},
+    **{f"{step.__name__} of {width}": (step, width) for step in (norm, layer_norm, add) for width in (3, 16, 75)},
     **{f"{step.__name__} of {width}": (step, width) for step in (total, log, softplus) for width in (3, 75)},
+    **{f"gate, {activation}": (gate, activation) for activation in ACTIVATIONS},
+    "gate, with no factor": (gate, "gelu", False),
+    **{f"rotate {n} pairs, interleaved {each}": (rotate, n, each) for n in (3, 21) for each in (False, True)},
+    "attention, part of a head rotated": (attention, [130, 3], [2, 5], 4, 2, 32, 0, 0.0, False, 304, 5),
     "attention, decoding": (attention, [0, 15, 127, 128, 303], [1] * 5),
     "attention, one long row": (attention, [290], [1]),
     "attention, ragged and idle": (attention, [0, 120, 7, 250], [37, 20, 0, 3]),

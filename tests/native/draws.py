@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.native_sampler import native_sampler
+from qsample.exporter.targets.native.sampler import native_sampler
 from qsample.nn import Sampler
 from tests import portability
 from tests.graph import seed_bytes

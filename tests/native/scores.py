@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.native_scorer import score_natively
 from qsample.exporter.recorder import record
+from qsample.exporter.targets.native.scorer import score_natively
 from qsample.nn.scorer import Scorer
 
 

@@ -38,7 +38,7 @@ def build(compiler, folder, *more_flags):
 
 
 def test_arm_gives_this_machines_bits(tmp_path):
-    wheel = Path(sys.prefix) / "aarch64/onnxruntime/capi"  # see tox.ini
+    wheel = Path(os.environ["TOX_ENV_DIR"]) / "aarch64/onnxruntime/capi"  # see tox.ini
     (runtime,) = require(list(wheel.glob("libonnxruntime.so.*")), "ONNX Runtime for aarch64")
     link, driver, compiler = tmp_path / "libonnxruntime.so.1", tmp_path / "run_graph", "aarch64-linux-gnu-gcc"
     link.symlink_to(runtime)

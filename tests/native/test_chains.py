@@ -39,5 +39,5 @@ def test_with_no_kernels_a_notice_says_so_and_the_stock_ones_run(sampler_bundle,
 
 
 def test_a_bundle_without_its_graph_is_told_what_to_do(bundle):
-    with pytest.raises(QsampleError, match="without --tune throughput"):
-        LLM(bundle("mixtral", quantize="int4", tune="throughput"), backend="native")
+    with pytest.raises(QsampleError, match="without --quantize fp8"):
+        LLM(bundle("llama", quantize="fp8"), backend="native")

@@ -36,11 +36,9 @@ def bits(completions):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("odd-llama", {}), ("odd-llama", {"no_control_flow": True}), ("odd-hybrid", {})], ids=str
-)
-def test_log_probabilities_are_equal_alone_in_a_batch_and_after_a_shared_prefix(odd, name, options):
-    folder, (start,) = odd(name, **options), prompts(34)
+@pytest.mark.parametrize("name", ODD)
+def test_log_probabilities_are_equal_alone_in_a_batch_and_after_a_shared_prefix(odd, name):
+    folder, (start,) = odd(name), prompts(34)
     given = [start + ending for ending in prompts(7, 7, 7, 7, 2, seed=1)]
     alone = bits(LLM(folder, backend="native", slots=1, threads=1, prefix_cache=False).generate(given, PARAMS))
     assert bits(LLM(folder, backend="native", slots=5, threads=2, prefix_cache=False).generate(given, PARAMS)) == alone

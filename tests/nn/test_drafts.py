@@ -5,8 +5,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from qsample.exporter.native_sampler import native_sampler
 from qsample.exporter.recorder import record
+from qsample.exporter.targets.native.sampler import native_sampler
 from qsample.nn import Sampler
 from tests.graph import one_thread, seed_bytes
 

@@ -1,44 +1,42 @@
 """A step with no control flow and its dense graph, on ONNX Runtime, against the one graph of `model.onnx`."""
 
-import sys
-from types import SimpleNamespace
-
-import onnx
 import pytest
 
-from qsample import LLM, export, export_sampler
-from qsample.backends import host as backend
-from qsample.exporter.targets.portable import Portable
-from qsample.nn.split import StepSampler
+from qsample import LLM
+from qsample.backends import runner
 from tests.backends import workload
+from tests.graph import operators
 from tests.runtime.test_speculation import assert_same, drafting, requests
-
-
-class Split(Portable):
-    sampler = StepSampler
 
 
 @pytest.fixture
 def dense_runs(monkeypatch):
-    """Makes `portable` a split target, and lists the rows that were left to the dense graph."""
-    runs, take_rows = [], backend.take_rows
-    monkeypatch.setitem(sys.modules, "qsample.exporter.targets.portable", SimpleNamespace(TARGET=Split()))
-    monkeypatch.setattr(backend, "take_rows", lambda *arguments: (runs.append(arguments[2]), take_rows(*arguments)))
+    """Lists the rows that each step left to the dense graph."""
+    runs, pending_rows = [], runner.pending_rows
+
+    def noting(outputs):
+        if len(rows := pending_rows(outputs)):
+            runs.append(rows)
+        return rows
+
+    monkeypatch.setattr(runner, "pending_rows", noting)
     return runs
 
 
-def test_the_sampler_alone_gives_the_same_tokens(sampler_bundle, request, tmp_path):
+@pytest.mark.parametrize("target", ["portable", "onnxruntime"])
+def test_the_sampler_alone_gives_the_same_tokens(sampler_bundle, dense_runs, target):
     expected = workload.sample(sampler_bundle(773), "onnxruntime")
-    dense_runs = request.getfixturevalue("dense_runs")
-    out = export_sampler(773, tmp_path / "out", target="portable")
-    assert not {"If", "Loop"} & {node.op_type for node in onnx.load(out / "model.onnx").graph.node}
+    out = sampler_bundle(773, target=target, no_control_flow=True)
+    assert (
+        not {"If", "Loop"} & operators(out / ("model.onnx" if target == "portable" else f"model.{target}.onnx")).keys()
+    )
     dense_runs.clear()
     assert workload.sample(out, "onnxruntime") == expected
     assert dense_runs and all(0 not in rows for rows in dense_runs)  # slot 0 is greedy
 
 
-def test_drafts_are_kept_on_the_dense_path_too(checkpoint, llm, dense_runs, tmp_path):
-    out = export(checkpoint("llama"), tmp_path / "out", target="portable", speculative_tokens=4)
+def test_drafts_are_kept_on_the_dense_path_too(bundle, llm, dense_runs):
+    out = bundle("llama", target="portable", no_control_flow=True, speculative_tokens=4)
     dense_runs.clear()
     assert_same(drafting(LLM(out, slots=5, speculate="lookup")).generate(*requests()), llm.generate(*requests()))
     assert len(dense_runs) > 10

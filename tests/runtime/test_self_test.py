@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qsample import LogitsSampler, QsampleError, export_sampler
-from qsample.backends.onnxruntime import OnnxRuntimeBackend
+from qsample.backends.onnxruntime.cpu import OnnxRuntimeBackend
 from qsample.bundle import Bundle, write_manifest
 from qsample.bundle.self_test import SELF_TEST
 from qsample.exporter.targets.portable import Portable

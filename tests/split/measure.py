@@ -38,7 +38,11 @@ class Contender:
 
 class Weighed(Rank):
     def weigh(self, bundle, group):
-        from qsample.backends import cut_session, gloo, native  # noqa: F401
+        from qsample.backends.native import backend as native  # noqa: F401
+        from qsample.backends.onnxruntime import (
+            cut_session,  # noqa: F401
+            gloo,  # noqa: F401
+        )
 
         Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
         before = peak()

@@ -9,7 +9,7 @@ import transformers
 from click.testing import CliRunner
 
 from qsample import LLM, QsampleError, SamplingParams, export
-from qsample.backends import nccl, plan
+from qsample.backends.tensorrt import nccl, plan
 from qsample.bundle import Bundle
 from qsample.cli import main
 from qsample.exporter import source

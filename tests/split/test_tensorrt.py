@@ -8,7 +8,8 @@ from unittest.mock import MagicMock
 import pytest
 
 from qsample import QsampleError
-from qsample.backends import Setup, open_backend, plan, plan_builder
+from qsample.backends import Setup, open_backend
+from qsample.backends.tensorrt import plan, plan_builder
 from qsample.bundle import Bundle
 from tests.backends.stand_ins import stand_in_gpu
 

@@ -17,8 +17,9 @@ import numpy as np
 import onnxruntime as ort
 
 from qsample import SamplingParams
-from qsample.backends import Setup, device, installs
-from qsample.backends.onnxruntime_gpu import CUDA, CudaProviderBackend
+from qsample.backends import Setup, runner
+from qsample.backends.onnxruntime import installs
+from qsample.backends.onnxruntime.gpu import CUDA, CudaProviderBackend
 from qsample.bundle import Bundle
 from qsample.runtime import batch as batches
 from qsample.runtime.request import Request
@@ -97,7 +98,7 @@ def _steps(bundle):
     steps = {"prefill": [step([1] * 7, [4]), step([1] * 7, [])], "decode": [step([1], [2]) for _ in range(5)]}
     if bundle.manifest.options.speculative_tokens:
         steps["drafts"] = [step([1, 2, 3], [2], drafts=[2, 0]) for _ in range(5)]
-    device.pending_rows = lambda outputs: np.arange(2)  # no kernel runs, so no row is ever pending
+    runner.pending_rows = lambda outputs: np.arange(2)  # no kernel runs, so no row is ever pending
     for variable in _variables("true_conditions"):
         variable.value = 6
     return steps | {"dense": step([1], [2])}

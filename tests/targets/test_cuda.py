@@ -11,15 +11,14 @@ import onnxruntime as ort
 import pytest
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams, export
-from qsample.backends import onnxruntime_gpu
+from qsample.backends.onnxruntime import gpu as onnxruntime_gpu
 from qsample.bundle import Bundle, write_manifest
 from qsample.exporter import check
-from qsample.exporter.passes import counts_of
 from qsample.exporter.targets.cuda import TARGET
 from qsample.limits import MAX_VOCAB
 from tests import portability
 from tests.backends import fake_cuda, workload
-from tests.graph import Graph, one_thread
+from tests.graph import Graph, one_thread, operators
 from tests.runtime.test_speculation import assert_same, drafting, requests
 from tests.targets.cuda_stand_in import HostDriver
 
@@ -110,8 +109,9 @@ def test_ragged_idle_and_drafting_rows_attend_as_in_the_cpus_graph(bundle, tmp_p
 
 def test_the_fusions_fire_and_the_step_has_no_control_flow(bundle):
     model = ir.load(bundle("llama", target="cuda", speculative_tokens=4) / "model.cuda.onnx")
-    wanted = {"fuse_norms": 9, "fuse_residuals": 8, "fuse_attention": 4, "spell_out_attention": 0, "fuse_swiglu": 4}
-    assert wanted.items() <= counts_of(model).items()
+    found = operators(bundle("llama", target="cuda", speculative_tokens=4) / "model.cuda.onnx")
+    wanted = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 8, "GroupQueryAttention": 4}
+    assert (wanted | {"SwiGLU": 4}).items() <= found.items() and "Softmax" not in found
     assert not {"If", "Loop"} & {node.op_type for node in model.graph}
     bounds = [node.inputs[6] for node in model.graph if node.op_type == "GroupQueryAttention"]
     assert all(bound.is_initializer() for bound in bounds)  # a capture would freeze any other
@@ -141,8 +141,8 @@ def test_top_k_never_sees_what_gives_junk_ids_on_cuda(sampler_bundle, target, co
         ({"dtype": "float32"}, "use --dtype float16 or bfloat16"),
         ({"quantize": "fp8"}, "quantize to int8 or int4"),
         ({"opset": 18}, "needs --opset 24"),
-        ({"prefill_length": 8}, "leave it out"),
-        ({"quantize": "int8", "coarse_head": True}, "use --target onnxruntime"),
+        ({"prefill_length": 8}, "leave out --prefill-length"),
+        ({"quantize": "int8", "coarse_head": True}, "leave out --coarse-head"),
     ],
 )
 def test_what_it_cannot_do_is_refused(checkpoint, tmp_path, options, advice):

@@ -9,11 +9,10 @@ from torch.utils import _pytree as pytree
 
 from qsample import LLM, QsampleError, export
 from qsample.errors import ParameterError
-from qsample.exporter.passes import counts_of
 from qsample.nn import Sampler, half_noise
 from qsample.nn.half import HalfSampler
 from qsample.signature import Status
-from tests.graph import seed_bytes
+from tests.graph import operators, seed_bytes
 
 TINY = {"target": "npu", "max_context": 64, "prefill_length": 8, "batch_size": 2, "speculative_tokens": 2}
 
@@ -112,9 +111,8 @@ def test_a_step_is_static_and_has_nothing_that_an_npu_gets_wrong(bundle, file):
     assert all(value.shape.is_static() for value in [*model.graph.inputs, *model.graph.outputs])
     unsafe = {"If", "Loop", "Mod", "Sin", "Cos", "Pow", "TensorScatter", "ScatterElements", "Shape", "IsNaN"}
     assert not unsafe & {node.op_type for node in model.graph}
-    counts = {"fuse_rms_norms": 9, "tabulate_angles": 2, "attend_in_half": 4, "flatten_cache_writes": 8}
-    counts |= {"flatten_scatters": 6}
-    assert {name: counts_of(model)[name] for name in counts} == counts
+    found = operators(bundle("llama", **TINY) / file)
+    assert [found[name] for name in ("RMSNormalization", "Softmax", "ScatterND")] == [9, 4, 8 + 6]  # caches and history
 
 
 def test_the_cpu_is_told_which_target_to_export(bundle):
@@ -128,8 +126,7 @@ def test_the_cpu_is_told_which_target_to_export(bundle):
         ({"dtype": "float32"}, "use --dtype float16"),
         ({"quantize": "fp8"}, "quantize to int8 or int4"),
         ({"quantize": "int4", "coarse_head": True}, "leave out --coarse-head"),
-        ({"no_control_flow": True}, "leave out --no-control-flow"),
-        ({"return_probs": True}, "use --target portable"),
+        ({"return_probs": True}, "leave out --return-probs"),
         ({"opset": 18}, "--opset 24"),
     ],
 )

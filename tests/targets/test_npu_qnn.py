@@ -11,7 +11,8 @@ import transformers
 from click.testing import CliRunner
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams, export, export_sampler
-from qsample.backends import Setup, open_backend, qnn_context
+from qsample.backends import Setup, open_backend
+from qsample.backends.qnn import contexts
 from qsample.bundle import QNN_CONTEXT, Bundle
 from qsample.cli import main
 from qsample.nn import half_noise, noise
@@ -59,7 +60,7 @@ def draw(backend, given, monkeypatch):
         on_npu[start + rows] = False
         return rows
 
-    monkeypatch.setattr("qsample.backends.host.pending_rows", pending_rows)
+    monkeypatch.setattr("qsample.backends.runner.pending_rows", pending_rows)
     for start in range(0, DRAWS, ROWS):
         inputs = static(given, start)
         for name, array in backend.state.items():
@@ -102,8 +103,8 @@ def test_the_simulators_draws_pass_chi_square(backend, monkeypatch):
 def test_the_simulator_leaves_what_it_cannot_hold_to_the_cpu(sampler_bundle, vocab, rows):
     folder = sampler_bundle(vocab, target="npu", batch_size=ROWS, prefill_length=1)
     backend, given = open_backend("qnn", Bundle(folder), Setup(ROWS, threads=1)), hard_inputs(vocab, rows, seed=0)
-    names = [output.name for output in backend.session.get_outputs()]
-    runs = [backend.session.run(None, static(given, start)) for start in range(0, rows, ROWS)]
+    names = [output.name for output in backend.sessions["step"].get_outputs()]
+    runs = [backend.sessions["step"].run(None, static(given, start)) for start in range(0, rows, ROWS)]
     found = {name: np.concatenate(parts) for name, *parts in zip(names, *runs, strict=True)}
     assert assert_agree(found, in_float32(given)) > 0.3
 
@@ -138,7 +139,7 @@ def test_a_large_vocabulary_compiles_as_one_partition_and_reaches_its_last_ids(t
 
 def test_smollm2_compiles_as_one_partition(tmp_path):
     out = export("smollm2", tmp_path / "out", target="npu")
-    qnn_context.compile_context(Bundle(out))
+    contexts.compile_context(Bundle(out))
     assert_one_partition(out)
 
 
@@ -187,7 +188,7 @@ def test_a_context_is_used_is_not_shared_goes_stale_and_is_dropped(tmp_path):
     out = export_sampler(300, tmp_path / "out", target="npu", batch_size=workload.SLOTS, prefill_length=1)
     expected = workload.sample(out, "qnn", steps=6)
     assert CliRunner().invoke(main, ["compile", "--model", str(out)]).exit_code == 0
-    assert QNN_CONTEXT in open_backend("qnn", Bundle(out), Setup(workload.SLOTS)).session._model_path
+    assert QNN_CONTEXT in open_backend("qnn", Bundle(out), Setup(workload.SLOTS)).sessions["step"]._model_path
     assert workload.sample(out, "qnn", steps=6) == expected
     assert not [name for name in contents(Bundle(out), {}) if "qnn" in name]
 

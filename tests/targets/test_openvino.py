@@ -3,17 +3,15 @@
 from collections import Counter
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from click.testing import CliRunner
 
 from qsample import LLM, LogitsSampler, SamplingParams
-from qsample.backends import openvino
+from qsample.backends.openvino import backend as openvino
 from qsample.bundle import Bundle
 from qsample.cli import main
 from qsample.compat.model import AutoModelForCausalLM
 from qsample.errors import ParameterError
-from qsample.exporter.passes import counts_of
 from qsample.verify.checks import verify
 from tests.exporter.test_families import generation_error, some_ids
 from tests.runtime.test_llm import mixed_requests
@@ -40,7 +38,7 @@ def backend_of(llm):
 
 
 def compiled_step(llm):
-    return backend_of(llm).compiled["step"].request.get_compiled_model()
+    return backend_of(llm).sessions["step"].request.get_compiled_model()
 
 
 def kernels(llm):
@@ -53,8 +51,7 @@ def tokens(llm, prompts, params):
 
 
 @needs_openvino
-def test_every_layer_is_fused_and_no_kernel_but_attention_touches_a_cache(llama, paged):
-    assert counts_of(ir.load(llama / "model.openvino.onnx"))["name_attention"] == LAYERS
+def test_every_layer_is_fused_and_no_kernel_but_attention_touches_a_cache(paged):
     counts = Counter(kind for kind, _ in kernels(paged))
     assert [counts[kind] for kind in ("PagedAttention", "RoPE", "RMS")] == [LAYERS, 2 * LAYERS, 2 * LAYERS + 1]
     readers = [

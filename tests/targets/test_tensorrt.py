@@ -8,13 +8,14 @@ import pytest
 from filelock import FileLock
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams, export
-from qsample.backends.plan_attention import CAUSAL_MASK
-from qsample.backends.plan_profiles import DECODE, DRAFTS, PREFILL, PREFILL_ROWS
+from qsample.backends.tensorrt.plan_attention import CAUSAL_MASK
+from qsample.backends.tensorrt.plan_profiles import DECODE, DRAFTS, PREFILL, PREFILL_ROWS
 from qsample.bundle import Bundle, write_manifest
-from qsample.exporter.passes import counts_of, live_attention
+from qsample.exporter.targets.tensorrt import attention as live_attention
 from tests import checkpoints
 from tests.backends import fake_runtimes, workload
 from tests.backends.stand_ins import stand_in_gpu
+from tests.graph import operators
 from tests.runtime.test_speculation import assert_same, drafting, requests
 
 # Layers with a window and without, and a key for every head.
@@ -41,8 +42,8 @@ def sampler(sampler_bundle):
 
 def test_the_step_has_fused_operators_and_no_control_flow(mixed):
     model = ir.load(mixed / "model.tensorrt.onnx")
-    counts = counts_of(model)
-    assert [counts[name] for name in ("fuse_rms_norms", "fuse_rotary", "attend_to_live")] == [9, 8, 4]
+    found = operators(mixed / "model.tensorrt.onnx")
+    assert [found[name] for name in ("RMSNormalization", "RotaryEmbedding", "Attention")] == [9, 8, 4]
     assert not {"If", "Loop"} & {node.op_type for node in model.graph}
     keys = [node.inputs[1].producer().op_type for node in model.graph if node.op_type == "Attention"]
     assert keys == ["GatherElements", "TensorScatter"] * 2

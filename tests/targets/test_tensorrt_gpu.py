@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from qsample.backends import plan
+from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle
 from qsample.verify.checks import verify
 from tests.backends import workload

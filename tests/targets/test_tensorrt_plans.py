@@ -13,13 +13,13 @@ import transformers
 from click.testing import CliRunner
 
 from qsample import export
-from qsample.backends import plan, plan_builder
-from qsample.backends.plan_profiles import PREFILL_ROWS
+from qsample.backends.tensorrt import plan, plan_builder
+from qsample.backends.tensorrt.plan_profiles import PREFILL_ROWS
 from qsample.bundle import Bundle
 from qsample.bundle.layout import row_bytes
 from qsample.cli import main
-from qsample.exporter.passes import counts_of
 from tests.checkpoints import IDS
+from tests.graph import operators
 
 pytestmark = pytest.mark.tensorrt
 
@@ -84,8 +84,8 @@ def exported(tmp_path_factory, family, **options):
 
 
 def counts(folder):
-    found = counts_of(ir.load(folder / "model.tensorrt.onnx"))
-    return [found[name] for name in ("fuse_rms_norms", "fuse_rotary", "attend_to_live", "lower_by_channel")]
+    found = operators(folder / "model.tensorrt.onnx")
+    return [found[name] for name in ("RMSNormalization", "RotaryEmbedding", "Attention", "DequantizeLinear")]
 
 
 def assert_attends_in_place(folder, tmp_path, by_lengths):

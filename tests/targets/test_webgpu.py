@@ -14,11 +14,11 @@ from qsample.backends import Setup, open_backend
 from qsample.bundle import Bundle
 from qsample.bundle.layout import row_bytes
 from qsample.bundle.manifest import DENSE, STEP
-from qsample.exporter.passes import counts_of
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
 from tests.backends import workload
 from tests.exporter.test_families import generation_error, some_ids
+from tests.graph import operators
 from tests.runtime.test_prefixes import count_fed, two_conversations
 from tests.runtime.test_scoring import prompts, scoring_error
 from tests.runtime.test_speculation import assert_same, drafting, requests
@@ -35,7 +35,7 @@ def llama(bundle):
 @pytest.fixture
 def runs(monkeypatch):
     """Counts the runs of the dense graph, and those of the step that only replay what was captured."""
-    from qsample.backends import webgpu
+    from qsample.backends.webgpu import backend as webgpu
 
     counts, run = Counter(), webgpu._Binding.run
 
@@ -92,9 +92,10 @@ def test_smollm2_gives_the_cpu_tokens_on_both_paths_with_capture(smollm2, shared
 
 def test_attention_and_norms_are_fused_in_operators_that_a_browser_has(llama):
     model = ir.load(llama / "model.webgpu.onnx")
-    counts = counts_of(model)
-    assert [counts[name] for name in ("fuse_padded_attention", "fuse_norms", "fuse_residuals")] == [4, 9, 8]
-    assert [counts[name] for name in ("spell_out_attention", "tabulate_angles", "scatter_in_place")] == [0, 0, 6]
+    found = operators(llama / "model.webgpu.onnx")
+    fused = ("GroupQueryAttention", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization")
+    assert [found[name] for name in fused] == [4, 1, 8]
+    assert [found[name] for name in ("Softmax", "Cos", "ScatterElements")] == [0, 0, 6]
     assert {len(node.inputs) for node in model.graph if node.op_type == "GroupQueryAttention"} == {9}
 
 
@@ -107,7 +108,7 @@ def test_long_prompts_and_slot_moves_give_the_cpu_tokens(llama, bundle, runs, mo
 
 
 def test_drafts_masks_and_beams_give_the_cpu_tokens_while_captures_make_way(llama, llm, runs, monkeypatch):
-    monkeypatch.setattr("qsample.backends.webgpu.MAX_BINDINGS", 6)
+    monkeypatch.setattr("qsample.backends.webgpu.backend.MAX_BINDINGS", 6)
     speculating = drafting(LLM(llama, backend="webgpu", slots=5, speculate="lookup"))
     backend = backend_of(speculating)
     assert_all_on_device(backend)
@@ -124,7 +125,7 @@ def test_a_second_turn_reuses_the_cache_on_the_device(llama, bundle):
 
 
 def test_every_range_of_slots_runs_as_on_the_cpu_and_leaves_the_others_alone(llama, bundle, monkeypatch):
-    monkeypatch.setattr("qsample.backends.device.MAX_STAGED", 2)
+    monkeypatch.setattr("qsample.backends.device.backend.MAX_STAGED", 2)
     ranges, results = [range(start, stop) for start in range(4) for stop in range(start + 1, 5)], []
     for backend, folder in (("webgpu", llama), ("onnxruntime", bundle("llama"))):
         batch = admitted(backend, folder, 4, frequency_penalty=2.0)
@@ -179,7 +180,7 @@ def test_quantized_models_in_their_default_type_agree_with_the_cpu(bundle, runs,
 
     folder = bundle(family, target="webgpu", **options)
     assert Bundle(folder).manifest.options.dtype == {"gemma3": "float32", "llama": "float16"}[family]
-    assert counts_of(ir.load(folder / "model.webgpu.onnx"))["fuse_padded_attention"] == fused
+    assert operators(folder / "model.webgpu.onnx")["GroupQueryAttention"] == fused
     ids = np.random.default_rng(0).integers(4, 200, (2, 37)).tolist()
     steps = [[ids[0][:31], ids[1][:9]], *([[ids[0][at]], [ids[1][at]]] for at in range(31, 37))]
 
@@ -206,7 +207,6 @@ def test_a_bundle_without_the_target_says_which_to_export(sampler_bundle):
     [
         ({"batch_size": 2}, "leave out --batch-size"),
         ({"prefill_length": 8}, "leave out --prefill-length"),
-        ({"no_control_flow": True}, "leave out --no-control-flow"),
         ({"quantize": "int8", "coarse_head": True}, "leave out --coarse-head"),
         ({"opset": 18}, "needs --opset 24"),
         ({"quantize": "fp8"}, "quantize to int8 or int4"),

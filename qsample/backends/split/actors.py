@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from qsample.backends import cluster, forks
+from qsample.backends import forks
+from qsample.backends.split import cluster
 from qsample.backends.split.rank import Rank, Work
 from qsample.errors import QsampleError, first_line
 

@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Group, Setup, Step, cluster, forks
-from qsample.backends.host import SIZING
-from qsample.backends.leak_check import refuse_leaks
+from qsample.backends import Arrays, Group, Setup, Step, backend_class, forks
+from qsample.backends.runner import SIZING
+from qsample.backends.split import cluster
 from qsample.backends.split.actors import Actors
 from qsample.backends.split.places import Places, Threads
 from qsample.backends.split.rank import Facts, Work
 from qsample.backends.state import Backend
+from qsample.backends.tensorrt.leak_check import refuse_leaks
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.signature import TARGET_IDS
-
-WITH_COLLECTIVES = ("native", "onnxruntime", "tensorrt")
 
 
 class _Awaited(Mapping[str, np.ndarray]):
@@ -44,16 +43,16 @@ class SplitBackend(Backend):
     def __init__(self, name: str, bundle: Bundle, setup: Setup) -> None:
         options, ranks = bundle.manifest.options, bundle.ranks
         self.stages, self._shards = options.pipeline_parallel, options.tensor_parallel
-        if self._shards > 1 and name not in WITH_COLLECTIVES:
-            message = f"the {name} back end cannot join this bundle's shards: use {' or '.join(WITH_COLLECTIVES)}"
+        if self._shards > 1 and not backend_class(name).joins_shards:
+            message = f"the {name} back end cannot join this bundle's shards: use native, onnxruntime or tensorrt"
             raise ParameterError(message, field="backend")
         self._reads = [{*SIZING, *(p.name for p in rank.manifest.signature.inputs)} for rank in ranks[:: self._shards]]
         self._reads[-1].add(TARGET_IDS)
-        self._changes: list[tuple[Any, ...]] = []  # of state, which go out with the next run
+        self._changes: list[tuple[Any, ...]] = []  # changes to the state, which go out with the next run
         self._failure: str | None = None
         self.places: Places = (
             Threads(len(ranks))
-            if setup.brief
+            if setup.low_memory
             else Actors(len(ranks), self._shards, setup.ray or cluster.LOCAL, name in cluster.ON_NVIDIA)
         )
         forks.finalize(self, self.places.close)

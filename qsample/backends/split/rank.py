@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qsample.backends import Arrays, Setup, Step, nccl, open_backend
+from qsample.backends import Arrays, Setup, Step, open_backend
+from qsample.backends.tensorrt import nccl
 from qsample.bundle import Bundle
 from qsample.errors import needing_the_full_install
 from qsample.signature import STAGE_INPUT, STAGE_OUTPUT, Port
@@ -14,7 +15,7 @@ MAX_BINDINGS = 32  # each holds a run's hidden states
 
 
 class Facts(NamedTuple):
-    """Of a rank's back end."""
+    """What the driver needs to know of a rank's back end."""
 
     state: tuple[Port, ...]
     has_decode_graph: bool
@@ -23,6 +24,8 @@ class Facts(NamedTuple):
 
 
 class Work(NamedTuple):
+    """One run, as it is sent to a rank."""
+
     changes: list[tuple[Any, ...]]  # to make first: each is a method of the back end, and its arguments
     rows: range
     inputs: Arrays
@@ -38,7 +41,7 @@ class Rank:
         if backend == "tensorrt":
             return nccl.invite()
         with needing_the_full_install("running shards on a CPU"):
-            from qsample.backends import gloo
+            from qsample.backends.onnxruntime import gloo
 
         invitation, self._meeting_place = gloo.invite(host)
         return invitation
@@ -48,7 +51,7 @@ class Rank:
         return Facts(backend.layout.ports, backend.has_decode_graph, backend.can_score, backend.may_leak)
 
     def step(self, work: Work, hidden: np.ndarray | None) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-        """The outputs for the host, and the hidden state for the next stage."""
+        """Do one run. Returns the outputs for the host, and the hidden state for the next stage."""
         for method, *arguments in work.changes:
             getattr(self._backend, method)(*arguments)
         given = {**work.inputs, **({} if hidden is None else {STAGE_INPUT: hidden})}

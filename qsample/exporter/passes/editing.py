@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 MICROSOFT = "com.microsoft"
+SWAP_HEADS = [0, 2, 1, 3]  # between [B, S, heads, size] and [B, heads, S, size]
 MODULE = "qsample.module"  # marks a node with the path of the module that it came from
 CAPACITY = "qsample.capacity"  # marks a model with C: how many positions a step can reach, padding included
 UNPICKED = "unpicked_"  # how the names begin of the tensors that a scoring graph reads
@@ -54,6 +55,20 @@ def size(value: ir.Value, axis: int) -> int:
     return int(str(value.shape[axis]))
 
 
+def columns_of(value: ir.Value) -> tuple[ir.Value, int]:
+    """The tensor that `value` is a run of columns of, and the first of those columns. It may be `value` itself."""
+    node, rank = value.producer(), len(value.shape or ())
+    if node is not None and node.op_type == "Split" and attribute(value, "axis") in (-1, rank - 1):
+        earlier = node.outputs[: value.index()]
+        if all(each.shape is not None for each in earlier):
+            return inputs(node)[0], sum(size(each, -1) for each in earlier)
+    if len(given := made_by(value, "Slice")) >= 4:
+        (start, _, axes, *steps) = map(constant, given[1:])
+        if axes in ([-1], [rank - 1]) and steps in ([], [[1]]) and start and start[0] >= 0:
+            return given[0], start[0]
+    return value, 0
+
+
 def capacity(model: ir.Model) -> int:
     return int(model.metadata_props[CAPACITY])
 
@@ -70,13 +85,18 @@ def count_rows_by_ids(graph: ir.Graph) -> None:
 
 
 def step_width(add: "Builder") -> ir.Value:
-    """S, as an int64 scalar."""
+    """The step's number of tokens in each row, S, as an int64 scalar."""
     return add("Gather", add("Shape", graph_input(add.graph, "input_ids")), 1)
 
 
 def columns(add: "Builder") -> ir.Value:
-    """[S] int32: 0, 1, 2 and so on, for each of a step's `input_ids`."""
+    """The int32 numbers 0, 1, 2 and so on [S], one for each column of a step's `input_ids`."""
     return add("Cast", add("Range", 0, step_width(add), 1), to=int(ir.DataType.INT32))
+
+
+def cast(add: "Builder", value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+    """Convert `value` to `dtype`, with no node if it is known to have that type already."""
+    return value if dtype is None or value.dtype == dtype else add("Cast", value, to=int(dtype))
 
 
 def weight(value: ir.Value) -> ir.TensorProtocol:
@@ -94,7 +114,7 @@ class Builder:
         return self.many(op_type, 1, *inputs, **attributes)[0]
 
     def many(self, op_type: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> Sequence[ir.Value]:
-        """Inputs that are not graph values become constants; Python integers are int64."""
+        """Add a node with `count` outputs. Other inputs than graph values become constants, integers in int64."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         name = f"{self._scope()}/{op_type}.{next(_serial)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]

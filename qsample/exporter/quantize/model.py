@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from qsample.errors import QsampleError
-from qsample.exporter.quantize import pruning, rounding
+from qsample.exporter.quantize import coarse_head, pruning, rounding
 from qsample.exporter.quantize.rounding import Inputs, Quantized
 from qsample.nn.experts import other_mixtures, use_experts
 from qsample.options import Options
@@ -41,7 +41,7 @@ def is_sensitive(layer: int | None, layers: int) -> bool:
 class _Quantizing(TorchFunctionMode):
     def __init__(self, model: Any, options: Options, calibrated: bool) -> None:
         super().__init__()
-        self.mode, self.tune, self.calibrated = options.quantize, options.tune, calibrated
+        self.mode, self.calibrated = options.quantize, calibrated
         self.is_sparse = options.sparsity is not None
         self.config = model.config.get_text_config()
         self.parameters = list(model.named_parameters(remove_duplicate=False))
@@ -108,8 +108,6 @@ class _Quantizing(TorchFunctionMode):
             result = rounding.with_compensation(weight, bits, block, inputs, keeps_zeros=self.is_sparse)
         else:
             result = rounding.to_nearest(weight, bits, block)
-        if self.tune == "throughput" and bits == 8:
-            result = result._replace(by_row=rounding.rotated(weight, bits, weight.shape[1], fitted))
         result.write_to(weight)
         return result
 
@@ -132,7 +130,7 @@ def quantize(model: Any, options: Options, calibration: Tensor | None) -> Table:
         model(input_ids=ids, use_cache=False)
     if options.coarse_head:
         block = next(size for size in (128, 64, 32) if width % size == 0)
-        coarse = rounding.rotated(head.weight, 4, block, None if calibration is None else hidden[0])
+        coarse = coarse_head.round_coarsely(head.weight, block, None if calibration is None else hidden[0])
         origins = run.origins(head.weight)
         run.done |= dict.fromkeys(origins, run.done[origins[0]]._replace(coarse=coarse))
     return run.done

@@ -6,21 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qsample.exporter.quantize.rotation import rotate
-
 FP8_MAX = 448
 ROWS_BUDGET = 1 << 22  # elements worked on at once
 # Fractions of the scale that just fits a block. Clipping its outliers rounds the rest more finely.
 SHRINKS = {4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7), 8: (1.0,)}
 DAMPING = 0.02
-HEAD_ROWS = 1 << 14  # rows compensated at once, which bounds the memory that a head takes
 
 
 class Quantized(NamedTuple):
     values: Tensor  # [out, in] int8 or float8
     scales: Tensor  # [out, blocks], float16, or float32 for float8
     bits: int
-    by_row: "Quantized | None" = None  # for integer products: the matrix again, rotated, with one scale for each row
     coarse: "Quantized | None" = None  # of a head: the matrix again, rotated, in 4 bits
 
     @property
@@ -63,10 +59,10 @@ def to_fp8(weight: Tensor) -> Quantized:
     return Quantized(values, scales, 8)
 
 
-def to_nearest(weight: Tensor, bits: int, block: int, rotated: bool = False) -> Quantized:
+def to_nearest(weight: Tensor, bits: int, block: int) -> Quantized:
     values, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), weight.shape[1] // block)
     for rows, out, scale in zip(*_by_rows(weight, values, scales), strict=True):
-        blocks = (rotate(rows) if rotated else rows.float()).unflatten(1, (-1, block))
+        blocks = rows.float().unflatten(1, (-1, block))
         found = _search_scales(blocks, bits)
         out.copy_(_round(blocks, found, bits).flatten(1))
         scale.copy_(found[..., 0])
@@ -93,15 +89,6 @@ class Inputs(NamedTuple):
         moments.diagonal().add_(DAMPING * energy.mean() + 1e-12)
         moments = torch.cholesky_inverse(torch.linalg.cholesky(moments))
         return cls(energy, order, torch.linalg.cholesky(moments, upper=True))
-
-
-def rotated(weight: Tensor, bits: int, block: int, activations: Tensor | None) -> Quantized:
-    """`weight` for inputs that are rotated too, fitted to `activations` if there are any."""
-    if activations is None:
-        return to_nearest(weight, bits, block, rotated=True)
-    inputs = Inputs.of(rotate(activations))
-    parts = [with_compensation(rotate(rows), bits, block, inputs) for rows in weight.split(HEAD_ROWS)]
-    return Quantized(torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts]), bits)
 
 
 def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs, keeps_zeros: bool = False) -> Quantized:

@@ -55,20 +55,22 @@ static bool create(Chain *chain, Node *node, void *settings) {
     if (sinks != attention->heads) return fail(node, "sinks must have a value for each head");
     return cos < 0 ||
            (get_constant(node, cos, "cos", &attention->cos) && get_constant(node, sin, "sin", &attention->sin) &&
-            HAS_FORM(node, &attention->cos, "cos", FLOAT32, ANY, size / 2) &&
+            HAS_FORM(node, &attention->cos, "cos", FLOAT32, ANY, ANY) &&
+            (attention->cos.shape[1] <= size / 2 || fail(node, "cos has more pairs than a head")) &&
             has_form(node, &attention->sin, "sin", FLOAT32, 2, attention->cos.shape));
 }
 
 static void read_head(const Job *job, int which, int64_t row, int head, int64_t position, float *out) {
     const Attention *attention = job->attention;
     const Projection *projection = &attention->projections[which];
-    int size = attention->size, half = size / 2;
+    int size = attention->size;
     const float *x = row_of(&job->projected[which], row) + projection->at + head * size;
     if (projection->norm) attention->isa->normalize(x, projection->norm, projection->epsilon, size, out);
     else memcpy(out, x, size * sizeof *out);
     if (which != VALUE && attention->cos.data) {
         const float *cos = attention->cos.data, *sin = attention->sin.data;
-        attention->isa->rotate(out, cos + position * half, sin + position * half, half);
+        int pairs = (int)attention->cos.shape[1];
+        attention->isa->rotate(out, cos + position * pairs, sin + position * pairs, pairs);
     }
 }
 

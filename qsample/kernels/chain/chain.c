@@ -5,8 +5,8 @@
 enum { MAX_STEPS = 1 << 14 };
 #define MAX_BUFFER_BYTES ((int64_t)1 << 40)
 
-static const Kind *const KINDS[] = {&ADD,    &ATTENTION, &CONVOLVE, &EXPERTS,  &LINEAR, &LOG,
-                                    &LOOKUP, &NORM,      &RECUR,    &SOFTPLUS, &SUM};
+static const Kind *const KINDS[] = {&ADD,    &ATTENTION, &CONVOLVE, &EXPERTS, &GATE,     &LINEAR, &LOG,
+                                    &LOOKUP, &NORM,      &RECUR,    &ROTATE,  &SOFTPLUS, &SUM};
 
 typedef struct {
     const Kind *kind;

@@ -39,7 +39,7 @@ typedef struct {
     void (*destroy)(void *settings); /* may be NULL */
 } Kind;
 
-extern const Kind ADD, ATTENTION, CONVOLVE, EXPERTS, LINEAR, LOG, LOOKUP, NORM, RECUR, SOFTPLUS, SUM;
+extern const Kind ADD, ATTENTION, CONVOLVE, EXPERTS, GATE, LINEAR, LOG, LOOKUP, NORM, RECUR, ROTATE, SOFTPLUS, SUM;
 
 /* While a step is made. Each function reads the attribute `name`, which holds an index. */
 

@@ -1,11 +1,12 @@
-/* x over its root mean square, times a weight. */
+/* x over its root mean square, times a weight, plus any bias. For a LayerNorm, x is centred first. */
 #include "chain.h"
 
 typedef struct {
     const Isa *isa;
     int x;
     float epsilon;
-    const float *weight;
+    bool is_centred;
+    const float *weight, *bias;
     int64_t width;
 } Norm;
 
@@ -19,13 +20,21 @@ static bool create(Chain *chain, Node *node, void *settings) {
     *norm =
         (Norm){.isa = isa_of(chain), .x = operand(chain, node, "x"), .epsilon = float_attribute(node, "epsilon", 0)};
     norm->weight = vector_named(chain, node, "weight", &norm->width);
-    return norm->weight || fail(node, "weight is missing");
+    if (!norm->weight) return fail(node, "weight is missing");
+    int64_t count = norm->width;
+    norm->is_centred = int_attribute(node, "centred", 0, 1, 0);
+    norm->bias = vector_named(chain, node, "bias", &count);
+    return count == norm->width || fail(node, "weight and bias differ in width");
 }
 
 static void normalize_row(const void *argument, int64_t row) {
     const Job *job = argument;
     const Norm *norm = job->norm;
-    norm->isa->normalize(row_of(&job->x, row), norm->weight, norm->epsilon, norm->width, row_of(&job->out, row));
+    const float *x = row_of(&job->x, row);
+    float *out = row_of(&job->out, row);
+    if (norm->is_centred) norm->isa->centre(x, norm->width, out);
+    norm->isa->normalize(norm->is_centred ? out : x, norm->weight, norm->epsilon, norm->width, out);
+    if (norm->bias) norm->isa->add(out, norm->bias, norm->width, out);
 }
 
 static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {

@@ -16,7 +16,12 @@ enum {
 };
 
 typedef enum { AS_INT4, AS_INT8, AS_FLOAT32, AS_BFLOAT16, AS_FLOAT16 } Storage;
-typedef enum { NO_GATE = -1, SILU, GELU_TANH } Gate;
+typedef enum { NO_GATE = -1, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SILU } Gate; /* a matrix takes the first two */
+
+typedef struct {
+    Gate gate;
+    float alpha, limit; /* of CLAMPED_SILU: how steep it is, and the bound on its inputs */
+} Gating;
 
 /* A matrix [rows, columns] in panels, each of which is read from its start to its end.
  *
@@ -70,6 +75,10 @@ typedef struct {
     void (*multiply)(const Product *, int64_t panel, int64_t first_row, int64_t end_row);
     /* `weight` may be NULL. */
     void (*normalize)(const float *x, const float *weight, float epsilon, int64_t count, float *out);
+    /* out = x less its mean. */
+    void (*centre)(const float *x, int64_t count, float *out);
+    /* `factor` may be NULL. */
+    void (*gate)(Gating, const float *x, const float *factor, int64_t count, float *out);
     void (*add)(const float *a, const float *b, int64_t count, float *out);
     /* out = out * keep + x * take, for whole groups. */
     void (*blend)(float *out, float keep, const float *x, float take, int64_t count);

@@ -16,6 +16,40 @@ static TARGET void normalize(const float *x, const float *weight, float epsilon,
     }
 }
 
+static TARGET void centre(const float *x, int64_t count, float *out) {
+    Floats sums[PARTS] = {0};
+    for (int64_t at = 0; at < count; at += GROUP) {
+        UNROLLED(part, PARTS) sums[part] += load_some(x, at + part * LANES, count, 0);
+    }
+    float mean = sum_of_group(sums) / (float)count;
+    for (int64_t at = 0; at < count; at += LANES) store_some(out, at, count, load_some(x, at, count, 0) - mean);
+}
+
+/* x times the normal distribution's share below x. The tail is Abramowitz and Stegun's 26.2.17, good to 1e-7. */
+INLINE Floats exact_gelu(Floats x) {
+    static const float TERMS[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    Floats size = larger(-x, x), t = 1.f / fused(size, splat(0.2316419f), splat(1)), series = splat(1.330274429f);
+    UNROLLED(term, LENGTH(TERMS)) series = fused(series, t, splat(TERMS[term]));
+    Floats tail = series * t * exponential(x * x * -0.5f) * 0.3989422804f;
+    return larger(splat(0), x) - size * tail;
+}
+
+static TARGET void gate(Gating gating, const float *x, const float *factor, int64_t count, float *out) {
+    for (int64_t at = 0; at < count; at += LANES) {
+        Floats value = load_some(x, at, count, 0), by = factor ? load_some(factor, at, count, 0) : splat(1);
+        if (gating.gate == CLAMPED_SILU) {
+            value = smaller(splat(gating.limit), value);
+            value = value / (exponential(value * -gating.alpha) + 1.f);
+            by = larger(splat(-gating.limit), smaller(splat(gating.limit), by)) + 1.f;
+        } else if (gating.gate == SIGMOID) {
+            value = 1.f / (exponential(-value) + 1.f);
+        } else {
+            value = gating.gate == GELU ? exact_gelu(value) : activate(gating.gate, value);
+        }
+        store_some(out, at, count, value * by);
+    }
+}
+
 static TARGET void add(const float *a, const float *b, int64_t count, float *out) {
     for (int64_t at = 0; at < count; at += LANES) {
         store_some(out, at, count, load_some(a, at, count, 0) + load_some(b, at, count, 0));

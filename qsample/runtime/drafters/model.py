@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 from qsample.backends import Arrays, Setup
 from qsample.bundle import TOKENIZER, Bundle
 from qsample.errors import ParameterError
-from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
+from qsample.runtime.self_test import open_batch
 from qsample.text.tokenizer import Tokenizer
 
 CONFIDENCE = 0.75
@@ -29,7 +29,7 @@ class ModelDrafter:
     skipped = 0  # of a request's first tokens, which this model is not given
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
-        self.batch, self.manifest = Batch(backend, bundle, setup), bundle.manifest
+        self.batch, self.manifest = open_batch(backend, bundle, setup), bundle.manifest
         self.slots: list[DraftSlot | None] = [None] * setup.slots
         self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # about how far it has got in each
 

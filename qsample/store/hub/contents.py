@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from qsample.backends.plan import PLAN
+from qsample.backends.tensorrt.plan import PLAN
 from qsample.bundle import MANIFEST, Bundle, File, Source
 from qsample.bundle.edits import with_key_checksums
 

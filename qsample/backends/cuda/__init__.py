@@ -1,0 +1,1 @@
+"""The CUDA driver, which every back end on an NVIDIA GPU uses."""

@@ -1,0 +1,1 @@
+"""What the back ends that keep their state in GPU memory share."""

@@ -1,0 +1,80 @@
+"""What a back end needs of a GPU's memory, and the host arrays that it moves there and back."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from qsample.backends import Arrays
+
+ALIGNMENT = 256  # TensorRT requires it of every tensor's address
+
+
+class Memory(Protocol):
+    """A GPU's memory, to be used inside `current()`. Work is done in order, and ends by `synchronize`."""
+
+    has_offsets: bool  # whether a tensor may start inside an allocation, on an ALIGNMENT boundary
+
+    def current(self) -> AbstractContextManager[object]: ...
+    def free_memory(self) -> int: ...
+    def allocate(self, size: int) -> int: ...
+    def allocate_pinned(self, size: int) -> np.ndarray: ...
+    def zero(self, address: int, size: int) -> None: ...
+    def copy(self, target: int, source: int, size: int) -> None: ...
+    def upload(self, target: int, source: np.ndarray) -> None: ...
+    def download(self, target: np.ndarray, source: int) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class Tensor(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Block(NamedTuple):
+    """Pinned bytes, and their counterpart on the device."""
+
+    host: np.ndarray
+    address: int
+
+
+class Mirrored(NamedTuple):
+    """Arrays that have a place on both sides."""
+
+    views: Arrays  # the host's side, in pinned memory
+    tensors: dict[str, Tensor]
+    blocks: list[Block]  # one transfer moves each
+
+
+class Mirror:
+    """Places for one kind of array, such as a step's inputs. Runs never overlap, so they all use the same memory."""
+
+    def __init__(self, device: Memory) -> None:
+        self._device = device
+        self._blocks: dict[str, Block] = {}
+
+    def place(self, arrays: Arrays) -> Mirrored:
+        """Find places for arrays that are shaped like these, in one block if the device allows it."""
+        apart = {name: {name: array} for name, array in arrays.items()}
+        groups = {"": arrays} if self._device.has_offsets and arrays else apart
+        views, tensors, blocks = {}, {}, []
+        for label, group in groups.items():
+            block, offset = self._block(label, sum(map(_padded_size, group.values()))), 0
+            blocks.append(block)
+            for name, array in group.items():
+                views[name] = block.host[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
+                tensors[name] = Tensor(block.address + offset, array.shape, array.dtype.name)
+                offset += _padded_size(array)
+        return Mirrored(views, tensors, blocks)
+
+    def _block(self, label: str, size: int) -> Block:
+        """A block of at least `size` bytes. If it has to grow, earlier runs keep the smaller one that they have."""
+        if label not in self._blocks or self._blocks[label].host.size < size:
+            self._blocks[label] = Block(self._device.allocate_pinned(2 * size), self._device.allocate(2 * size))
+        host, address = self._blocks[label]
+        return Block(host[:size], address)
+
+
+def _padded_size(array: np.ndarray) -> int:
+    return array.nbytes + -array.nbytes % ALIGNMENT

@@ -1,0 +1,1 @@
+"""qsample's own CPU kernels."""

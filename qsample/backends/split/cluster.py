@@ -1,0 +1,72 @@
+"""Reach a Ray cluster, or start one on loopback, and share out its machines."""
+
+import atexit
+import ctypes
+import logging
+import math
+import os
+import sys
+from typing import Any
+
+from qsample.backends import forks
+from qsample.backends.split import local_cluster
+from qsample.errors import QsampleError, first_line
+
+LOCAL = local_cluster.ADDRESS
+ON_NVIDIA = ("tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")  # back ends
+_connected_by: set[int] = set()  # the id of the process, which a forked child inherits
+
+
+def machines(ray: Any) -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def shares(machines: list[dict[str, float]], workers: int | None, uses_gpus: bool) -> tuple[int, float, float]:
+    """The workers, and the CPUs and GPUs to ask for each so that all are placed: none can span two GPUs or machines."""
+    gpus = sum(int(machine.get("GPU", 0)) for machine in machines) if uses_gpus else 0
+    hosts = [machine for machine in machines if machine.get("GPU" if gpus else "CPU")]
+    places = gpus or max(1, len(hosts))
+    workers = workers or places
+    in_each = math.ceil(workers / places)
+    cpus = min((host.get("CPU", 0) / (in_each * (host["GPU"] if gpus else 1)) for host in hosts), default=0)
+    return workers, _rounded_down(cpus), _rounded_down(1 / in_each) if gpus else 0
+
+
+def _rounded_down(share: float) -> float:
+    return math.floor(share * 10_000) / 10_000  # Ray's precision
+
+
+def connect(address: str) -> Any:
+    """A process has one cluster. If it has connected already, that is the one."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == LOCAL:
+        local_cluster.prepare()
+    try:
+        import ray
+    except ImportError as error:
+        raise QsampleError("--ray and split models need Ray: install the extra `ray`") from error
+    if _connected_by - {os.getpid()}:
+        raise QsampleError(f"this process was forked from one that uses Ray, and so cannot. {forks.ADVICE}")
+    if not _connected_by and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _leave_to_the_parent(ray))
+    _connected_by.add(os.getpid())
+    if ray.is_initialized():
+        return ray
+    quietly: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == LOCAL:
+            local_cluster.start(ray, **quietly)
+        else:
+            ray.init(address, **quietly)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise QsampleError(f"cannot reach Ray at {address}: {first_line(error)}") from error
+    return ray
+
+
+def _leave_to_the_parent(ray: Any) -> None:
+    """At a forked child's exit, Ray would end the parent's job, and close connections whose threads are missing."""
+    atexit.unregister(ray.shutdown)
+    forks.never_free(ray._private.state.state, ray._private.worker.global_worker, ray._private.worker._global_node)
+    if sys.platform == "linux":  # once Python has finished, end with its status, ahead of Ray's destructors in C++
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)

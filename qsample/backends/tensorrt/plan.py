@@ -1,0 +1,225 @@
+"""A bundle's TensorRT plans, and the record of what they were built for."""
+
+import importlib
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from qsample.backends.cuda.driver import Driver
+from qsample.backends.tensorrt import plan_shards
+from qsample.bundle import Bundle, Runnable, Runtime, checksum
+from qsample.bundle.manifest import DENSE, ENCODER, SCORE, STEP
+from qsample.errors import ParameterError, QsampleError, first_line
+from qsample.options import PORTABLE
+from qsample.params import check_int
+from qsample.staging import staged_file
+
+PLAN = "model.plan"
+# By the purpose of their graphs.
+PLANS = {STEP: PLAN, DENSE: "model.plan.dense", SCORE: "model.plan.score", ENCODER: "model.plan.encoder"}
+PLAN_RECORD = "model.plan.json"
+RUNTIME_CACHE = "model.plan.cache"
+CHECKSUMS = {purpose: f"{purpose}_xxh3_128" for purpose in PLANS} | {STEP: "xxh3_128"}  # their keys in the record
+REFUSED = 3  # the builder's exit status when it has printed a reason
+RECORD_VERSION = 1
+ANY_GPU = "any that tensorrt_rtx supports"  # it builds without looking at one, and finishes compiling at load
+WITH_TURING = ["SM75", "SM80", "SM86", "SM89", "SM120"]  # of its ComputeCapability; its default is the last four
+
+
+def has_gpu() -> bool:
+    try:
+        Driver()
+    except QsampleError:
+        return False
+    return True
+
+
+def is_rtx(trt: Any) -> bool:
+    return trt.__name__ == "tensorrt_rtx"
+
+
+def source_graphs(trt: Any, bundle: Bundle) -> dict[str, Runnable]:
+    """What the plans are built from, by purpose: the tensorrt target's graphs, or else `model.onnx`."""
+    runtime = Runtime("tensorrt-rtx" if is_rtx(trt) else "tensorrt", trt.__version__, target="tensorrt")
+    graphs = bundle.best_graphs(runtime)
+    plan_shards.check_library(trt, bundle)
+    wanted = [STEP, ENCODER] if graphs[STEP].name == PORTABLE else PLANS  # scoring would add to its released outputs
+    return {purpose: graph for purpose, graph in graphs.items() if purpose in wanted}
+
+
+def import_tensorrt() -> ModuleType:
+    for name in ("tensorrt", "tensorrt_rtx"):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name != name:
+                raise QsampleError(f"{name} is installed but does not load: {first_line(error)}") from error
+        except (ImportError, OSError) as error:
+            raise QsampleError(f"{name} is installed but does not load: {first_line(error)}") from error
+    raise QsampleError(
+        "TensorRT is not installed. Run `pip install tensorrt`, or `pip install tensorrt-rtx`, which builds "
+        "plans without a GPU (the extras `tensorrt` and `tensorrt-rtx`)."
+    )
+
+
+def make_logger(trt: Any) -> Any:
+    """A logger that keeps warnings and errors in `.messages`."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.messages: list[tuple[bool, str]] = []  # (is an error, text)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.WARNING):
+                self.messages.append((int(severity) <= int(trt.ILogger.ERROR), message))
+
+        def errors(self) -> str:
+            return "; ".join([text for is_error, text in self.messages if is_error][-3:]) or "it logged no reason"
+
+    return Logger()
+
+
+def compile_bundle(bundle: Bundle, *, max_slots: int = 16, turing: bool = False, progress: bool = False) -> Path:
+    check_int("max_slots", max_slots, 1, 4096)
+    max_slots = bundle.manifest.options.batch_size or max_slots
+    trt = import_tensorrt()
+    graphs, capabilities = source_graphs(trt, bundle), _with_turing(trt, bundle) if turing else []
+    try:
+        facts = {"format_version": RECORD_VERSION, **built_for(trt, bundle), "max_slots": max_slots}
+    except QsampleError as error:
+        raise QsampleError(
+            f"`tensorrt` builds a plan for the GPU at hand (`tensorrt-rtx` needs none): {error}"
+        ) from error
+    if not is_rtx(trt):
+        plan_shards.check_gpu(Driver().gpus()[0], bundle)
+    with ExitStack() as staged:
+        record = staged.enter_context(staged_file(bundle.path / PLAN_RECORD))
+        for purpose, graph in graphs.items():
+            partial = staged.enter_context(staged_file(bundle.path / PLANS[purpose]))
+            partial.touch()
+            _run_builder(trt, bundle, [graph.name, partial, max_slots, int(progress), *capabilities])
+            facts[CHECKSUMS[purpose]] = checksum(partial).xxh3_128
+        record.write_text(json.dumps(facts, indent=1) + "\n")
+        (bundle.path / RUNTIME_CACHE).unlink(missing_ok=True)
+    return bundle.path / PLAN
+
+
+def _with_turing(trt: Any, bundle: Bundle) -> list[str]:
+    if not is_rtx(trt):
+        raise ParameterError("--turing is for `tensorrt-rtx`: `tensorrt` builds for the GPU at hand", field="turing")
+    if plan_shards.is_shard(bundle):
+        raise ParameterError(f"Turing cannot join shards: leave out --turing, or {plan_shards.INSTEAD}", field="turing")
+    options = bundle.manifest.options
+    if options.dtype == "bfloat16" or options.quantize in ("int4", "fp8"):
+        message = "Turing has no bfloat16, int4 or fp8: export in float16 or float32, and quantize only to int8"
+        raise ParameterError(message, field="turing")
+    return WITH_TURING
+
+
+def _run_builder(trt: Any, bundle: Bundle, arguments: list[object]) -> None:
+    """In a child process: TensorRT can crash on a graph that it dislikes, and a build does not heed Ctrl-C."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "qsample.backends.tensorrt.plan_builder",
+        str(bundle.path),
+        *map(str, arguments),
+    ]
+    child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if child.returncode:
+        crash = f"{trt.__name__} died while building a plan of {bundle.path} (status {child.returncode})"
+        raise QsampleError(child.stdout.strip() if child.returncode == REFUSED else crash)
+
+
+def built_for(trt: Any, bundle: Bundle) -> dict[str, Any]:
+    """What a plan depends on."""
+    manifest = bundle.manifest
+    files = [name for graph in source_graphs(trt, bundle).values() for name in manifest.graphs[graph.name]]
+    checksums = " ".join(manifest.files[name].xxh3_128 for name in files)
+    gpu = ANY_GPU if is_rtx(trt) else str(Driver().gpus()[0])
+    return {"library": f"{trt.__name__} {trt.__version__}", "gpu": gpu, "graph": checksums}
+
+
+def recompile(bundle: Bundle, problem: str, flags: str = "") -> QsampleError:
+    command = f"qsample compile --model {bundle.path}{flags}"
+    return QsampleError(f"the bundle's TensorRT plan {problem}. To recompile, run `{command}`.")
+
+
+def check_plan(trt: Any, bundle: Bundle, slots: int) -> dict[str, Any]:
+    """The plan's record, if the plan is for this library, GPU and graph, and has room for `slots`."""
+    plan_shards.check_gpu(Driver().gpus()[0], bundle)
+    if not (bundle.path / PLAN).is_file():
+        raise recompile(bundle, "is missing")
+    record = _read_record(bundle)
+    here = built_for(trt, bundle)
+    for key, preposition in (("library", "with"), ("gpu", "for")):
+        if record[key] != here[key]:
+            raise recompile(bundle, f"was built {preposition} {record[key]}, and this machine has {here[key]}")
+    if record["graph"] != here["graph"]:
+        raise recompile(bundle, "was built from another graph")
+    for name in map(PLANS.__getitem__, source_graphs(trt, bundle)):
+        if not (bundle.path / name).is_file():
+            raise recompile(bundle, f"lacks its {name}")
+    if slots > record["max_slots"]:
+        raise recompile(bundle, f"takes at most {record['max_slots']} slots, not {slots}", f" --max-slots {slots}")
+    if is_rtx(trt):
+        _check_portable(trt, bundle)
+    return record
+
+
+def max_slots(bundle: Bundle) -> int:
+    return int(_read_record(bundle)["max_slots"])
+
+
+def read_plan(bundle: Bundle, record: dict[str, Any], purpose: str = STEP) -> bytes:
+    content = _read(bundle, PLANS[purpose])
+    if xxhash.xxh3_128_hexdigest(content) != record.get(CHECKSUMS[purpose]):
+        raise recompile(bundle, "is damaged: it does not match its checksum")
+    return content
+
+
+def _read(bundle: Bundle, name: str, size: int = -1) -> bytes:
+    try:
+        with (bundle.path / name).open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise recompile(bundle, f"cannot be read: {error.strerror}") from error
+
+
+def _read_record(bundle: Bundle) -> dict[str, Any]:
+    kinds = {"format_version": int, "library": str, "gpu": str, "graph": str, "max_slots": int, "xxh3_128": str}
+    try:
+        record = json.loads((bundle.path / PLAN_RECORD).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict) or any(type(record.get(key)) is not kind for key, kind in kinds.items()):
+        raise recompile(bundle, f"has a missing or damaged {PLAN_RECORD}")
+    if record["format_version"] != RECORD_VERSION:
+        raise recompile(bundle, "was recorded by another release of qsample")
+    return record
+
+
+def _check_portable(trt: Any, bundle: Bundle) -> None:
+    """Only TensorRT-RTX knows which GPUs and drivers its plans reach. It tells from the plan's header."""
+    logger = make_logger(trt)
+    try:
+        runtime = trt.Runtime(logger)
+    except (TypeError, RuntimeError) as error:
+        raise QsampleError(f"{trt.__name__} cannot start: {logger.errors()}") from error
+    header = _read(bundle, PLAN, runtime.engine_header_size)
+    if len(header) < runtime.engine_header_size:
+        raise recompile(bundle, "is damaged: it is cut short")
+    validity, diagnostics = runtime.get_engine_validity(header)
+    if validity == trt.EngineValidity.INVALID:
+        cause = f"{trt.__name__} diagnostics {int(diagnostics):#x}; `tensorrt` supports more GPUs"
+        gpu = Driver().gpus()[0]
+        flags = " --turing" if gpu.capability == (7, 5) else ""
+        raise recompile(bundle, f"is damaged, or cannot run on {gpu} with this driver ({cause})", flags)

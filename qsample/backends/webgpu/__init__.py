@@ -1,0 +1,1 @@
+"""WebGPU, through ONNX Runtime's plug-in provider."""

@@ -1,0 +1,28 @@
+"""Attention with no mask, as a speech model has to its audio."""
+
+import numpy as np
+import onnx_ir as ir
+
+from qsample.exporter.passes.attention.parts import flattened, put_in_place, tokens_first
+from qsample.exporter.passes.editing import MICROSOFT, Builder, attribute, inputs, nodes, replace, size
+from qsample.nn.attention import ATTEND_ALL
+
+
+def scaled_query(add: Builder, node: ir.Node) -> ir.Value:
+    query, scale = inputs(node)[0], attribute(node.outputs[0], "scale")
+    return query if scale == 1 else add("Mul", query, np.asarray(scale, (query.dtype or ir.DataType.FLOAT).numpy()))
+
+
+def attend_all_plainly(model: ir.Model) -> None:
+    for node in nodes(model.graph, ATTEND_ALL):
+        add, (_, keys, values) = Builder(model.graph, node), inputs(node)
+        scores = add("MatMul", scaled_query(add, node), add("Transpose", keys, perm=[0, 1, 3, 2]))
+        replace(node.outputs[0], add("MatMul", add("Softmax", scores, axis=-1), values))
+
+
+def attend_all_by_heads(model: ir.Model) -> None:
+    """Use ONNX Runtime's `MultiHeadAttention`, which never holds all of an encoder's scores."""
+    for node in nodes(model.graph, ATTEND_ALL):
+        add, settings = Builder(model.graph, node), {"num_heads": size(inputs(node)[0], 1), **node.attributes}
+        flat = [flattened(add, tokens_first(add, each)) for each in inputs(node)]
+        put_in_place(add, node, add("MultiHeadAttention", *flat, domain=MICROSOFT, **settings))

@@ -1,0 +1,1 @@
+"""Passes that work around an operator which a runtime lacks or gets wrong."""

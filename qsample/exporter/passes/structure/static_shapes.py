@@ -1,0 +1,21 @@
+"""Give dynamic axes a size, and work out what depended on them."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+from onnxscript.optimizer import fold_constants
+
+from qsample.exporter.passes.editing import prune
+
+
+def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
+    for value in [*model.graph.inputs, *(output for node in model.graph for output in node.outputs)]:
+        if value.shape is not None:
+            value.shape = ir.Shape([sizes.get(str(axis), axis) for axis in value.shape])
+    fold_constants(model, onnx_shape_inference=True, input_size_limit=64, output_size_limit=1 << 12)
+    prune(model)
+
+
+def fold_shapes(model: ir.Model) -> None:
+    """Give every value of a static graph its shape, and compute none at run time."""
+    fix_axes(model, {})

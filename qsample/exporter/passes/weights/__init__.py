@@ -1,0 +1,1 @@
+"""Passes over projections and their weights, quantized or not."""

@@ -1,0 +1,81 @@
+"""ONNX Runtime's CUDA provider: its fused operators in half precision, in a step that it can capture."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+from torch import Tensor
+
+from qsample.exporter.passes import Pass
+from qsample.exporter.passes.attention.grouped import Lengths, group_attention, live_lengths
+from qsample.exporter.passes.attention.plain import spell_out_attention
+from qsample.exporter.passes.attention.unmasked import attend_all_by_heads, attend_all_plainly
+from qsample.exporter.passes.editing import Builder, capacity
+from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.operators.finite_top_k import guard_top_k
+from qsample.exporter.passes.weights.linears import lower_to_fused_matmul
+from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
+from qsample.exporter.targets.cuda.direct_lookups import look_up_directly, select_by_flags
+from qsample.exporter.targets.cuda.fused_experts import fuse_experts
+from qsample.exporter.targets.cuda.swiglu import fuse_swiglu, spell_out_swiglu
+from qsample.exporter.targets.cuda.unit_axis import drop_unit_axis
+from qsample.exporter.targets.target import IN_FLOAT32, Target
+from qsample.nn import Sampler
+from qsample.nn.split import StepSampler
+from qsample.options import Options
+
+
+class CudaSampler(StepSampler):
+    def _top(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The provider's own TopK divides a wide row among its threads."""
+        return logits.topk(k)
+
+
+def fuse_attention(model: ir.Model) -> None:
+    """Use `GroupQueryAttention`, bounded by the cache's length: a capture would freeze any other bound."""
+
+    def lengths(graph: ir.Graph) -> Lengths:
+        return live_lengths(graph)._replace(bound=Builder(graph).constant(np.int32(capacity(model))))
+
+    group_attention(model, lengths)
+
+
+class Cuda(Target):
+    def requires(self, options: Options) -> dict[str, str]:
+        return {"onnxruntime-cuda": "1.32"}  # SwiGLU, and GroupQueryAttention with a count of new tokens for each row
+
+    def model_passes(self, options: Options) -> Sequence[Pass]:
+        return (
+            fuse_experts,
+            experts.run_every_expert,  # of any other mixture
+            recurrence.spell_out_recurrences,
+            lower_to_gpu_nbits,
+            norms.fuse_norms,
+            fuse_attention,
+            spell_out_attention,  # any that the fused kernel refuses
+            attend_all_plainly,
+            rotary.use_standard_rotary,
+            fuse_swiglu,
+            gates.spell_out_gates,
+            guard_top_k,  # of a router: attention leaves anything in padded positions
+            lower_to_fused_matmul,
+        )
+
+    def encoder_passes(self, options: Options) -> Sequence[Pass]:
+        return lower_to_gpu_nbits, norms.fuse_norms, gates.spell_out_gates, attend_all_by_heads, lower_to_fused_matmul
+
+    def sampler(self, options: Options) -> type[Sampler]:
+        return CudaSampler
+
+    def sampler_passes(self, options: Options) -> Sequence[Pass]:
+        passes = [look_up_directly, select_by_flags, guard_top_k]
+        return passes if options.speculative_tokens else [*passes, drop_unit_axis]
+
+    def dense_passes(self, options: Options) -> Sequence[Pass]:
+        return (guard_top_k,)
+
+    def check_passes(self, options: Options) -> Sequence[Pass]:
+        return spell_out_swiglu, *IN_FLOAT32
+
+
+TARGET = Cuda()

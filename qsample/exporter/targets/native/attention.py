@@ -1,0 +1,43 @@
+"""Attention as a native operation, which takes in the rotary embedding and the norms of the heads."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from qsample.exporter.passes.attention.parts import RING, Attended, head_width, put_in_place, take_apart
+from qsample.exporter.passes.editing import Builder, attribute, columns_of, made_by, nodes
+from qsample.exporter.targets.native.chains import add_operation
+from qsample.nn.attention import CHUNKED
+from qsample.nn.markers import NORM
+
+
+def attend_natively(model: ir.Model) -> None:
+    graph = model.graph
+    given = {value.name: value for value in graph.inputs}
+    for node in nodes(graph, "Attention"):
+        add = Builder(graph, node)
+        parts = take_apart(add, node, range(head_width(node)))
+        operands: dict[str, ir.Value | None] = {name: given[name] for name in ("start_position", "num_tokens")}
+        operands |= zip(("key_cache", "value_cache", "cos", "sin"), (*parts.caches, *parts.tables), strict=True)
+        settings: dict[str, Any] = {"heads": parts.heads, "kv_heads": parts.kv_heads, "size": parts.width}
+        settings |= {"scale": parts.scale, "softcap": parts.softcap, "window": parts.window}
+        settings |= {"chunked": int(CHUNKED in node.metadata_props), "ring": int(RING in node.metadata_props)}
+        operands["sinks"] = Attended.of(node).sinks
+        for name, projection in zip(("query", "key", "value"), parts.projections, strict=False):
+            flat, weight, epsilon = _before_head_norm(projection)
+            operands[name], settings[f"{name}_at"] = columns_of(flat)
+            if weight is not None:
+                operands[f"{name}_norm"], settings[f"{name}_epsilon"] = weight, epsilon
+        outputs = ("out", "key_cache_out", "value_cache_out")[: len(parts.projections)]
+        put_in_place(add, node, *add_operation(add, "attention", operands, outputs, **settings))
+
+
+def _before_head_norm(projection: ir.Value) -> tuple[ir.Value, ir.Value | None, float]:
+    """The projection before each of its heads was normalized, with that RMSNorm's weight and epsilon if it has one."""
+    normed, *_ = made_by(projection, "Reshape") or [projection]
+    by_head, weight, *_ = made_by(normed, NORM) or [normed, normed]
+    flat, *_ = made_by(by_head, "Reshape") or [by_head]
+    has_each = normed is not projection and by_head is not normed and flat is not by_head
+    if not has_each or attribute(normed, "centred") or flat.shape is None or len(flat.shape) != 3:
+        return projection, None, 0
+    return flat, weight, attribute(normed, "epsilon")

@@ -1,0 +1,68 @@
+"""Qualcomm's and Intel's NPUs: every shape static, no control flow, and nothing that float16 cannot hold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qsample.exporter.passes import Pass
+from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_caches
+from qsample.exporter.passes.layers import experts, gates, norms, rotary
+from qsample.exporter.passes.operators.missing_kernels import spell_out_padding, spell_out_remainders
+from qsample.exporter.passes.structure.static_shapes import fold_shapes
+from qsample.exporter.passes.weights.linears import lower_to_matmul
+from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
+from qsample.exporter.targets.npu.attention import attend_in_half
+from qsample.exporter.targets.npu.broadcasts import expand_comparisons
+from qsample.exporter.targets.npu.flat_indices import flatten_cache_writes, flatten_gathers, flatten_scatters
+from qsample.exporter.targets.npu.plain_lookups import look_up_plainly
+from qsample.exporter.targets.target import IN_FLOAT32, Target
+from qsample.nn import Sampler
+from qsample.nn.half import HalfSampler
+from qsample.options import Options
+from qsample.signature import Signature
+
+BATCH_SIZE, PREFILL_LENGTH = 1, 64
+
+
+class Npu(Target):
+    lanes = 1  # the dense graph runs on the CPU
+    scores = False
+
+    def requires(self, options: Options) -> dict[str, str]:
+        return {"qnn": "2.7", "openvino": "2026.5"}
+
+    def model_passes(self, options: Options) -> Sequence[Pass]:
+        return (
+            experts.run_every_expert,
+            norms.use_standard_norms,  # spelled out in float16, a norm's squares would overflow
+            rotary.spell_out_rotary,
+            gates.spell_out_gates,
+            share_caches,
+            wrap_caches,
+            attend_in_half,
+            look_up_plainly,
+            lower_to_gpu_nbits,
+            lower_to_matmul,
+        )
+
+    def sampler(self, options: Options) -> type[Sampler]:
+        return HalfSampler
+
+    def sampler_passes(self, options: Options) -> Sequence[Pass]:
+        # Qualcomm's int32 Mod is wrong.
+        return flatten_gathers, flatten_scatters, spell_out_padding, spell_out_remainders
+
+    def step_passes(self, options: Options) -> Sequence[Pass]:
+        return fold_shapes, flatten_cache_writes, expand_comparisons
+
+    def signature(self, standard: Signature) -> Signature:
+        return standard.with_caches(alias="cpu")
+
+    def check_passes(self, options: Options) -> Sequence[Pass]:
+        return IN_FLOAT32 if options.dtype == "float16" else ()
+
+    def with_defaults(self, options: Options) -> Options:
+        length = options.prefill_length or min(PREFILL_LENGTH, options.max_context or PREFILL_LENGTH)
+        return replace(options, batch_size=options.batch_size or BATCH_SIZE, prefill_length=length)
+
+
+TARGET = Npu()

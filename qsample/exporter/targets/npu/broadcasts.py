@@ -1,0 +1,16 @@
+"""Expand an operand of a comparison that broadcasts both ways, which Qualcomm's compiler fails on."""
+
+import onnx_ir as ir
+
+from qsample.exporter.passes.editing import Builder, inputs
+
+COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+
+
+def expand_comparisons(model: ir.Model) -> None:
+    """Expand one operand of each such comparison. Every shape of the graph must be static."""
+    for node in [node for node in model.graph if node.op_type in COMPARISONS]:
+        shape = node.outputs[0].shape
+        assert shape is not None, f"{node.name} has no shape"
+        if all(operand.shape != shape for operand in inputs(node)):
+            node.replace_input_with(0, Builder(model.graph, node)("Expand", inputs(node)[0], shape.numpy()))

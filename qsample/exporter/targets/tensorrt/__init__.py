@@ -1,0 +1,52 @@
+"""TensorRT and TensorRT-RTX: standard operators, in the forms that they fuse, and a step that can be captured."""
+
+from collections.abc import Sequence
+
+from qsample.exporter.passes import Pass
+from qsample.exporter.passes.attention.cache_writes import spell_out_ring_writes
+from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_long_caches
+from qsample.exporter.passes.attention.unmasked import attend_all_plainly
+from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.weights.linears import lower_to_matmul
+from qsample.exporter.targets.target import IN_FLOAT32, Target
+from qsample.exporter.targets.tensorrt.attention import attend_all_fused, attend_to_live
+from qsample.exporter.targets.tensorrt.by_channel import lower_by_channel
+from qsample.nn import Sampler
+from qsample.nn.split import StepSampler
+from qsample.options import Options
+
+
+class TensorRT(Target):
+    rounds_again = True  # to a scale for each channel
+
+    def requires(self, options: Options) -> dict[str, str]:
+        return {"tensorrt": "10.15", "tensorrt-rtx": "1.7"}
+
+    def model_passes(self, options: Options) -> Sequence[Pass]:
+        return (
+            experts.run_every_expert,
+            recurrence.spell_out_recurrences,
+            norms.use_standard_norms,
+            rotary.use_standard_rotary,
+            gates.spell_out_gates,
+            share_caches,
+            wrap_long_caches,
+            attend_to_live,
+            attend_all_plainly,  # to audio: the fused kernel decodes in place only if heads share keys
+            spell_out_ring_writes,  # its TensorScatter is linear only
+            lower_by_channel,
+            lower_to_matmul,
+        )
+
+    def encoder_passes(self, options: Options) -> Sequence[Pass]:
+        attention = attend_all_fused, attend_all_plainly
+        return norms.use_standard_norms, gates.spell_out_gates, *attention, lower_by_channel, lower_to_matmul
+
+    def sampler(self, options: Options) -> type[Sampler]:
+        return StepSampler
+
+    def check_passes(self, options: Options) -> Sequence[Pass]:
+        return () if options.dtype == "float32" else IN_FLOAT32
+
+
+TARGET = TensorRT()
