@@ -39,9 +39,7 @@ class GraphBackend(SpanBackend):
         self.has_decode_graph, self.can_score = DECODE in graphs, SCORE in graphs
         self.outputs = returned_ports(graphs[STEP].signature, manifest.vocab_size, setup)
         self.sessions: dict[str, Any] = {}  # by purpose: what `open` gave
-        known = {TARGET_IDS, *(port.name for port in graphs[STEP].signature.outputs)}
-        scored = graphs[SCORE].signature.inputs if self.can_score else ()
-        self.exposed = [port for port in scored if port.name not in known]  # the step's tensors that are scored from
+        self.exposed = read_by_scorer(graphs)
 
     @abstractmethod
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> Any:
@@ -88,6 +86,12 @@ class GraphBackend(SpanBackend):
             return outputs if score is None else {**outputs, **score({})}
 
         return run if dense or score else step
+
+
+def read_by_scorer(graphs: Mapping[str, Runnable]) -> list[Port]:
+    """The tensors that the scoring graph takes from inside the step."""
+    known = {TARGET_IDS, *(port.name for port in graphs[STEP].signature.outputs)}
+    return [port for port in graphs[SCORE].signature.inputs if port.name not in known] if SCORE in graphs else []
 
 
 def pending_rows(outputs: Arrays) -> np.ndarray:

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import onnxruntime as ort
 import pytest
-from qsample.backends.exposed import read_by_scorer
 
 from qsample.backends.onnxruntime import installs
+from qsample.backends.runner import read_by_scorer
 from qsample.backends.tensorrt import plan
 from qsample.backends.tensorrt.plan_profiles import profiles
 from qsample.bundle import Bundle

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qsample.backends.exposed import read_by_scorer
+from qsample.backends.runner import read_by_scorer
 from qsample.backends.tensorrt.plan import REFUSED, import_tensorrt, is_rtx, make_logger, source_graphs
 from qsample.backends.tensorrt.plan_attention import attend_by_lengths
 from qsample.backends.tensorrt.plan_profiles import Shapes, profiles
