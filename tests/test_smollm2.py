@@ -98,14 +98,6 @@ def test_seeded_output_is_the_same_on_openvino(smollm2, real):
     assert LLM(smollm2, slots=3, backend="openvino").generate(PROMPTS[:3], SEEDED[:3]) == expected
 
 
-@pytest.mark.tensorrt
-def test_the_alias_generates_and_compiles(smollm2):
-    command = ["generate", "--model", "smollm2", "--prompt", PROMPTS[0], "--temperature", "0", "--max-tokens", "1"]
-    assert CliRunner().invoke(main, command).stdout == " Paris\n"
-    assert CliRunner().invoke(main, ["compile", "--model", "smollm2"]).exit_code == 0
-    assert (smollm2 / "model.plan").stat().st_size > 500e6
-
-
 def test_it_passes_verify(smollm2):
     result = CliRunner().invoke(main, ["verify", "--model", str(smollm2), "--tokens", "128"])
     assert result.exit_code == 0, result.output

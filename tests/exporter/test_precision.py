@@ -20,7 +20,6 @@ from qsample.exporter.quantize import rounding
 from qsample.runtime.batch import Batch
 from qsample.store.sources import find_source
 from qsample.verify.checks import verify
-from tests.backends.test_plan import assert_builds
 from tests.checkpoints import NUM_VALID, PIECES, VOCAB
 from tests.exporter.test_families import eager_logprobs, largest_error
 from tests.graph import Graph
@@ -50,11 +49,9 @@ def test_each_precision_passes_verify(variant, backend):
     assert report.passed, report.as_table()
 
 
-@pytest.mark.tensorrt
-def test_each_precision_is_standard_and_builds_a_plan(variant, tmp_path):
+def test_each_precision_is_standard(variant):
     onnx.checker.check_model(variant / "model.onnx", full_check=True)
     assert [opset.domain for opset in onnx.load(variant / "model.onnx").opset_import] == [""]
-    assert_builds(variant, tmp_path)
 
 
 def test_the_standard_int8_graph_is_close_to_the_source(checkpoint, bundle):

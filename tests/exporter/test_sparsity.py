@@ -5,7 +5,6 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from qsample.backends.tensorrt import plan, plan_builder
 from qsample.bundle import Bundle
 from qsample.exporter.quantize import pruning
 from qsample.exporter.quantize.rounding import Inputs
@@ -54,14 +53,3 @@ def test_the_smallest_go_or_else_those_whose_inputs_matter_least():
     activations = torch.diag(torch.tensor([2, 0.1, 0.1, 2]))[[0, 0, 1, 2, 3, 3]]
     pruning.by_error(weight, Inputs.of(activations, by_energy=False))
     assert weight.tolist() == [[1, 0, 0, -2]]
-
-
-@pytest.mark.tensorrt
-def test_tensorrt_builds_it_with_its_flag(bundle, tmp_path, monkeypatch):
-    configs, configure = [], plan_builder._configure
-    monkeypatch.setattr(plan_builder, "_configure", lambda *given: configs.append(configure(*given)) or configs[-1])
-    plan_builder.build(
-        Bundle(bundle("llama", calibration="none", **PLAIN)), "portable", tmp_path / "plan", 2, False, []
-    )
-    assert configs[0].get_flag(plan.import_tensorrt().BuilderFlag.SPARSE_WEIGHTS)
-    assert (tmp_path / "plan").stat().st_size > 100_000

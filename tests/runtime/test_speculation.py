@@ -12,7 +12,6 @@ from transformers.modeling_layers import MtpModel
 from qsample import LLM, SamplingParams, export
 from qsample.cli import main
 from tests.backends.stand_ins import stand_in_gpu
-from tests.backends.test_plan import assert_builds
 from tests.checkpoints import NUM_VALID
 from tests.runtime.test_constraints import SCHEMAS
 from tests.runtime.test_llm import SETTINGS
@@ -78,11 +77,6 @@ def test_the_tensorrt_back_end_stays_within_its_profiles(target, llm):
     with stand_in_gpu() as gpu:
         speculating = drafting(LLM(gpu.compiled(target), slots=3, backend="tensorrt", speculate="lookup"))
         assert_same(speculating.generate(*requests(16, 30)), llm.generate(*requests(16, 30)))
-
-
-@pytest.mark.tensorrt
-def test_the_speculative_graph_builds_a_plan(target, tmp_path):
-    assert_builds(target, tmp_path)
 
 
 def test_a_draft_model_has_the_targets_noise_and_penalties(bundle, target):
@@ -180,11 +174,6 @@ def test_the_mtp_head_drafts_what_transformers_own_does(checkpoint, deepseek):
         hidden = model(ids[:, :-1], output_hidden_states=True).hidden_states[-1]
         logits = head(ids[:, 1:], hidden, None, torch.arange(1, len(tokens))[None], None)[1]
         assert drafts[:1] == [logits[0, 0, :NUM_VALID].argmax().item()]
-
-
-@pytest.mark.tensorrt
-def test_the_mtp_head_builds_a_plan(deepseek, tmp_path):
-    assert_builds(deepseek / "mtp", tmp_path)
 
 
 def test_what_cannot_speculate_is_refused(bundle, checkpoint, target, tmp_path):

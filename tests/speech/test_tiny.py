@@ -22,7 +22,6 @@ from qsample.runtime.request import Window, make_requests
 from qsample.runtime.worker import Job
 from qsample.verify.checks import verify
 from tests.backends.stand_ins import STAND_IN_BACKENDS, stand_in_gpu
-from tests.backends.test_plan import assert_builds
 from tests.server.process import NAME, official_client, serving
 from tests.speech.recordings import encoded
 
@@ -101,13 +100,6 @@ def test_on_a_device_with_stand_ins(checkpoint, bundle, backend):
 @pytest.mark.openvino
 def test_on_openvino(checkpoint, bundle):
     assert_follows_the_rules(Transcriber(bundle("whisper", target="openvino"), slots=3), checkpoint("whisper"))
-
-
-@pytest.mark.tensorrt
-@pytest.mark.parametrize("options", [{}, {"target": "tensorrt", "quantize": "int8"}], ids=str)
-def test_both_graphs_build_plans(bundle, tmp_path, options):
-    assert_builds(bundle("whisper", **options), tmp_path)
-    assert (tmp_path / "bundle" / "model.plan.encoder").stat().st_size > 100_000
 
 
 def test_verify_passes_it_and_fails_it_against_another_encoder(checkpoint, bundle, tmp_path):

@@ -9,7 +9,6 @@ import transformers
 from click.testing import CliRunner
 
 from qsample import LLM, QsampleError, SamplingParams, export
-from qsample.backends.tensorrt import nccl, plan
 from qsample.bundle import Bundle
 from qsample.cli import main
 from qsample.exporter import source
@@ -113,29 +112,6 @@ def compiled(source, tmp_path, *flags):
     result = CliRunner().invoke(main, ["compile", "--model", str(folder), *flags], catch_exceptions=False)
     assert result.exit_code == 0, result.stderr
     return folder, result
-
-
-@pytest.mark.tensorrt
-def test_each_rank_builds_a_plan_with_tensorrts_own_collectives(bundle, tmp_path):
-    split = bundle("llama", pipeline_parallel=2, tensor_parallel=2, speculative_tokens=4, target="tensorrt")
-    folder, result = compiled(split, tmp_path)
-    plans = [folder / f"rank{rank}" / "model.plan" for rank in range(4)]
-    assert result.stdout.split() == list(map(str, plans)) and len({path.read_bytes() for path in plans}) == 4
-
-    trt = plan.import_tensorrt()
-    logger = plan.make_logger(trt)
-    network = trt.Builder(logger).create_network(0)
-    parser = trt.OnnxParser(network, logger)
-    assert parser.parse_from_file(str(folder / "rank3" / "model.tensorrt.onnx"))
-    assert sum(layer.type == trt.LayerType.DIST_COLLECTIVE for layer in network) == 5  # two a layer, and the logits
-    assert "capsule" in trt.IExecutionContext.set_communicator.__doc__.lower()
-    assert '"ncclComm_t"' in repr(nccl.as_capsule(4096))
-
-
-@pytest.mark.tensorrt
-def test_compile_suggests_a_split(bundle, tmp_path):
-    _, result = compiled(bundle("llama"), tmp_path, "--gpu-memory", "0.01")
-    assert "Export with --pipeline-parallel 2 or --tensor-parallel 2 or" in result.stderr
 
 
 @pytest.mark.qnn

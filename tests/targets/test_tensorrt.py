@@ -148,7 +148,7 @@ def test_a_plan_of_model_onnx_keeps_its_record_and_its_shapes(bundle):
     [
         ({"quantize": "int4", "coarse_head": True}, "leave out --coarse-head"),
         ({"opset": 18}, "needs --opset 24"),
-        ({"return_probs": True}, "use --target portable"),
+        ({"return_probs": True}, "leave out --return-probs"),
     ],
 )
 def test_what_it_cannot_do_is_refused(checkpoint, tmp_path, options, advice):

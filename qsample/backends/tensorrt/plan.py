@@ -14,7 +14,7 @@ import xxhash
 from qsample.backends.cuda.driver import Driver
 from qsample.backends.tensorrt import plan_shards
 from qsample.bundle import Bundle, Runnable, Runtime, checksum
-from qsample.bundle.manifest import DENSE, ENCODER, SCORE, STEP
+from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.options import PORTABLE
 from qsample.params import check_int
@@ -49,8 +49,8 @@ def source_graphs(trt: Any, bundle: Bundle) -> dict[str, Runnable]:
     runtime = Runtime("tensorrt-rtx" if is_rtx(trt) else "tensorrt", trt.__version__, target="tensorrt")
     graphs = bundle.best_graphs(runtime)
     plan_shards.check_library(trt, bundle)
-    wanted = [STEP, ENCODER] if graphs[STEP].name == PORTABLE else PLANS  # scoring would add to its released outputs
-    return {purpose: graph for purpose, graph in graphs.items() if purpose in wanted}
+    unwanted = (DECODE, SCORE) if graphs[STEP].name == PORTABLE else (DECODE,)  # scoring would add to its outputs
+    return {purpose: graph for purpose, graph in graphs.items() if purpose not in unwanted}
 
 
 def import_tensorrt() -> ModuleType:
