@@ -238,7 +238,7 @@ def _save_whisper(folder, is_multilingual):
 
 def _save_scripted(folder):
     size = len(PIECES)
-    config = transformers.LlamaConfig(**SMALL | {"vocab_size": size, "num_hidden_layers": 1})
+    config = transformers.LlamaConfig(**SMALL | {"vocab_size": size, "num_hidden_layers": 2})
     model = transformers.LlamaForCausalLM(config).requires_grad_(False)
     for parameter in model.model.layers.parameters():
         parameter.zero_()

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from hypothesis import HealthCheck, settings
 
 import qsample
-from tests import checkpoints
+from qsample.exporter import trace
+from tests import checkpoints, traces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -43,6 +44,11 @@ def shared(request, tmp_path_factory):
     os.environ["QSAMPLE_CACHE"] = str(base / "cache")
     os.environ["XDG_STATE_HOME"] = str(base / "state")  # where an export notes its checkpoint's folder
     return base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_traces(shared):
+    trace.trace = traces.sharing(trace.trace, shared / "traces")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -188,8 +188,7 @@ def _scoring_graph(
 
 def _lower(traced: ir.Model, target: Target, passes: Sequence[Pass]) -> ir.Model:
     model = traced.clone()
-    apply(passes, model)
-    spell_collectives(model)
+    apply([*passes, spell_collectives], model)
     if left := quantized_weights(model):  # it would be stored at full width
         raise QsampleError(f"{type(target).__name__} has no way to read the quantized weight {next(iter(left)).name}")
     return model

@@ -53,7 +53,7 @@ def test_onnx_runtime_attends_by_live_length_wherever_its_kernel_can(bundle, che
     config = transformers.AutoConfig.from_pretrained(checkpoint(family)).get_text_config()
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     layers = sum(kind in ("full_attention", "sliding_attention", "attention") for kind in kinds)  # it has no chunks
-    has_kernel = (getattr(config, "head_dim", None) or 8) % 8 == 0
+    has_kernel = family != "llama-dynamic-rope"  # whose heads are not a multiple of 8 wide
     assert operators(bundle(family) / "model.onnxruntime.onnx")["GroupQueryAttention"] == layers * has_kernel
 
 

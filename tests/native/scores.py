@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.passes import apply
 from qsample.exporter.recorder import record
 from qsample.exporter.targets.native.scorer import score_natively
 from qsample.nn.scorer import Scorer
@@ -10,7 +11,7 @@ from qsample.nn.scorer import Scorer
 
 def model(vocab, num_valid):
     built = record(Scorer(vocab, num_valid), {}, opset=24, lanes=1)
-    score_natively(built)
+    apply([score_natively], built)
     return ir.to_proto(built).SerializeToString()
 
 
