@@ -17,7 +17,7 @@ def projections(folder):
     """As they are stored: [out, in], or [out, blocks, block] if quantized."""
     values = ir.load(folder / "model.onnx").graph.initializers
     matrices = {name: value.const_value.numpy() for name, value in values.items() if len(value.shape) >= 2}
-    return [matrix for name, matrix in matrices.items() if ".layers." in name and "scales" not in name]
+    return [matrix for name, matrix in matrices.items() if "_proj" in name and "scales" not in name]
 
 
 def zeros_in_each_four(matrix):

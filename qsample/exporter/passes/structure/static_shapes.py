@@ -5,18 +5,19 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants
 
-from qsample.exporter.passes.editing import UNPICKED, prune
+from qsample.exporter.passes.editing import UNPICKED, Builder, prune, replace
 
 
 def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
-    made, count = [value for node in model.graph for value in node.outputs], len(model.graph.outputs)
-    for value in [*model.graph.inputs, *made]:
+    for node in [node for node in model.graph if node.op_type in ("Identity", "Cast", "Reshape")]:
+        if str(node.outputs[0].name).startswith(UNPICKED):  # folding may remove it, and a scoring graph needs the name
+            add = Builder(model.graph, node)
+            same = add(node.op_type, *node.inputs, **node.attributes)
+            replace(node.outputs[0], add("Max", same, same))
+    for value in [*model.graph.inputs, *(output for node in model.graph for output in node.outputs)]:
         if value.shape is not None:
             value.shape = ir.Shape([sizes.get(str(axis), axis) for axis in value.shape])
-    # Folding would lose the names of the tensors that a scoring graph reads, unless they are outputs meanwhile.
-    model.graph.outputs.extend(value for value in made if str(value.name).startswith(UNPICKED))
     fold_constants(model, onnx_shape_inference=True, input_size_limit=64, output_size_limit=1 << 12)
-    del model.graph.outputs[count:]
     prune(model)
 
 
