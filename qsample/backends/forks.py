@@ -26,13 +26,13 @@ def check_usable(backend: "Backend") -> None:
 
 
 def finalize(owner: object, function: Callable[..., None], *arguments: Any) -> Callable[[], None]:
-    """As `weakref.finalize`, but never in a forked child, for which the thing to be closed is its parent's."""
+    """Call `function` when `owner` is collected, except in a forked child, where the resource is its parent's."""
     process = os.getpid()
     return weakref.finalize(owner, lambda: function(*arguments) if os.getpid() == process else None)
 
 
 def never_free(*inherited: object) -> None:
-    """To free a runtime is to wait for its threads. Even the interpreter's exit leaves a counted reference alone."""
+    """Leak these objects, even at exit. Freeing a runtime would wait for threads that the child does not have."""
     for each in inherited:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
 

@@ -43,7 +43,7 @@ Stage = Callable[[str], None]
 
 
 def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: str | None, progress: bool) -> None:
-    """`text` is what to calibrate on, if the user brought it."""
+    """Export a checkpoint as a bundle at `output`. `text` is what to calibrate on, if the user brought it."""
     with source.quiet():
         export = _Export(checkpoint, options, text)
         count = 4 + bool(options.quantize or options.sparsity) + bool(options.calibration and text is None)
@@ -58,7 +58,7 @@ def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: st
 
 class _Export:
     def __init__(self, checkpoint: Checkpoint, options: Options, text: str | None) -> None:
-        """Everything that can be refused without loading the weights."""
+        """Refuse whatever can be refused without loading the weights."""
         config = source.load_config(checkpoint)
         self.checkpoint = checkpoint
         self.context = context_limit(config, options.max_context or checkpoint.recipe.max_context)
@@ -94,7 +94,7 @@ class _Export:
             self.calibration = calibration.from_text(text, str(options.calibration), self.tokenizer, self.context)
 
     def write(self, folder: Path, stage: Stage) -> dict[Path, Expected]:
-        """Returns the bundles, the model's and any head's, and what each should compute."""
+        """Write the model's bundle and any MTP head's. Returns each one's folder, with what it should compute."""
         options, ids = self.options, self.calibration
         stage("loading the checkpoint")
         model = source.load_model(self.checkpoint, str(options.dtype))
@@ -156,7 +156,7 @@ class _Export:
 
 
 def _traced(lm: SamplingLM, quantized: Table, opset: int) -> tuple[ir.Model, ir.Model | None]:
-    """The decoder, and any encoder."""
+    """Trace the decoder, and the encoder if there is one, and apply the passes that all targets share."""
     if not isinstance(lm, SpeechLM):
         return graphs.prepare(trace_decoder(lm, opset), quantized), None
     of_encoder = {origin: each for origin, each in quantized.items() if lm.decoder.model.is_encoders(origin.parameter)}

@@ -56,38 +56,36 @@ def check(bundle: Bundle, expected: Expected) -> None:
 
 @contextmanager
 def _only(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
-    """`bundle` with just one target's graphs, in a form that the CPU can run."""
-    with ExitStack() as stack:
-        alone = stack.enter_context(_only_in_folder(bundle, target_name, target))
+    """Yield `bundle` with just one target's graphs, in a form that the CPU can run."""
+    with ExitStack() as cleanup:
+        alone = _only_in_folder(bundle, target_name, target, cleanup)
         if bundle.manifest.ranks:
-            alone.opened_ranks = [stack.enter_context(_only_in_folder(r, target_name, target)) for r in bundle.ranks]
+            alone.opened_ranks = [_only_in_folder(rank, target_name, target, cleanup) for rank in bundle.ranks]
         yield alone
 
 
-@contextmanager
-def _only_in_folder(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
+def _only_in_folder(bundle: Bundle, target_name: str, target: Target, cleanup: ExitStack) -> Bundle:
     manifest, passes = bundle.manifest, target.check_passes(bundle.manifest.options)
     files, graphs, details = dict(manifest.files), {}, {}
-    with ExitStack() as cleanup:
-        for name, graph in manifest.graph_details.items():
-            if graph.target != target_name:
-                continue
-            graphs[name], details[name] = manifest.graphs[name], replace(graph, requires={target.checked_on: "0"})
-            if passes and graph.purpose != DENSE:
-                model, for_cpu = ir.load(bundle.graph(name)), bundle.path / f"check.{name}.onnx"
-                apply(passes, model)
-                cleanup.callback(for_cpu.unlink, missing_ok=True)
-                ir.save(model, for_cpu)
-                files[for_cpu.name] = checksum(for_cpu)
-                graphs[name] = (for_cpu.name, *graphs[name][1:])
-                details[name] = replace(details[name], signature=graph.signature.in_float32())
-        alone = copy(bundle)
-        alone.manifest = replace(manifest, files=files, graphs=graphs, graph_details=details)
-        yield alone
+    for name, graph in manifest.graph_details.items():
+        if graph.target != target_name:
+            continue
+        graphs[name], details[name] = manifest.graphs[name], replace(graph, requires={target.checked_on: "0"})
+        if passes and graph.purpose != DENSE:
+            model, for_cpu = ir.load(bundle.graph(name)), bundle.path / f"check.{name}.onnx"
+            apply(passes, model)
+            cleanup.callback(for_cpu.unlink, missing_ok=True)
+            ir.save(model, for_cpu)
+            files[for_cpu.name] = checksum(for_cpu)
+            graphs[name] = (for_cpu.name, *graphs[name][1:])
+            details[name] = replace(details[name], signature=graph.signature.in_float32())
+    alone = copy(bundle)
+    alone.manifest = replace(manifest, files=files, graphs=graphs, graph_details=details)
+    return alone
 
 
 def _compare(bundle: Bundle, expected: Expected, backend: str) -> tuple[list[float], list[float], int]:
-    """Mean squared relative errors: at each compared position, and of any scoring graph. Then the wrong tokens."""
+    """Returns the mean squared relative errors by position, those of any scoring graph, and the wrong tokens."""
     manifest = bundle.manifest
     rows = min(manifest.options.batch_size or len(expected.ids), len(expected.ids))
     ids, logprobs = expected.ids[:rows], expected.logprobs[:rows]
@@ -133,7 +131,7 @@ def _model_inputs(manifest: Manifest, chunks: list[list[int]]) -> Arrays:
 
 
 def _differences(ids: np.ndarray, found: np.ndarray, *, wanted: np.ndarray) -> np.ndarray:
-    """Of the top log-probabilities: from the source's for the same ids, and from the source's own best."""
+    """How the graph's top log-probabilities differ from the source's for the same ids, and from its best."""
     ids, found = ids[:, : wanted.shape[1]], found[:, : wanted.shape[1]]
     best = -np.sort(-wanted)[:, : found.shape[1]]
     return np.hstack([found - np.take_along_axis(wanted, ids, 1), found - best])

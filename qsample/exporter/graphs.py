@@ -66,7 +66,7 @@ def prepare_encoder(encoder: ir.Model, quantized: Table) -> ir.Model:
 
 
 def static_axes(options: Options) -> dict[str, dict[str, int]]:
-    """By purpose, the graphs that each target gets, and the axes that are static in them."""
+    """The step graphs that each target gets, by purpose, and the sizes of the axes that are static in them."""
     given = {BATCH: options.batch_size, SEQUENCE: options.prefill_length}
     sizes = {axis: size for axis, size in given.items() if size is not None}
     if len(sizes) == len(given):

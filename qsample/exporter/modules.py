@@ -19,6 +19,6 @@ def make_sampler(vocab_size: int, num_valid: int, options: Options) -> Sampler:
 
 
 def sampler_manifest(sampler: Sampler, options: Options) -> Manifest:
-    """With no graphs yet."""
+    """The manifest of a bundle of the sampler alone, with no graphs yet."""
     signature, chunk = standard_signature(sampler.signature, options), options.prefill_length or MAX_CHUNK
     return Manifest("sampler", sampler.vocab_size, sampler.num_valid, MAX_POSITION, chunk, options, signature, {})

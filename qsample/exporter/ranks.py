@@ -15,7 +15,7 @@ from qsample.signature import stage_signature
 
 
 def write_ranks(folder: Path, whole: Manifest, model: Any, sampler: Sampler, quantized: Table) -> Manifest:
-    """Returns `whole` with them."""
+    """Write every rank's bundle, and return the manifest `whole` with their fingerprints."""
     options, fingerprints = whole.options, {}
     stages, shards = options.pipeline_parallel, options.tensor_parallel
     firsts, width = first_layers(model, stages), model.config.hidden_size

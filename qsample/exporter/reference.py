@@ -26,7 +26,7 @@ class Expected(NamedTuple):
 
 
 class _InFloat32(TorchFunctionMode):
-    """Widens each weight as it is used, so that no second model is held."""
+    """Runs a model in float32 by widening each weight as it is used, so that no second model is held."""
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.__getitem__ and isinstance(args[0], torch.nn.Parameter):
@@ -37,7 +37,7 @@ class _InFloat32(TorchFunctionMode):
 
 @torch.no_grad()
 def expectation(model: Any, num_valid: int, context: int, past_window: bool, decoded: int = DECODED) -> Expected:
-    """`past_window` is for an architecture that is not known to tell the attention function about its window."""
+    """Run the source model. With `past_window` the text is longer than its window, to show one that was missed."""
     window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
     length = min(context, TOKENS + (window if past_window and window < context else 0))
     ids = torch.randint(num_valid // 2, (ROWS, length), generator=torch.Generator().manual_seed(0))
@@ -59,7 +59,7 @@ def expectation(model: Any, num_valid: int, context: int, past_window: bool, dec
 
 
 def sampler_expectation(vocab_size: int) -> Expected:
-    """For the sampler alone, which is given these log-probabilities as its logits."""
+    """Make up log-probabilities for the sampler alone, which is given them as its logits."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocab_size, (ROWS, DECODED + 2), generator=generator)
     logits = 3 * torch.randn(ROWS, DECODED + 1, vocab_size, generator=generator)
@@ -75,7 +75,7 @@ def eager_sampler(bundle: Bundle, slots: int) -> Batch:
 
 
 def play_probe(batch: Batch, manifest: Manifest) -> None:
-    """Have every slot of a speech model hear what its source does in these checks."""
+    """Give every slot of a speech model the audio that its source model was run on."""
     if manifest.speech is not None:
         batch.backend.encode(0, probe_features(manifest.speech.mel_bins))
         for slot in range(1, batch.slots):

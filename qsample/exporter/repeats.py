@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
@@ -28,7 +29,7 @@ def layers_of(model: Any) -> nn.ModuleList:
 
 
 def layer_paths(decoder: Decoder) -> list[str]:
-    """Within the transformers model."""
+    """The path of each layer within the transformers model."""
     paths = {module: path for path, module in decoder.model.named_modules()}
     return [paths[layer] for layer in layers_of(decoder.model)]
 
@@ -37,13 +38,12 @@ def layer_paths(decoder: Decoder) -> list[str]:
 def _wrapped(layers: nn.ModuleList, wrapper: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for index, layer in enumerate(layers):
-            layer.forward = functools.partial(wrapper, index, layer.forward)
-            stack.callback(delattr, layer, "forward")
+            stack.enter_context(patch.object(layer, "forward", functools.partial(wrapper, index, layer.forward)))
         yield
 
 
 def _tensors(layer: nn.Module, args: Any) -> list[Tensor]:
-    """What differs between two layers of one kind: the hidden state, and the weights."""
+    """The tensors in which two layers of one kind differ: the hidden state, and the weights."""
     return [args[0], *layer.parameters(), *layer.buffers()]
 
 

@@ -32,7 +32,7 @@ SEEDS = 64
 
 
 def is_wanted(options: Options) -> bool:
-    """Whether a target is for a device, or for a runtime that the export's check does not run."""
+    """Whether a bundle needs a self-test: it does if a target's own runtime is not in the export's check."""
     return any(target not in (PORTABLE, ONNXRUNTIME) for target in options.targets)
 
 
@@ -42,7 +42,7 @@ def for_model(model: Any, sampler: Sampler, context: int, max_chunk: int) -> Sel
 
 
 def for_sampler(sampler: Sampler, max_chunk: int) -> SelfTest:
-    """The likely ids reach the end of the vocabulary, where a narrow index would wrap."""
+    """A self-test of the sampler alone. Its likely ids reach the vocabulary's end, where a narrow index wraps."""
     ids = np.unique(np.linspace(0, sampler.vocab_size - 1, 32).astype(int)).tolist()
     logits = Logits(-16.0, tuple(ids), tuple(place * 13 % 32 / 8 for place in range(len(ids))))
     row = torch.full([sampler.vocab_size], logits.rest)
@@ -51,7 +51,7 @@ def for_sampler(sampler: Sampler, max_chunk: int) -> SelfTest:
 
 
 def _choose(sampler: Sampler, ids: list[int], logits: Tensor, max_chunk: int, stored: Logits | None) -> SelfTest:
-    """`logits` [len(ids), V] are those after each of `ids`."""
+    """Choose the test's steps, given the `logits` [len(ids), V] that follow each of `ids`."""
     steps: list[Case] = []
     start = 0
     for settings, width in zip(SETTINGS, cycle(WIDTHS)):

@@ -29,7 +29,7 @@ _ROOT = "m.model."  # the path of the transformers model within what is traced
 
 
 def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
-    """The graph up to `logits`."""
+    """Trace the model's half of a step, up to `logits`."""
     shared = {"input_ids", "start_position", "num_tokens", "num_drafts", "mask_index", "prompt_length"}
     inputs = [p for p in lm.signature.graph_inputs if p.name in shared or p not in lm.sampler.signature.graph_inputs]
     outputs = [port for port in lm.signature.graph_outputs if port not in lm.sampler.signature.graph_outputs]
@@ -109,7 +109,7 @@ def trace(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's warnings concern torch's internals; nobody exporting a model can act on them."""
+    """Hide the exporter's warnings. They concern torch's internals, and no user can act on them."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -122,7 +122,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Tracing makes millions of small objects that stay alive, and scanning them again takes a fifth of its time."""
+    """Pause the garbage collector, which would spend a fifth of a trace scanning objects that stay alive."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

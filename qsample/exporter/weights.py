@@ -69,7 +69,7 @@ def _initializers(model: ir.Model) -> list[ir.Value]:
 
 
 def save(model: ir.Model, path: Path) -> tuple[str, ...]:
-    """Returns the graph's file name, then those of the weight files that it reads."""
+    """Save a graph. Returns its file's name, then those of the weight files that it reads."""
     ir.save(model, path)
     tensors = map(weight, _initializers(model))
     return (path.name, *sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)}))

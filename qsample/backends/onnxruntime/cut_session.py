@@ -19,7 +19,7 @@ class _Piece(NamedTuple):
 
 
 class Binding:
-    """As much of ONNX Runtime's IOBinding as the back end uses."""
+    """The part of ONNX Runtime's IOBinding that the back end uses."""
 
     def __init__(self) -> None:
         self.places: dict[str, tuple[Any, ...]] = {}
@@ -35,12 +35,12 @@ class Binding:
 
 
 class CutSession:
-    """As much of its InferenceSession. `exposed` are inner tensors to make outputs of."""
+    """The part of ONNX Runtime's InferenceSession that the back end uses."""
 
     def __init__(
         self, path: Path, exposed: Sequence[str], options: Any, open_piece: Callable[[bytes], Any], peers: Any
     ) -> None:
-        """`open_piece` must use `options`."""
+        """`exposed` names inner tensors to make outputs of. `open_piece` must use `options`."""
         self._peers, self._pieces = peers, []
         model = ir.load(path)
         graph, parts = model.graph, list(_between_collectives(model.graph))
@@ -106,7 +106,7 @@ def _between_collectives(graph: ir.Graph) -> Iterator[tuple[list[ir.Node], ir.No
 
 
 def _read_from_outside(nodes: Sequence[ir.Node]) -> list[ir.Value]:
-    """By these nodes and the bodies within them."""
+    """The values that these nodes, and the bodies within them, read but do not make."""
     graph, own = nodes[0].graph if nodes else None, set(nodes)
     bodies = (
         each.as_graph() for node in nodes for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH
@@ -117,7 +117,7 @@ def _read_from_outside(nodes: Sequence[ir.Node]) -> list[ir.Value]:
 
 
 def _shared_weights(reads: Sequence[list[ir.Value]]) -> dict[str, Any]:
-    """Those that several pieces read, such as a tied head. Each piece would otherwise hold its own."""
+    """The weights that several pieces read, such as a tied head. Each piece would otherwise hold its own."""
     readers = Counter(value for values in reads for value in values)
     return {
         str(value.name): OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.numpy(), int(tensor.dtype))
@@ -138,5 +138,5 @@ def _serialized(
 
 
 def _type_of(name: str) -> ir.TensorType:
-    """From the likes of "tensor(float)"."""
+    """The type that ONNX Runtime names in the form "tensor(float)"."""
     return ir.TensorType(ir.DataType[name.removeprefix("tensor(").removesuffix(")").upper()])

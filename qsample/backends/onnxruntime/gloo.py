@@ -15,7 +15,7 @@ PATIENCE = timedelta(minutes=5)  # for a shard that is alive, and late
 
 
 def invite(host: str) -> tuple[tuple[str, int], object]:
-    """Where the shards meet, and what must be kept until they have. Left alone, torch listens on every interface."""
+    """Open a meeting place on `host` alone. Returns its address, and what to keep until the shards have met."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     store = distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -24,7 +24,7 @@ def invite(host: str) -> tuple[tuple[str, int], object]:
 
 class Gloo:
     def __init__(self, group: Group) -> None:
-        """Waits for the other shards."""
+        """Join the group, which waits for the other shards."""
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()  # the only way to name an address, and not an interface
         options._devices, options._timeout = [gloo.create_device(hostname=group.host)], PATIENCE
@@ -33,11 +33,11 @@ class Gloo:
         self._group, self._size = gloo(store, group.shard, group.size, options), group.size
 
     def all_gather(self, x: np.ndarray) -> np.ndarray:
-        """Joined along the first axis."""
+        """Join every shard's `x` along the first axis."""
         return self._of_all(x).reshape(-1, *x.shape[1:])
 
     def all_reduce(self, x: np.ndarray) -> np.ndarray:
-        """In the shards' order. Gloo's own sum takes its order from an element's place, and so from the batch."""
+        """Sum in the shards' order. Gloo's own sum takes its order from an element's place, and so from the batch."""
         return reduce(np.add, self._of_all(x))
 
     def _of_all(self, x: np.ndarray) -> np.ndarray:

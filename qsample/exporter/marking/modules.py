@@ -32,7 +32,7 @@ class MarkingActivations(TorchFunctionMode):
 
 def _norm(offset: bool, centred: bool, gate_first: bool, module: Any, x: Tensor, gate: Tensor | None = None) -> Tensor:
     """The usual forms of a norm. With `offset` it scales by one plus its weight, in float32, as Gemma's does."""
-    epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+    epsilon = getattr(module, "eps", None) or getattr(module, "variance_epsilon", 1e-5)
     weight, bias, dtype = getattr(module, "weight", None), getattr(module, "bias", None), x.dtype
     if gate is not None and gate_first:
         x = x.float() * markers.activate(gate.float(), "silu")
@@ -58,7 +58,7 @@ def _norm_form(module: nn.Module) -> Form | None:
     trial = deepcopy(module).float()
     for seed, parameter in enumerate(trial.parameters(), 3):  # weights of all ones or zeros would fit several forms
         parameter.data = _random(*parameter.shape, seed=seed)
-    width = next((len(parameter) for parameter in trial.parameters()), 16)
+    width = next((len(parameter) for parameter in trial.parameters()), getattr(trial, "normalized_shape", [16])[-1])
     given = [_random(4, width, seed=1) * torch.logspace(-4, 1, 4)[:, None]]  # only small rows show the epsilon
     if "gate" in signature(trial.forward).parameters:
         given.append(_random(4, width, seed=2))

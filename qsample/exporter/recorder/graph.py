@@ -57,7 +57,7 @@ class Recorder:
             raise LoweringError(f"cannot record {name} in {current_scope()}: {error}") from error
 
     def value(self, x: Any, dtype: torch.dtype | None = None) -> ir.Value:
-        """`x` in the graph, as `dtype` if one is given. Python integers and lists of them default to int64."""
+        """Put `x` in the graph, as `dtype` if one is given. Python integers and their lists default to int64."""
         if isinstance(x, ir.Value):
             return x
         if not isinstance(x, Symbol):
@@ -70,7 +70,7 @@ class Recorder:
         return self.ops(op_type, inputs, attributes, 1)[0]
 
     def ops(self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int) -> Sequence[ir.Value]:
-        """The `count` outputs of a node. An equal node that is in scope is used again."""
+        """Add a node and return its `count` outputs. An equal node that is in scope is used again."""
         values = [None if x is None else self.value(x) for x in inputs]
         key = (op_type, *values, *attributes.items(), count)
         if key not in self._emitted:

@@ -84,7 +84,7 @@ def _slice(g: Recorder, value: ir.Value, axis: int, size: Any, part: slice) -> i
 
 
 def _check_dynamic_slice(x: Operand, axis: int, part: slice) -> None:
-    """A slice such as `[5:]` has one length in both examples, so it would pass for static."""
+    """Refuse a slice such as `[5:]`, which has one length in both examples and so would pass for static."""
     in_examples = {len(range(shape[axis])[part]) for shape in example_shapes(x)}
     bounds = [abs(bound) for bound in (part.start, part.stop) if bound is not None]
     in_general = {len(range(size)[part]) for size in (END, *(bound + 1 for bound in bounds), *filter(None, bounds))}
@@ -92,7 +92,7 @@ def _check_dynamic_slice(x: Operand, axis: int, part: slice) -> None:
 
 
 def _index_by_tensors(g: Recorder, table: Operand, indices: Sequence[Any]) -> ir.Value:
-    """`table[rows]` or `table[rows, columns]`."""
+    """Lower `table[rows]` or `table[rows, columns]`."""
     are_integers = all(isinstance(x, Operand) and x.dtype in (torch.int32, torch.int64) for x in indices)
     require(are_integers and len(indices) <= 2, "only one or two integer tensors, on the first axes, can be an index")
     if len(indices) == 1:

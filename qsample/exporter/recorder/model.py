@@ -24,7 +24,7 @@ class Recordable(Protocol):
 
 
 def record(module: Recordable, sizes: dict[str, int], *, opset: int, lanes: int) -> ir.Model:
-    """The module's graph. `sizes` names the axes to make static."""
+    """Write the module's graph, in which the axes named in `sizes` are static."""
     signature = module.signature.fixed(sizes)
     inputs = [declare(ir.Value(), port) for port in signature.graph_inputs]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": opset}, name="qsample")
@@ -55,7 +55,7 @@ def declare(value: ir.Value, port: Port) -> ir.Value:
 
 
 def _example_sizes(ports: Sequence[Port]) -> list[dict[str, int]]:
-    """1 for each dynamic axis, so that no clipped slice looks static; then primes, so that no two axes look alike."""
+    """Two sets of sizes for the dynamic axes: ones, so that no clipped slice looks static, then distinct primes."""
     axes = dict.fromkeys(axis for port in ports for axis in port.shape if isinstance(axis, str))
     return [dict.fromkeys(axes, 1), dict(zip(axes, _primes(), strict=False))]
 

@@ -33,7 +33,7 @@ def _reduce(op_type: str, g: Recorder, out: Symbol, x: Symbol, /, dim: Axes = No
 def _sum(
     g: Recorder, out: Symbol, x: Symbol, /, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> ir.Value:
-    """`out` already has the `dtype`."""
+    """The `dtype` is not read, since `out` already has it."""
     return _reduce("ReduceSum", g, out, x, dim, keepdim)
 
 

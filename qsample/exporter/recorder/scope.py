@@ -11,7 +11,7 @@ PLUMBING = (f"{__package__}.", "torch.", primitives.__name__)
 
 
 def current_scope() -> str:
-    """Such as `filters.cut`. It follows frames by hand, because `inspect.stack` reads source files."""
+    """The running function's name, such as `filters.cut`. `inspect.stack` is avoided, as it reads source files."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")

@@ -48,7 +48,7 @@ def _pad(
 
 
 def _reshape(g: Recorder, out: Symbol, x: Operand) -> ir.Value | None:
-    """`x` in the shape of `out`, or None if no constant can spell that shape."""
+    """Give `x` the shape of `out`. Returns None if no constant can spell that shape."""
     before, after = example_shapes(x), example_shapes(out)
     if before == after:
         return g.value(x)
@@ -90,7 +90,7 @@ def _expand_as(g: Recorder, out: Symbol, x: Operand, like: Operand, /) -> ir.Val
 def _full_like(
     g: Recorder, out: Symbol, like: Symbol, /, fill_value: float = 0, *, dtype: torch.dtype | None = None
 ) -> ir.Value:
-    """`out` already has the `dtype`."""
+    """The `dtype` is not read, since `out` already has it."""
     shape = g.op("Shape", like) if DYNAMIC in out.shape else g.value(out.shape, torch.int64)
     return g.op("Expand", g.value(fill_value, out.dtype), shape)
 

@@ -1,4 +1,4 @@
-"""The stand-in for a tensor.
+"""The symbol that takes a tensor's place.
 
 It carries two real example tensors whose dynamic axes differ. torch itself therefore supplies every result's type and
 shape, and an axis is static exactly when the two examples agree on it.
@@ -105,5 +105,5 @@ def examples_of(x: Any) -> Sequence[Any]:
 
 
 def example_shapes(x: Operand) -> list[torch.Size]:
-    """Unlike `shape`, these tell one dynamic axis from another."""
+    """The shapes of `x` in the two examples. Unlike `shape`, they tell one dynamic axis from another."""
     return [example.shape for example in examples_of(x)]
