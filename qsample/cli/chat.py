@@ -1,4 +1,4 @@
-"""`qsample chat`."""
+"""The command `qsample chat`, a conversation in the terminal."""
 
 import importlib
 import sys
@@ -13,13 +13,13 @@ from qsample.cli.export_flags import on_demand
 from qsample.cli.generate import print_stream
 from qsample.cli.sampling import of_one_text
 from qsample.errors import QsampleError
-from qsample.params import SamplingParams
+from qsample.params import NAMES, SamplingParams
 
 if TYPE_CHECKING:
     from qsample.runtime.runner import Runner
 
 HELP = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
-REPLY_SHARE = 4  # the oldest turns make way until one part in so many of the context is left for the reply
+REPLY_SHARE = 4  # the oldest turns are dropped until a quarter of the context is left for the reply
 
 
 @click.command()
@@ -33,26 +33,13 @@ REPLY_SHARE = 4  # the oldest turns make way until one part in so many of the co
 @options.ray
 @of_one_text
 @on_demand
-def chat(
-    model: str,
-    system: str | None,
-    chat_template_kwargs: Any,
-    backend: str,
-    device: str | None,
-    threads: int | None,
-    speculate: str | None,
-    ray: str | None,
-    export_options: dict[str, Any],
-    **sampling: Any,
-) -> None:
+def chat(model: str, system: str | None, chat_template_kwargs: Any, **settings: Any) -> None:
     """Chat with a model in the terminal."""
-    params = SamplingParams(**sampling)
+    params = SamplingParams(**{name: settings.pop(name) for name in NAMES if name in settings})
 
     from qsample.runtime.runner import Runner
 
-    settings: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "speculate": speculate}
-    runner = Runner(model, slots=1, ray=ray, export_options=export_options, **settings)
-    conversation = Conversation(runner, params, system, chat_template_kwargs)
+    conversation = Conversation(Runner(model, slots=1, **settings), params, system, chat_template_kwargs)
     if sys.stdin.isatty():
         with suppress(ImportError):  # Windows' console edits lines itself
             importlib.import_module("readline")
@@ -65,7 +52,7 @@ def chat(
 
 
 def _read_message() -> str | None:
-    """None at the end of the input. Ctrl-C gives up what has been typed."""
+    """Read the user's next message, or None at the end of the input. Ctrl-C discards what has been typed."""
     first, later = ("> ", ". ") if sys.stdin.isatty() else ("", "")
     lines: list[str] = []
     try:
@@ -88,12 +75,11 @@ class Conversation:
     def __init__(self, runner: "Runner", params: SamplingParams, system: str | None, template_kwargs: Any) -> None:
         self._runner, self._params, self._template_kwargs = runner, params, template_kwargs
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self.turns: list[dict[str, str]] = []  # a user's message and its reply, and so on
+        self.turns: list[dict[str, str]] = []  # the user's messages and the model's replies, alternating
         context = self._context = runner.manifest.max_context
-        self._most = context - max(
-            min(params.max_tokens or context // REPLY_SHARE, context // 2), params.min_tokens or 1
-        )
-        (job,) = runner.jobs(self._encode([{"role": "user", "content": "Hi"}]), params)  # refused now, if at all
+        reply_room = min(params.max_tokens or context // REPLY_SHARE, context // 2)
+        self._longest_prompt = context - max(reply_room, params.min_tokens or 1)
+        (job,) = runner.jobs(self._encode([{"role": "user", "content": "Hi"}]), params)  # fail before any typing
         if job.request.failure is not None:
             raise job.request.failure
 
@@ -122,11 +108,11 @@ class Conversation:
             self.turns = [*self.turns[2 * dropped :], asked, {"role": "assistant", "content": done.text}]
 
     def _fitting(self, messages: list[dict[str, str]]) -> tuple[list[int], int]:
-        """The prompt, and how many turns it lacks."""
+        """Return a prompt that leaves room for a reply, and how many of the oldest turns were dropped from it."""
         turns = len(messages) // 2
         for dropped in range(turns):
             try:
-                if len(prompt := self._encode(messages[2 * dropped :])) <= self._most:
+                if len(prompt := self._encode(messages[2 * dropped :])) <= self._longest_prompt:
                     return prompt, dropped
             except QsampleError as error:
                 if error.code != "context_length_exceeded":

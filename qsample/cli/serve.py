@@ -1,4 +1,4 @@
-"""`qsample serve`."""
+"""The command `qsample serve`, which puts a model behind OpenAI's HTTP API."""
 
 import warnings
 from typing import Any
@@ -44,17 +44,11 @@ def serve(
     port: int,
     api_key: str | None,
     served_name: str | None,
-    slots: int | None,
-    backend: str,
-    device: str | None,
-    threads: int | None,
-    speculate: str | None,
-    ray: str | None,
     share_prefixes: bool,
     no_prefix_cache: bool,
     max_queue: int,
     max_body_bytes: int | None,
-    export_options: dict[str, Any],
+    **settings: Any,
 ) -> None:
     """Serve a model with OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     if share_prefixes and no_prefix_cache:
@@ -73,18 +67,7 @@ def serve(
         loopback = listener.is_loopback(socket)
         if not loopback and api_key is None:
             warnings.warn(f"anyone who can reach {host} can use this server; set QSAMPLE_API_KEY", stacklevel=1)
-        runner = Runner(
-            model,
-            backend=backend,
-            device=device,
-            slots=slots,
-            threads=threads,
-            prefix_cache=not no_prefix_cache,
-            speculate=speculate,
-            ray=ray,
-            export_options=export_options,
-            kinds=(*TEXT, SPEECH),
-        )
+        runner = Runner(model, prefix_cache=not no_prefix_cache, kinds=(*TEXT, SPEECH), **settings)
         usual = Limits.max_body_bytes if runner.manifest.speech is None else MAX_AUDIO_BYTES
         name = served_name or model
         app = make_app(runner, name, Limits(max_queue, max_body_bytes or usual, share_prefixes), api_key, loopback)

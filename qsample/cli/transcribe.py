@@ -1,4 +1,4 @@
-"""`qsample transcribe`."""
+"""The command `qsample transcribe`, which turns recordings into text or subtitles."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from qsample.cli import options
 from qsample.cli.export_flags import on_demand
 from qsample.cli.sampling import of_speech
 from qsample.errors import QsampleError
-from qsample.params import SamplingParams
+from qsample.params import SPEECH_NAMES, SamplingParams
 from qsample.staging import staged_file
 
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
@@ -22,12 +22,12 @@ SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @options.model
-@click.option("--language", help="Its code, such as en or de.  [default: detected]")
+@click.option("--language", help="The spoken language's code, such as en or de.  [default: detected]")
 @click.option(
     "--task", type=click.Choice(("transcribe", "translate")), default="transcribe", help="Translation is into English."
 )
 @click.option("--prompt", help="Text that seems to come before, such as names and their spelling.")
-@click.option("--track", type=click.IntRange(1), help="Of a file with several audio tracks, counted from 1.")
+@click.option("--track", type=click.IntRange(1), help="The audio track to read if a file has several, from 1.")
 @click.option("--timestamps/--no-timestamps", default=True, help="Without them, a segment is a window of 30 seconds.")
 @click.option("--format", "form", type=click.Choice(tuple(SUFFIXES)), default="text", show_default=True)
 @click.option(
@@ -35,7 +35,7 @@ SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
     "--output",
     type=click.Path(path_type=Path, file_okay=False),
     metavar="DIR",
-    help="Write a file for each here.",
+    help="Write a file for each recording here.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that are already in DIR.")
 @click.option("--slots", type=int, help="Files to run at once.  [default: 8]")
@@ -55,15 +55,10 @@ def transcribe(
     form: str,
     output: Path | None,
     overwrite: bool,
-    slots: int | None,
-    backend: str,
-    device: str | None,
-    threads: int | None,
-    export_options: dict[str, Any],
-    **sampling: Any,
+    **flags: Any,
 ) -> None:
     """Turn speech into text. If a file fails, the others still finish and the exit status is 1."""
-    params = SamplingParams(**sampling)
+    params = SamplingParams(**{name: flags.pop(name) for name in SPEECH_NAMES})
     if output is None and form in ("srt", "vtt") and len(files) > 1:
         raise click.UsageError(
             f"each file's subtitles need a file of their own: give --output DIR with --format {form}"
@@ -78,8 +73,7 @@ def transcribe(
     from qsample.runtime.runner import Runner
     from qsample.runtime.transcriber import transcribe_each
 
-    chosen: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "slots": slots}
-    runner = Runner(model, export_options=export_options, kinds=(SPEECH,), **chosen)
+    runner = Runner(model, kinds=(SPEECH,), **flags)
     settings, failures = Settings(params, language, task, timestamps, prompt, track), 0
     for index, transcript in enumerate(transcribe_each(runner, files, settings, progress=sys.stderr.isatty())):
         if (target := targets[index]) is not None and not overwrite and os.path.lexists(target):
@@ -98,7 +92,7 @@ def transcribe(
 
 
 def _targets(files: tuple[str, ...], folder: Path, suffix: str, overwrite: bool) -> list[Path]:
-    """The file for each recording, checked before any work is done."""
+    """Return each recording's output file, after checking that all of them can be written."""
     targets = [folder / (Path(file).stem + suffix) for file in files]
     sources = {Path(file).resolve() for file in files}
     names = Counter(target.name.casefold() for target in targets)  # many disks ignore case

@@ -1,4 +1,4 @@
-"""`qsample triton`."""
+"""The command `qsample triton`, which writes a model into a Triton model repository."""
 
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ def triton(model: str, output: Path, name: str, export_options: dict[str, Any], 
     from qsample.triton.repository import BUNDLE, DRAFT, check_place, write_model
 
     backend, slots, speculate = settings["backend"], settings["slots"], settings["speculate"]
-    device = None if backend == "openvino" else settings["device"]  # Triton's machine knows its own
+    device = None if backend == "openvino" else settings["device"]  # Triton may run on another machine
     check_settings(backend, DEFAULT_SLOTS if slots is None else slots, settings["threads"], device)
     folder = check_place(output.expanduser(), name)
     bundles = {BUNDLE: bundle_for(model, backend, export_options, speculative=speculate is not None)}

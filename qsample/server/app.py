@@ -1,20 +1,19 @@
-"""The routes."""
+"""The server's routes, gathered into one ASGI application."""
 
 import asyncio
 import json
 import time
-from collections.abc import Iterable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 
+from qsample.errors import QsampleError
 from qsample.runtime.runner import Runner
-from qsample.server import audio, body, tokens
-from qsample.server.bodies import Model, ModelList
+from qsample.server import audio, body
 from qsample.server.endpoint import GONE
 from qsample.server.errors import ApiError
 from qsample.server.generation import ENDPOINTS, Generation
@@ -23,10 +22,7 @@ from qsample.server.health import check_health
 from qsample.server.limits import Limits
 from qsample.server.metrics import Metrics
 from qsample.server.requests import check_model
-
-
-def _routes(paths: Iterable[str], endpoint: Any) -> list[BaseRoute]:
-    return [Route(path, endpoint, methods=["POST"]) for path in paths]
+from qsample.server.tokens import DetokenizeRequest, TokenizeRequest
 
 
 def _refusal(message: str) -> Response:
@@ -35,40 +31,43 @@ def _refusal(message: str) -> Response:
 
 def make_app(runner: Runner, name: str, limits: Limits, api_key: str | None, loopback: bool) -> FastAPI:
     metrics = Metrics(runner)
+    app = FastAPI(openapi_url=None)  # with no schema there are no /docs pages, which load scripts from elsewhere
     if runner.manifest.speech is None:
-        routes = _routes(ENDPOINTS, Generation(runner, name, limits, metrics))
-        routes += _routes(audio.ENDPOINTS, _refusal(f"{name} takes text, and not audio"))
+        text: Any = Generation(runner, name, limits, metrics)
+        speech: Any = _refusal(f"{name} takes text, and not audio")
     else:
-        routes = _routes(audio.ENDPOINTS, audio.Transcription(runner, name, limits, metrics))
-        routes += _routes(ENDPOINTS, _refusal(f"{name} takes audio, and not text: use /v1/audio/transcriptions"))
-    context = runner.manifest.max_context
-    served = Model(id=name, object="model", created=int(time.time()), owned_by="qsample", max_model_len=context)
-
-    # With no schema there are no /docs pages, which load scripts from elsewhere.
-    app = FastAPI(openapi_url=None, routes=routes)
+        text = _refusal(f"{name} takes audio, and not text: use /v1/audio/transcriptions")
+        speech = audio.Transcription(runner, name, limits, metrics)
+    app.routes.extend(Route(path, text, methods=["POST"]) for path in ENDPOINTS)
+    app.routes.extend(Route(path, speech, methods=["POST"]) for path in audio.ENDPOINTS)
+    served = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qsample"}
+    served["max_model_len"] = runner.manifest.max_context  # vLLM's name for the context
     app.add_middleware(Guard, api_key=api_key, loopback=loopback)
 
     @app.get("/v1/models")
-    async def models() -> ModelList:
-        return ModelList(object="list", data=[served])
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [served]}
 
     @app.get("/v1/models/{model:path}")
-    async def one_model(model: str) -> Model:
+    async def one_model(model: str) -> dict[str, Any]:
         check_model(model, name)
         return served
 
-    def convert(shape: type[tokens.TokenizeRequest | tokens.DetokenizeRequest], data: bytearray) -> Response:
+    def convert(shape: type[TokenizeRequest | DetokenizeRequest], data: bytearray) -> Response:
         request = shape.read(body.parse(data))
         check_model(request.model or name, name)
-        return Response(json.dumps(tokens.answer(request, runner.preparation)), media_type="application/json")
+        try:
+            return Response(json.dumps(request.answer(runner.preparation)), media_type="application/json")
+        except QsampleError as error:
+            raise ApiError(400, str(error), error.field) from None
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        return await asyncio.to_thread(convert, tokens.TokenizeRequest, await body.read(http, limits.max_body_bytes))
+        return await asyncio.to_thread(convert, TokenizeRequest, await body.read(http, limits.max_body_bytes))
 
     @app.post("/detokenize")
     async def detokenize(http: Request) -> Response:
-        return await asyncio.to_thread(convert, tokens.DetokenizeRequest, await body.read(http, limits.max_body_bytes))
+        return await asyncio.to_thread(convert, DetokenizeRequest, await body.read(http, limits.max_body_bytes))
 
     @app.exception_handler(ClientDisconnect)
     async def gone(*_: object) -> Response:

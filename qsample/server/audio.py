@@ -1,9 +1,8 @@
-"""`/v1/audio/transcriptions` and `/v1/audio/translations`."""
+"""The routes that turn speech into text: `/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
 import asyncio
 import json
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +10,7 @@ from fastapi import Request, Response
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from qsample.audio.languages import NAMES
 from qsample.audio.refusals import using_the_temporary_folder
@@ -47,21 +46,20 @@ class Transcription(Endpoints):
         super().__init__(runner, name, limits, metrics)
         self._threads, self._admitted = ThreadPoolExecutor(runner.slots), 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
+        if self._admitted >= self._runner.slots + self._limits.max_queue:
+            raise ApiError(429, "the queue is full", code="rate_limit_exceeded", headers={"Retry-After": "1"})
         self._admitted += 1
         try:
-            await super().__call__(scope, receive, send)
+            response = await self._transcribe(http, ENDPOINTS[endpoint])
+            await response(http.scope, http.receive, send)
+        except QsampleError as error:  # the caller's own mistakes have become ApiErrors by now
+            raise ApiError(500, str(error)) from None
         finally:
             self._admitted -= 1
-
-    async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
-        response = await self._transcribe(http, ENDPOINTS[endpoint])
-        await response(http.scope, http.receive, send)
         return 200
 
     async def _transcribe(self, http: Request, task: str) -> Response:
-        if self._admitted > self._runner.slots + self._limits.max_queue:
-            raise ApiError(429, "the queue is full", code="rate_limit_exceeded", headers={"Retry-After": "1"})
         form = await _read_form(http, self._limits.max_body_bytes)
         try:
             upload, fields = form.get("file"), _fields(form)
@@ -79,24 +77,20 @@ class Transcription(Endpoints):
         try:
             dictation = await asyncio.to_thread(Dictation, self._runner, _settings(fields, task))
             gone.add_done_callback(lambda _: dictation.cancel())
-            transcript = await asyncio.wrap_future(self._threads.submit(_unless_cancelled, dictation, upload))
+            return await asyncio.wrap_future(self._threads.submit(_run_dictation, dictation, upload))
         except ParameterError as error:
             if error.field == "audio":
                 raise ApiError(400, f"file {upload.filename!r:.100}: {error}", "file", error.code) from None
             raise ApiError(400, str(error), error.field) from None
-        except QsampleError as error:
-            raise ApiError(500, str(error)) from None
         finally:
             gone.cancel()
-        if transcript is None:
-            raise ClientDisconnect
-        return transcript
 
 
-def _unless_cancelled(dictation: Dictation, upload: UploadFile) -> Transcript | None:
-    with suppress(CancelledError):
+def _run_dictation(dictation: Dictation, upload: UploadFile) -> Transcript:
+    try:
         return dictation.run(upload.file)
-    return None
+    except CancelledError:  # asyncio would take it for the cancellation of the request's own task
+        raise ClientDisconnect from None
 
 
 async def _read_form(http: Request, limit: int) -> FormData:
@@ -105,10 +99,8 @@ async def _read_form(http: Request, limit: int) -> FormData:
         raise ApiError(403, "web pages cannot use this server")
     body.check_type(http, "multipart/form-data")
     try:
-        with using_the_temporary_folder():  # where a large upload waits
+        with using_the_temporary_folder():  # a large upload is spooled to a file there
             return await MultiPartParser(http.headers, body.chunks(http, limit), max_files=1, max_fields=64).parse()
-    except QsampleError as error:
-        raise ApiError(500, str(error)) from None
     except (MultiPartException, ValueError) as error:
         raise ApiError(400, f"the body is not a valid form: {error}") from None
 
@@ -135,7 +127,7 @@ def _settings(fields: dict[str, str], task: str) -> Settings:
             values[name] = json.loads(text)
         except (ValueError, RecursionError):
             raise ApiError(400, f"{name} must be a number, got {text!r:.40}", name) from None
-    if values.get("temperature") == 0:  # which OpenAI raises as it needs to
+    if values.get("temperature") == 0:  # at OpenAI, 0 means a temperature that rises when a window needs it
         del values["temperature"]
     track = values.pop("track", None)
     params = updated(SamplingParams(), values)

@@ -1,4 +1,4 @@
-"""From a request's bytes to a JSON object that is safe to hand on."""
+"""Reads a request's body within the limits, and parses it into a JSON object that is safe to pass on."""
 
 import asyncio
 import json
@@ -63,7 +63,7 @@ def parse(data: bytearray) -> dict[str, Any]:
 
 
 def _check(value: Any, field: str | None, depth: int) -> None:
-    """Refuses what Python's parser lets through and the libraries behind it do not."""
+    """Refuse the values that Python's JSON parser accepts and the libraries that read them later do not."""
     if isinstance(value, list | dict):
         if depth > MAX_NESTING:
             raise ApiError(400, _TOO_DEEP, field)

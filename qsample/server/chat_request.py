@@ -1,6 +1,5 @@
-"""A request that holds a conversation."""
+"""The request of `/v1/chat/completions`, and what it shares with the other requests that hold a conversation."""
 
-from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
@@ -11,16 +10,23 @@ from qsample.server.errors import ApiError
 from qsample.server.requests import ApiRequest, ChoicesRequest
 from qsample.server.validation import Shape, expecting
 from qsample.text.chat import ChatOptions
-from qsample.text.messages import is_text_part
 from qsample.text.turn import ChatPrompt
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-def _join_text_parts(content: object) -> object:
-    if isinstance(content, list) and all(map(is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
-    return content
+def text_in_parts(*types: str) -> BeforeValidator:
+    """Make a validator that joins a list of text parts, of these types, into one string."""
+
+    def is_text(part: object) -> bool:
+        return isinstance(part, dict) and part.get("type") in types and isinstance(part.get("text"), str)
+
+    def join(content: object) -> object:
+        if isinstance(content, list) and all(map(is_text, content)):
+            return "\n".join(part["text"] for part in content)
+        return content
+
+    return BeforeValidator(join)
 
 
 class Function(Shape):
@@ -39,7 +45,7 @@ class ToolCall(Shape):
 class Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     name: str | None = None
-    content: Annotated[str, BeforeValidator(_join_text_parts), expecting("a string or a list of text parts")]
+    content: Annotated[str, text_in_parts("text"), expecting("a string or a list of text parts")]
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
@@ -51,8 +57,9 @@ class Message(Shape):
     @model_validator(mode="before")
     @classmethod
     def _may_lack_content(cls, data: object) -> object:
-        has_more = isinstance(data, dict) and any(map(data.get, ("tool_calls", "reasoning", "reasoning_content")))
-        return data | {"content": data.get("content") or ""} if has_more and isinstance(data, dict) else data
+        if isinstance(data, dict) and any(map(data.get, ("tool_calls", "reasoning", "reasoning_content"))):
+            return data | {"content": data.get("content") or ""}
+        return data
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
@@ -60,7 +67,7 @@ class Message(Shape):
 
 
 class Templated(Shape):
-    """The fields that shape a conversation's prompt. `Chat` checks the tools."""
+    """The fields that shape a conversation's prompt. The tools are checked later, by `Chat.encode`."""
 
     tools: JsonValue = None
     tool_choice: JsonValue = "auto"
@@ -72,9 +79,9 @@ class Templated(Shape):
     def render(self, preparation: Preparation, messages: list[Any], effort: str | None = None) -> ChatPrompt:
         variables: dict[str, Any] = {"add_generation_prompt": self.add_generation_prompt}
         if effort is not None:
-            variables |= {"enable_thinking": effort != "none"} | (
-                {} if effort == "none" else {"reasoning_effort": effort}
-            )
+            variables["enable_thinking"] = effort != "none"
+        if effort not in (None, "none"):
+            variables["reasoning_effort"] = effort
         options = ChatOptions(
             self.tools,
             self.tool_choice,
@@ -90,19 +97,11 @@ class ConversationRequest(Templated, ApiRequest):
 
     top_logprobs: int = Field(0, ge=0, le=TOP_LOGPROBS)
 
-    @property
-    @abstractmethod
-    def conversation(self) -> list[dict[str, Any]]: ...
-
-    @property
-    @abstractmethod
-    def effort(self) -> str | None: ...
-
-    def encode(self, preparation: Preparation) -> list[Prompt]:
-        if self.effort not in (None, "none") and preparation.chat.reasoning is None:
+    def _encode_chat(self, preparation: Preparation, messages: list[Any], effort: str | None) -> list[Prompt]:
+        if effort not in (None, "none") and preparation.chat.reasoning is None:
             param = self.name_of("reasoning_effort")
             raise ApiError(400, f"{param} is not supported: this model does not reason", param, "unsupported_parameter")
-        return [self.render(preparation, self.conversation, self.effort)]
+        return [self.render(preparation, messages, effort)]
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest):
@@ -111,13 +110,8 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
     logprobs: bool = False
     reasoning_effort: Effort | None = None
 
-    @property
-    def conversation(self) -> list[dict[str, Any]]:
-        return [message.for_template() for message in self.messages]
-
-    @property
-    def effort(self) -> str | None:
-        return self.reasoning_effort
+    def encode(self, preparation: Preparation) -> list[Prompt]:
+        return self._encode_chat(preparation, [each.for_template() for each in self.messages], self.reasoning_effort)
 
     def name_of(self, field: str | None) -> str | None:
         if field == "max_tokens" and self.max_completion_tokens is not None:

@@ -7,15 +7,15 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qsample.server.limits import HEAD_SECONDS, PATIENCE
 
-CROWDED_SECONDS = 0.5  # in place of HEAD_SECONDS, while other callers cannot connect
+CROWDED_SECONDS = 0.5  # replaces HEAD_SECONDS while the server has no file descriptor left
 
 
 class Connection(H11Protocol):
-    """A silent caller holds a file descriptor. An unread reply stays in memory, and holds up a shutdown."""
+    """HTTP/1.1 with deadlines: a silent caller holds a file descriptor, and an unread reply delays a shutdown."""
 
     _reading_deadline: asyncio.TimerHandle | None = None
     _head_deadline: asyncio.TimerHandle | None = None
-    _waiting_since = 0.0  # for its next request
+    _waiting_since = 0.0  # when the connection began to wait for its next request
 
     def connection_made(self, transport: Any) -> None:
         transport.set_write_buffer_limits(0)  # so that even the last few bytes of a reply start the clock
@@ -45,14 +45,14 @@ class Connection(H11Protocol):
             self._close_unless_busy()
 
     def _expect_a_request(self) -> None:
-        """uvicorn's own timer runs only after a reply, and any byte stops it."""
+        """Start the deadline for the next request. uvicorn's timer runs only after a reply, and any byte stops it."""
         _cancel(self._head_deadline)
         self._waiting_since = self.loop.time()
         self._head_deadline = self.loop.call_later(HEAD_SECONDS, self._close_unless_busy)
 
     def _close_unless_busy(self) -> None:
         if self.cycle is None or self.cycle.response_complete:
-            self.transport.close()  # which first sends what is left of a reply
+            self.transport.close()  # closing first sends what is left of a reply
 
     def _watch(self, before: int) -> None:
         unsent = self.transport.get_write_buffer_size()

@@ -16,7 +16,7 @@ GONE = 499  # nginx's status for a caller who left; it is counted and never sent
 
 
 class Endpoints(ABC):
-    """As plain ASGI: a framework's streaming response adds work to every chunk."""
+    """A group of routes, written as plain ASGI because a framework's streaming response adds work to every chunk."""
 
     paths: Collection[str]
 

@@ -1,29 +1,26 @@
 """Errors in OpenAI's shape."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fastapi import Response
-
-from qsample.server.bodies import Error, ErrorBody
+from pydantic_core import to_json
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
+@dataclass(eq=False)
 class ApiError(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
+    status: int
+    message: str
+    param: str | None = None  # the request's field that is at fault
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
 
-    def body(self) -> ErrorBody:
+    def body(self) -> bytes:
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return ErrorBody(error=Error(message=str(self), type=kind, param=self.param, code=self.code))
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return to_json({"error": error}, ensure_ascii=True)
 
     def response(self) -> Response:
-        return Response(self.body().encode(), self.status, self.headers, media_type="application/json")
+        return Response(self.body(), self.status, self.headers, media_type="application/json")

@@ -34,7 +34,7 @@ ENDPOINTS: dict[str, tuple[type[ApiRequest], Callable[..., Reply | ResponsesRepl
     "/v1/chat/completions": (ChatRequest, Reply),
     "/v1/responses": (ResponsesRequest, ResponsesReply),
 }
-THREADS = 64  # that prepare requests. Most of them only wait for a slow template or grammar.
+THREADS = 64  # for preparing requests; most of these threads only wait for a slow template or grammar
 Result = TypeVar("Result")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -52,7 +52,7 @@ class Generation(Endpoints):
         self._threads = ThreadPoolExecutor(THREADS)
         self._spelling = runner.preparation.spelling
         with suppress(QsampleError):  # then the first request with a grammar is told why
-            runner.preparation.compiler  # noqa: B018 (making it holds the interpreter's lock, so no stream should be running)
+            runner.preparation.compiler  # noqa: B018 (building it holds the GIL, so do that before any stream is running)
 
     async def _answer(self, http: Request, send: Send, endpoint: str) -> int:
         arrival = time.monotonic()
@@ -63,29 +63,23 @@ class Generation(Endpoints):
             gone.add_done_callback(lambda _: collector.changed.set())
             try:
                 jobs = await self._off_the_loop(self._prepare, request)
-                one_a_prompt = jobs[:: request.params.n]
-                self._metrics.prompt_tokens.inc(sum(job.request.prompt_length for job in one_a_prompt))
+                self._metrics.prompt_tokens.inc(sum(job.request.prompt_length for job in jobs[:: request.params.n]))
                 self._relay.submit(collector, jobs, request.stream, arrival)
                 reply = ENDPOINTS[endpoint][1](request, jobs, self._spelling)
                 updates = _updates(collector, jobs, gone)
                 if request.stream:
-                    return await _stream(reply, self._chunks(request, reply, updates), send)
+                    chunks = (await self._write(request, b"".join, map(reply.chunk, each)) async for each in updates)
+                    return await _stream(reply, chunks, send)
                 async for _ in updates:
                     pass
             finally:
                 gone.cancel()
-        content = await self._written(request, reply.whole)
+        content = await self._write(request, reply.whole)
         await Response(content, media_type="application/json")(http.scope, http.receive, send)
         return 200
 
-    async def _chunks(
-        self, request: ApiRequest, reply: Reply | ResponsesReply, updates: AsyncIterator[list[Delta]]
-    ) -> AsyncIterator[bytes]:
-        async for deltas in updates:
-            yield await self._written(request, b"".join, map(reply.chunk, deltas))
-
-    async def _written(self, request: ApiRequest, write: Callable[..., bytes], *arguments: Any) -> bytes:
-        """Log-probabilities take so long to write that the loop must go on meanwhile."""
+    async def _write(self, request: ApiRequest, write: Callable[..., bytes], *arguments: Any) -> bytes:
+        """Call `write`, on another thread if the reply has log-probabilities, which would hold up the event loop."""
         is_small = request.params.logprobs is request.params.prompt_logprobs is None
         return write(*arguments) if is_small else await self._off_the_loop(write, *arguments)
 
@@ -115,7 +109,7 @@ class Generation(Endpoints):
 
 
 async def _updates(collector: Collector, jobs: list[Job], gone: asyncio.Future) -> AsyncIterator[list[Delta]]:
-    """Until every choice has ended. Raises if one fails, or if the caller leaves."""
+    """Yield the choices' new output until all have ended. Raises if one fails, or if the caller leaves."""
     unfinished = len(jobs)
     while unfinished:
         await collector.changed.wait()
@@ -134,7 +128,7 @@ async def _updates(collector: Collector, jobs: list[Job], gone: asyncio.Future) 
 
 
 def _failure(job: Job) -> ApiError:
-    """The model's and the back end's failures are the server's. The rest come of the request's constraints."""
+    """Return a failed job's error: 500 if the model or the back end failed, 400 if the request's constraints did."""
     back_end_error = job.result.exception()
     if back_end_error is not None:
         return ApiError(500, str(back_end_error))

@@ -1,4 +1,4 @@
-"""Who may call, and what the log may learn of them."""
+"""Middleware that checks the API key or the Host header, and logs failures without quoting a prompt."""
 
 import hmac
 import ipaddress

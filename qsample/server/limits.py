@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 MAX_NESTING = 64  # arrays and objects inside one another, the body included
 MAX_CHOICES = 128  # prompts times n, in one request
-MAX_AUDIO_BYTES = 25 << 20  # the default for a speech model's bodies, as OpenAI has it
+MAX_AUDIO_BYTES = 25 << 20  # the default limit on a body for a speech model, as at OpenAI
 MAX_AUDIO_SECONDS = 2 * 3600
-HEAD_SECONDS = 10  # that a connection may take to send a request's line and headers
+HEAD_SECONDS = 10  # how long a caller may take to send a request's line and headers
 PATIENCE = 60  # seconds that a caller may take to send its body, or leave its reply unread
 
 

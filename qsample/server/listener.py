@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Opens the listening socket, and runs uvicorn on it."""
 
 import asyncio
 import ipaddress
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 from qsample.errors import QsampleError
 from qsample.server.connection import Connection
 
-RETRY_SECONDS = 0.1  # after a connection could not be accepted
+RETRY_SECONDS = 0.1  # the pause after a connection could not be accepted
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,7 +39,7 @@ def url(listening: socket.socket) -> str:
 
 
 def run(app: ASGIApp, listening: socket.socket, ready: Callable[[], None]) -> None:
-    """Returns after SIGTERM or SIGINT, once the requests that had arrived are answered."""
+    """Serve until SIGTERM or SIGINT, and return once the requests that had arrived are answered."""
     config = uvicorn.Config(app, ws="none", lifespan="off", access_log=False, log_level="warning")
     server = _Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn does this too, but only after `ready`
@@ -59,7 +59,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     async def _accept(self, listening: socket.socket) -> None:
-        """When descriptors run out, asyncio's own loop logs thousands of tracebacks a second, and frees none."""
+        """Accept connections. Out of descriptors, asyncio's own loop frees none and logs thousands of tracebacks."""
         loop, opening = asyncio.get_running_loop(), set()
         protocol = partial(Connection, self.config, self.server_state, {})
         listening.setblocking(False)
@@ -76,6 +76,6 @@ class _Server(uvicorn.Server):
                 task.add_done_callback(opening.discard)
 
     def handle_exit(self, sig: int, frame: object) -> None:
-        """uvicorn's own ends by the signal however well it went, and a second Ctrl-C prints a traceback a request."""
+        """Shut down cleanly. uvicorn's handler ends by the signal, and prints tracebacks on a second Ctrl-C."""
         self.should_exit = True
         signal.signal(signal.SIGINT, signal.SIG_DFL)

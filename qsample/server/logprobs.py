@@ -1,13 +1,14 @@
-"""A choice's log-probabilities, in the shape of either endpoint."""
+"""A choice's log-probabilities, in the shapes that the chat and completions endpoints send."""
 
 import codecs
 from collections.abc import Iterator
+from typing import Any
 
 from qsample.runtime.request import Request
-from qsample.server.bodies import ChatLogprobs, PromptLogprobs, RankedLogprob, TextLogprobs, TokenLogprob, TopLogprob
 from qsample.text.spelling import Spelling
 
-UNLIKELY = -9999.0  # OpenAI's floor, as JSON has no infinity
+Json = dict[str, Any]
+UNLIKELY = -9999.0  # OpenAI's lowest log-probability, since JSON has no infinity
 
 
 def _as_bytes(data: bytes) -> str:
@@ -15,24 +16,24 @@ def _as_bytes(data: bytes) -> str:
 
 
 class Logprobs:
-    """Each call reports the tokens from the last call's `end` to its own."""
+    """Reports one choice's log-probabilities. Each call covers the tokens from the last call's `end` to its own."""
 
     def __init__(self, request: Request, spelling: Spelling, text_offset: int = 0, echoes: bool = False) -> None:
-        """If it `echoes`, the first call reports the prompt's tokens too."""
+        """With `echoes`, the first call of `for_text` reports the prompt's tokens too."""
         self._request, self._spelling = request, spelling
         self._text_offset, self._echoes = text_offset, echoes
         self._reported = 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def for_chat(self, end: int) -> ChatLogprobs:
-        content: list[TokenLogprob] = []
+    def for_chat(self, end: int) -> Json:
+        content = []
         for token, logprob, top in self._unreported(end):
             alternatives = [self._entry(*pair) for pair in top.items()]
             content.append({**self._entry(token, logprob), "top_logprobs": alternatives})
         return {"content": content, "refusal": None}
 
-    def for_text(self, end: int) -> TextLogprobs:
-        columns = TextLogprobs(tokens=[], token_logprobs=[], top_logprobs=[], text_offset=[])
+    def for_text(self, end: int) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         echoed, self._echoes = list(self._of_prompt()) if self._echoes else [], False
         for token, logprob, top in [*echoed, *self._unreported(end)]:
             is_whole = len(columns["tokens"]) < len(echoed) or not self._request.params.skip_special_tokens
@@ -44,13 +45,14 @@ class Logprobs:
             self._text_offset += len(self._characters.decode(data))
         return columns
 
-    def for_prompt(self) -> PromptLogprobs:
-        report: PromptLogprobs = []
+    def for_prompt(self) -> list[dict[int, Json] | None]:
+        """Report the prompt's log-probabilities in vLLM's shape. Only the likeliest tokens have a rank."""
+        report = []
         for token, logprob, top in self._of_prompt():
             ranks = {each: rank for rank, each in enumerate(top, 1)}
             values = {} if logprob is None else {token: logprob} | top
             entry = {
-                each: RankedLogprob(logprob=value, rank=ranks.get(each), decoded_token=self._string(each))
+                each: {"logprob": value, "rank": ranks.get(each), "decoded_token": self._string(each)}
                 for each, value in values.items()
             }
             report.append(entry or None)
@@ -63,7 +65,7 @@ class Logprobs:
             yield token, max(logprob, UNLIKELY), top
 
     def _by_string(self, logprobs: dict[int, float]) -> dict[str, float]:
-        """Tokens can read alike. A byte then makes way for a piece, and a less likely piece for a likelier one."""
+        """Key tokens by their text. Where two read alike, the byte token or the less likely one is keyed by bytes."""
         is_byte, found = self._spelling.tokenizer.is_byte, {}
         for token in sorted(logprobs, key=lambda token: (is_byte(token), -logprobs[token])):
             string = self._string(token)
@@ -77,11 +79,11 @@ class Logprobs:
         except UnicodeDecodeError:
             return _as_bytes(data)
 
-    def _entry(self, token: int, logprob: float) -> TopLogprob:
+    def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._string(token), "logprob": logprob, "bytes": list(self._spelling.data(token))}
 
     def _unreported(self, end: int) -> Iterator[tuple[int, float, dict[int, float]]]:
-        """Each token, its log-probability, and those of the likeliest tokens in its place."""
+        """Yield each new token, its log-probability, and those of the likeliest tokens at its position."""
         request = self._request
         start, self._reported = self._reported, end
         for position in range(start, end):

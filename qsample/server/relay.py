@@ -1,4 +1,4 @@
-"""Between the worker's thread and the event loop. The worker never waits for a caller."""
+"""Carries output from the worker's thread to the event loop, so that the worker never waits for a caller."""
 
 import asyncio
 import time
@@ -13,15 +13,15 @@ from qsample.server.errors import ApiError
 from qsample.server.metrics import Metrics
 from qsample.text.reply import Piece
 
-# Each chunk takes a core and the interpreter from the worker, so text in mid-stream gathers: longer for more streams.
+# Sending a chunk takes a core and the GIL from the worker, so text is gathered first, for longer with more streams.
 GATHER_SECONDS = 0.015
-GATHER_SECONDS_A_STREAM = 0.008
+GATHER_SECONDS_PER_STREAM = 0.008
 MAX_GATHER_SECONDS = 0.15
 MAX_TAKEN = 64  # pieces at a time, so that a reader who has fallen behind does not have the loop to itself
 
 
 class Delta(NamedTuple):
-    """What one choice has added."""
+    """The output that one choice has added since it was last reported."""
 
     index: int  # type: ignore[assignment]  # OpenAI's word, which hides tuple.index
     piece: Piece
@@ -38,14 +38,14 @@ class Collector:
     """One HTTP request's share of the capacity, its jobs, and their output until it is sent."""
 
     def __init__(self, slots: int) -> None:
-        self.slots = slots  # that it holds or waits for
+        self.slots = slots  # how many slots the request holds or waits for
         self.running: dict[int, Job] = {}  # a job refers to its collector, so keeping it longer makes a cycle
         self.deltas: deque[Delta] = deque()
         self.changed = asyncio.Event()
         self.loop = asyncio.get_running_loop()
 
     def take(self) -> list[Delta]:
-        """What has happened to each choice since the last call."""
+        """Return the output that is waiting, merged into one delta for each choice."""
         merged: dict[int, Delta] = {}
         for _ in range(min(len(self.deltas), MAX_TAKEN)):
             delta = self.deltas.popleft()
@@ -62,18 +62,18 @@ class Relay:
     def __init__(self, worker: Worker, slots: int, max_queue: int, metrics: Metrics) -> None:
         self._worker, self._metrics = worker, metrics
         self._slots, self._capacity = slots, slots + max_queue
-        self._collectors: set[Collector] = set()  # the loop's alone
-        self._touched: set[Collector] = set()  # this and the next are the worker's alone
+        self._collectors: set[Collector] = set()  # used only on the event loop
+        self._touched: set[Collector] = set()  # this and `_due` are used only on the worker's thread
         self._due = 0.0
         worker.on_step = self._stepped
 
     @contextmanager
     def admit(self, slots: int) -> Iterator[Collector]:
-        """Leaving the block cancels whatever has not finished."""
+        """Reserve room for a request, or refuse it. Leaving the block cancels its unfinished jobs."""
         if slots > self._capacity:
             raise ApiError(400, f"this request needs {slots} places, and slots and queue have {self._capacity}", "n")
         taken = [each.slots for each in self._collectors if each.slots]
-        gets_a_slot_at_once = slots == 1 and len(taken) < self._slots  # from a caller who has several
+        gets_a_slot_at_once = slots == 1 and len(taken) < self._slots  # it takes one from a caller who has several
         if slots + sum(taken) > self._capacity and not gets_a_slot_at_once:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
         collector = Collector(slots)
@@ -112,7 +112,7 @@ class Relay:
         if not self._touched or now < self._due:
             return
         collectors, self._touched = self._touched, set()
-        self._due = now + min(GATHER_SECONDS + GATHER_SECONDS_A_STREAM * len(collectors), MAX_GATHER_SECONDS)
+        self._due = now + min(GATHER_SECONDS + GATHER_SECONDS_PER_STREAM * len(collectors), MAX_GATHER_SECONDS)
         loop = next(iter(collectors)).loop
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(_wake, collectors)

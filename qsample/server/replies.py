@@ -1,16 +1,19 @@
-"""From a request's jobs to its reply, whole or in chunks."""
+"""Writes the reply to a completion or a chat in OpenAI's shape, whole or in chunks."""
 
 import secrets
 import time
 
+from pydantic_core import to_json
+
 from qsample.runtime.worker import Job
-from qsample.server.bodies import Choice, Completion, Message, ToolCall, Usage
 from qsample.server.chat_request import ChatRequest
 from qsample.server.errors import ApiError
-from qsample.server.logprobs import Logprobs
+from qsample.server.logprobs import Json, Logprobs
 from qsample.server.relay import Delta
 from qsample.server.requests import ChoicesRequest, CompletionRequest, StreamOptions
 from qsample.text.spelling import Spelling
+
+_EVENT = b"data: %b\n\n"  # a server-sent event
 
 
 class Reply:
@@ -22,8 +25,8 @@ class Reply:
         self._options = request.stream_options or StreamOptions()
         self._wants_logprobs = request.params.logprobs is not None
         self._wants_prompt_logprobs = "prompt_logprobs" in (request.model_extra or {})
-        self._calls = [0] * len(jobs)  # that each choice has sent
-        self._echoes: dict[int, str] = {}  # that have yet to be sent
+        self._calls = [0] * len(jobs)  # how many tool calls each choice has sent
+        self._echoes: dict[int, str] = {}  # by choice, the echoed prompts that have yet to be sent
         self._logprobs = [Logprobs(job.request, spelling) for job in jobs]
         if isinstance(request, CompletionRequest):
             for index, job in enumerate(jobs):
@@ -37,53 +40,45 @@ class Reply:
         prefix, kind = "cmpl", "text_completion"
         if self._is_chat:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
-        # One object serves every chunk, with other choices each time.
-        self._completion = Completion(
-            id=f"{prefix}-{secrets.token_hex(12)}",
-            object=kind,
-            created=int(time.time()),
-            model=request.model,
-            choices=[],
-        )
-        if self._options.include_usage:
-            self._completion.usage = None  # sent as null until the last chunk
+        identity = f"{prefix}-{secrets.token_hex(12)}"
+        self._head: Json = {"id": identity, "object": kind, "created": int(time.time()), "model": request.model}
 
     def whole(self) -> bytes:
-        self._completion.usage = self._usage()
+        """Encode one choice at a time: encoding holds the GIL, and a choice takes ten times the memory of its JSON."""
+        reply = self._head | {"choices": [], "usage": self._total_usage()}
         if self._wants_prompt_logprobs and self._is_chat:
-            self._completion.prompt_logprobs = self._logprobs[0].for_prompt()
-        choices = (self._choice(Delta.whole(index, job)) for index, job in enumerate(self._jobs))
-        return self._completion.encode_with(choices)
+            reply["prompt_logprobs"] = self._logprobs[0].for_prompt()
+        before, key, after = _encode(reply).partition(b'"choices":[')
+        choices = (_encode(self._choice(Delta.whole(index, job))) for index, job in enumerate(self._jobs))
+        return b"".join([before, key, b",".join(choices), after])
 
     def opening(self) -> bytes:
         if not self._is_chat:
             return b""
-        role = Message(role="assistant", content="")
-        choices = (Choice(index=i, logprobs=None, finish_reason=None, delta=role) for i in range(len(self._jobs)))
-        return b"".join(self._event(choice, 0) for choice in choices)
+        choice = {"logprobs": None, "finish_reason": None, "delta": {"role": "assistant", "content": ""}}
+        return b"".join(self._chunk({"index": index} | choice, 0) for index in range(len(self._jobs)))
 
     def chunk(self, delta: Delta) -> bytes:
-        return self._event(self._choice(delta), delta.generated)
+        return self._chunk(self._choice(delta), delta.generated)
 
     def closing(self) -> bytes:
-        done = b"data: [DONE]\n\n"
+        done = _EVENT % b"[DONE]"
         if not self._options.include_usage:
             return done
-        self._completion.choices, self._completion.usage = [], self._usage()
-        return self._completion.event() + done
+        return _EVENT % _encode(self._head | {"choices": [], "usage": self._total_usage()}) + done
 
     def failure(self, error: ApiError) -> bytes:
-        return error.body().event()
+        return _EVENT % error.body()
 
-    def _event(self, choice: Choice, generated: int) -> bytes:
-        self._completion.choices[:] = [choice]
-        if self._options.include_usage and self._options.continuous_usage_stats:
+    def _chunk(self, choice: Json, generated: int) -> bytes:
+        chunk = self._head | {"choices": [choice]}
+        if self._options.include_usage:
             job = self._jobs[choice["index"]]
-            self._completion.usage = _usage([job], [job], generated)
-        return self._completion.event()
+            chunk["usage"] = _usage([job], [job], generated) if self._options.continuous_usage_stats else None
+        return _EVENT % _encode(chunk)
 
-    def _choice(self, delta: Delta) -> Choice:
-        choice: Choice = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
+    def _choice(self, delta: Delta) -> Json:
+        choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
         if delta.finish_reason is not None:
             choice["seed"] = self._jobs[delta.index].request.seed
         logprobs = self._logprobs[delta.index]
@@ -97,34 +92,39 @@ class Reply:
         elif self._is_stream:
             choice["delta"] = self._message(delta)
         else:
-            empty: Message = {"role": "assistant", "content": None if delta.piece.calls else "", "refusal": None}
+            empty = {"role": "assistant", "content": None if delta.piece.calls else "", "refusal": None}
             choice["message"] = empty | self._message(delta)
         return choice
 
-    def _message(self, delta: Delta) -> Message:
+    def _message(self, delta: Delta) -> Json:
         piece = delta.piece
-        message: Message = {"content": piece.text} if piece.text else {}
+        message: Json = {"content": piece.text} if piece.text else {}
         if piece.reasoning:
-            message["reasoning"] = message["reasoning_content"] = piece.reasoning
+            message["reasoning"] = message["reasoning_content"] = piece.reasoning  # clients read either name
         for call in piece.calls:
-            entry = ToolCall(id=call.id, type="function", function={"name": call.name, "arguments": call.arguments})
+            function = {"name": call.name, "arguments": call.arguments}
+            entry: Json = {"id": call.id, "type": "function", "function": function}
             if self._is_stream:
                 entry["index"] = self._calls[delta.index]
                 self._calls[delta.index] += 1
             message.setdefault("tool_calls", []).append(entry)
         return message
 
-    def _usage(self) -> Usage:
+    def _total_usage(self) -> Json:
         return _usage(self._jobs[:: self._n], self._jobs, sum(job.request.generated for job in self._jobs))
 
 
-def _usage(one_a_prompt: list[Job], jobs: list[Job], generated: int) -> Usage:
-    prompt = sum(job.request.prompt_length for job in one_a_prompt)
+def _encode(value: Json) -> bytes:
+    return to_json(value, ensure_ascii=True, inf_nan_mode="null")  # ASCII, since some clients end a line at U+2028
+
+
+def _usage(one_per_prompt: list[Job], jobs: list[Job], generated: int) -> Json:
+    prompt = sum(job.request.prompt_length for job in one_per_prompt)
     reasoning = sum(job.text.reasoning_tokens for job in jobs if job.text is not None)
-    return Usage(
-        prompt_tokens=prompt,
-        completion_tokens=generated,
-        total_tokens=prompt + generated,
-        prompt_tokens_details={"cached_tokens": sum(job.request.reused for job in one_a_prompt)},
-        completion_tokens_details={"reasoning_tokens": min(reasoning, generated)},
-    )
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(job.request.reused for job in one_per_prompt)},
+        "completion_tokens_details": {"reasoning_tokens": min(reasoning, generated)},
+    }

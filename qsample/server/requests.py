@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
@@ -16,7 +16,7 @@ from qsample.server.limits import MAX_CHOICES
 from qsample.server.validation import Shape, expecting
 from qsample.text.turn import ChatPrompt
 
-COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens, outside chat
+# Fields that are accepted and have no effect.
 _HARMLESS = {
     "user",
     "metadata",
@@ -26,7 +26,7 @@ _HARMLESS = {
     "prompt_cache_options",
     "prompt_cache_retention",
     "prediction",  # a hint for speed
-    "parallel_tool_calls",  # for a completion
+    "parallel_tool_calls",  # ignored only in a completion, which has no tools
 }
 # Unsupported fields of OpenAI's and vLLM's, with the values of each that change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -58,7 +58,7 @@ class StreamOptions(Shape):
 
 
 class JsonSchema(Shape):
-    definition: dict[str, Any] = Field({}, alias="schema")  # pydantic has a method of that name
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # pydantic has a method named schema
     name: JsonValue = None
     description: JsonValue = None
     strict: JsonValue = None
@@ -76,12 +76,8 @@ class ResponseFormat(Shape):
 
     def enforced_schema(self) -> dict[str, Any] | None:
         if self.json_schema is not None:
-            return self.json_schema.definition
+            return self.json_schema.definition or {}
         return {"type": "object"} if self.type == "json_object" else None
-
-
-def _as_list(value: str | list[Any]) -> list[Any]:
-    return [value] if isinstance(value, str) else value
 
 
 Prompt = str | list[Any]  # the runtime checks token ids, against the vocabulary
@@ -92,6 +88,7 @@ class ApiRequest(Shape):
     """What the endpoints share. The sampling parameters are the extra fields, which `SamplingParams` checks."""
 
     model_config = ConfigDict(extra="allow")
+    default_max_tokens: ClassVar[int | None] = None
 
     model: str
     stream: bool = False
@@ -114,7 +111,7 @@ class ApiRequest(Shape):
         return self.prompt_count * max(self.params.n, self.params.num_beams)
 
     def truncated(self, prompt: Encodable, preparation: Preparation) -> Encodable:
-        """Its last tokens: for -1, as many as leave room for `max_tokens`."""
+        """Keep the prompt's last `truncate_prompt_tokens` tokens; for -1, as many as leave room for `max_tokens`."""
         most = self.truncate_prompt_tokens
         if most is None:
             return prompt
@@ -127,7 +124,7 @@ class ApiRequest(Shape):
 
     @property
     def wants_no_tokens(self) -> bool:
-        """OpenAI allows that, and the library does not."""
+        """Whether `max_tokens` is 0, which OpenAI allows and `SamplingParams` does not."""
         fields = self._sampling_fields()
         return type(fields.get("max_tokens")) is int and fields["max_tokens"] == 0 and not fields.get("min_tokens")
 
@@ -137,9 +134,12 @@ class ApiRequest(Shape):
             fields = self._sampling_fields()
             if self.wants_no_tokens:
                 fields["max_tokens"] = 1
-            if isinstance(fields.get("stop"), str | list):  # clients send an empty string for none
-                fields["stop"] = [each for each in _as_list(fields["stop"]) if each != ""]
-            return self._with_defaults(updated(SamplingParams(), fields))
+            if isinstance(stop := fields.get("stop"), str | list):  # clients send an empty string for no stop
+                fields["stop"] = [each for each in ([stop] if isinstance(stop, str) else stop) if each != ""]
+            params = updated(SamplingParams(), fields)
+            if params.max_tokens is None and self.default_max_tokens:
+                params = updated(params, {"max_tokens": max(self.default_max_tokens, params.min_tokens or 0)})
+            return params
         except ParameterError as error:
             raise self.refusal(error) from None
 
@@ -148,7 +148,7 @@ class ApiRequest(Shape):
         return ApiError(400, str(error), self.name_of(error.field), code)
 
     def name_of(self, field: str | None) -> str | None:
-        """The caller's name for one of the library's fields."""
+        """Return the name that this endpoint gives to one of the library's fields."""
         return field
 
     @classmethod
@@ -178,12 +178,9 @@ class ApiRequest(Shape):
                 raise ApiError(400, f"{own} cannot be combined with {name}", own)
         return fields | {"json_schema": schema}
 
-    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
-        return params
-
 
 class ChoicesRequest(ApiRequest):
-    """One whose reply is a list of choices."""
+    """A request whose reply is a list of choices: a completion or a chat."""
 
     stream_options: StreamOptions | None = None
     response_format: Annotated[ResponseFormat | None, expecting(_FORMATS)] = None
@@ -211,6 +208,8 @@ class ChoicesRequest(ApiRequest):
 
 
 class CompletionRequest(ChoicesRequest):
+    default_max_tokens = 16  # as at OpenAI
+
     prompt: Annotated[
         str | Annotated[list[int] | list[Prompt], Field(min_length=1)],
         expecting("a string, a list of token ids, or a non-empty list of either"),
@@ -239,11 +238,6 @@ class CompletionRequest(ChoicesRequest):
         if self.echo:
             self._alias(fields, "prompt_logprobs", "logprobs", fields.get("logprobs"))
         return fields
-
-    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
-        if params.max_tokens is not None:
-            return params
-        return updated(params, {"max_tokens": max(COMPLETION_TOKENS, params.min_tokens or 0)})
 
 
 def check_model(name: object, served_name: str) -> None:

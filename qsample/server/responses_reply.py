@@ -7,15 +7,14 @@ from typing import Any
 
 from qsample.runtime.worker import Job
 from qsample.server.errors import ApiError
-from qsample.server.logprobs import Logprobs
+from qsample.server.logprobs import Json, Logprobs
 from qsample.server.relay import Delta
 from qsample.server.responses_request import ResponsesRequest
 from qsample.text.reply import Call
 from qsample.text.spelling import Spelling
 from qsample.text.tools import read_tools
 
-Json = dict[str, Any]
-_PARTS = {"message": "output_text", "reasoning": "reasoning_text"}  # by the type of their item
+_PARTS = {"message": "output_text", "reasoning": "reasoning_text"}  # an item's type, and that of its content
 
 
 def _new_id(prefix: str) -> str:
@@ -30,7 +29,7 @@ class ResponsesReply:
         self._events: list[bytes] = []
         self._count = 0
         self._items: list[Json] = []
-        self._part: Json | None = None  # of the last item, while that is open
+        self._part: Json | None = None  # the content part that is being written, which belongs to the last item
         tools = request.tools if isinstance(request.tools, list) else []
         self._response: Json = {
             "id": _new_id("resp"),
@@ -76,7 +75,7 @@ class ResponsesReply:
         return self._take()
 
     def _unreported(self, delta: Delta) -> list[Any]:
-        """The log-probabilities that no message has had yet."""
+        """Return the log-probabilities of the tokens that no message has reported yet."""
         return [] if self._logprobs is None else self._logprobs.for_chat(delta.generated)["content"]
 
     def closing(self) -> bytes:
@@ -99,7 +98,7 @@ class ResponsesReply:
 
     def failure(self, error: ApiError) -> bytes:
         code = "server_error" if error.status >= 500 else "invalid_prompt"
-        self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
+        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         self._emit("response.failed", response=self._response)
         return self._take()
 

@@ -4,24 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from qsample.server.chat_request import ConversationRequest, Effort
+from qsample.runtime.preparation import Preparation, Prompt
+from qsample.server.chat_request import ConversationRequest, Effort, text_in_parts
 from qsample.server.errors import ApiError
+from qsample.server.requests import JsonSchema
 from qsample.server.validation import Shape, expecting
 
 _LOGPROBS = "message.output_text.logprobs"
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
 _NAMES = {"max_tokens": "max_output_tokens", "json_schema": "text.format", "reasoning_effort": "reasoning.effort"}
 
-
-def _join_parts(content: object) -> object:
-    def is_text(part: object) -> bool:
-        return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
-
-    is_all_text = isinstance(content, list) and all(map(is_text, content))
-    return "\n".join(part["text"] for part in content) if is_all_text and isinstance(content, list) else content
-
-
-Text = Annotated[str, BeforeValidator(_join_parts), expecting("a string or a list of text parts")]
+Text = Annotated[str, text_in_parts(*_TEXT_PARTS), expecting("a string or a list of text parts")]
 
 
 class Item(Shape):
@@ -70,12 +63,8 @@ AnyItem = Annotated[
 ]
 
 
-class Format(Shape):
+class Format(JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # pydantic has a method of that name
-    name: JsonValue = None
-    description: JsonValue = None
-    strict: JsonValue = None
 
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
@@ -91,7 +80,7 @@ class TextOptions(Shape):
 
 class Reasoning(Shape):
     effort: Effort | None = None
-    summary: JsonValue = None  # the reasoning is given whole
+    summary: JsonValue = None  # ignored, since the reply holds the whole reasoning
 
 
 class StreamOptions(Shape):
@@ -111,11 +100,13 @@ class ResponsesRequest(ConversationRequest):
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field([])
     stream_options: StreamOptions | None = None
     metadata: JsonValue = None
-    max_tool_calls: JsonValue = None  # of built-in tools, and there are none
+    max_tool_calls: JsonValue = None  # ignored: it limits built-in tools, and there are none
 
-    @property
-    def conversation(self) -> list[dict[str, Any]]:
-        """The reasoning, text and calls of one turn are items of their own, and become one message."""
+    def encode(self, preparation: Preparation) -> list[Prompt]:
+        return self._encode_chat(preparation, self._messages(), self.reasoning.effort)
+
+    def _messages(self) -> list[dict[str, Any]]:
+        """Turn the input into chat messages. The reasoning, text and calls of one turn become one message."""
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
 
         def reply(free: str = "") -> dict[str, Any]:
@@ -139,21 +130,14 @@ class ResponsesRequest(ConversationRequest):
                 messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
         return messages
 
-    @property
-    def effort(self) -> str | None:
-        return self.reasoning.effort
-
     def name_of(self, field: str | None) -> str | None:
         return "input" if field in ("prompt", "messages") else _NAMES.get(field or "", field)
 
     @model_validator(mode="after")
-    def _check_one(self) -> Self:
-        for name, is_refused in (
-            ("n", self.params.n > 1),
-            ("prompt_logprobs", self.params.prompt_logprobs is not None),
-        ):
-            if is_refused:
-                raise ApiError(400, f"{name} has no place in a response", name, "unsupported_parameter")
+    def _refuse_unsupported(self) -> Self:
+        if self.params.n > 1 or self.params.prompt_logprobs is not None:
+            name = "n" if self.params.n > 1 else "prompt_logprobs"
+            raise ApiError(400, f"{name} has no place in a response", name, "unsupported_parameter")
         return self
 
     def _schema(self) -> dict[str, Any] | None:

@@ -1,8 +1,7 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""The requests of `/tokenize` and `/detokenize`, which follow vLLM's API."""
 
 from typing import Any
 
-from qsample.errors import QsampleError
 from qsample.runtime.preparation import Preparation
 from qsample.runtime.request import check_ids
 from qsample.server.chat_request import Message, Templated
@@ -14,7 +13,7 @@ class TokenizeRequest(Templated):
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = None
-    add_special_tokens: bool | None = None  # such as BOS. A template writes its own.
+    add_special_tokens: bool | None = None  # whether a raw prompt gets BOS; a chat template writes its own
     return_token_strs: bool = False
 
     def answer(self, preparation: Preparation) -> dict[str, Any]:
@@ -45,10 +44,3 @@ class DetokenizeRequest(Shape):
     def answer(self, preparation: Preparation) -> dict[str, Any]:
         ids = check_ids("tokens", self.tokens, preparation.manifest.vocab_size)
         return {"prompt": preparation.needs_tokenizer().decode(ids, skip_special_tokens=False)}
-
-
-def answer(request: TokenizeRequest | DetokenizeRequest, preparation: Preparation) -> dict[str, Any]:
-    try:
-        return request.answer(preparation)
-    except QsampleError as error:
-        raise ApiError(400, str(error), error.field) from None

@@ -17,7 +17,7 @@ _UNKNOWN_KEY, _NOT_AN_OBJECT = "extra_forbidden", "model_type"  # among pydantic
 
 
 class Shape(BaseModel):
-    """An object in a request. No value is converted to another type."""
+    """The base of every JSON object in a request. Validation is strict: no value is converted to another type."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
 
@@ -30,7 +30,7 @@ class Shape(BaseModel):
 
     @classmethod
     def is_given(cls, name: str, value: object) -> bool:
-        """Clients leave nulls and empty lists in a message that they send back."""
+        """Whether a field counts as set. Clients leave nulls and empty lists in a message that they send back."""
         return value not in (None, [])
 
     @model_validator(mode="before")
@@ -42,7 +42,7 @@ class Shape(BaseModel):
 
 
 def expecting(description: str) -> WrapValidator:
-    """One error for a field that has several forms, in place of one for each form that it failed to match."""
+    """Make a validator that gives one error for a field of several forms, not one for each form that it missed."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
@@ -56,7 +56,7 @@ def expecting(description: str) -> WrapValidator:
 
 
 def _refusal(error: ValidationError) -> ApiError:
-    # An unknown key comes first: `audio` is why a message has no content.
+    # Report an unknown key first, since it often explains the rest: a message with `audio` has no content.
     finding = min(error.errors(), key=lambda each: each["type"] != _UNKNOWN_KEY)
     steps = (f"[{step}]" if isinstance(step, int) else f".{step:.60}" for step in finding["loc"])
     param = "".join(steps).removeprefix(".")
