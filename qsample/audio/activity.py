@@ -5,14 +5,14 @@ import numpy as np
 FLOOR = -10  # the log-mel power of digital silence
 SILENCE = -7  # a little above the dither of 16-bit audio. Whisper makes out no words below it.
 STEADY = 0.5  # hiss and hum never rise by these 5 dB in any band
-PATCH = 10  # frames and bins that are averaged for that
+PATCH = 10  # the frames, and the mel bins, that are averaged before comparing with STEADY
 CLICK = 5  # frames. What lasts no longer is not a syllable.
 LEAD = 100  # frames. A window's first timestamp is no later, so a longer silence there would mistime its speech.
 PAUSE = 500  # frames of silence that end a window
 
 
 def find_sound(powers: np.ndarray) -> tuple[int, bool]:
-    """The length in frames of the first stretch of `powers`, [frames, bins], and whether it may hold speech."""
+    """Return the frames in the first stretch of `powers`, [frames, bins], and whether that may hold speech."""
     loud = np.flatnonzero(powers.max(1) >= SILENCE)
     if not len(loud):
         return len(powers), False

@@ -1,4 +1,4 @@
-"""Opens a file with PyAV, and gathers what the library reports: the tracks, the stated length and any damage."""
+"""Opens a file with PyAV, and gathers what FFmpeg reports: the tracks, the stated length and any damage."""
 
 import io
 import threading
@@ -12,27 +12,27 @@ from av.container import InputContainer
 from qsample.audio.refusals import unreadable
 from qsample.errors import ParameterError
 
-# Only containers that hold their own audio: a playlist would have the library open other files and hosts.
+# Only containers that hold their own audio: a playlist would have FFmpeg open other files and hosts.
 _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,mov,aac,ogg,matroska,aiff,caf,au,amr,asf,mpeg,mpegts,avi,flv,wv",
     "protocol_whitelist": "",
 }
 _PLACEHOLDER_BYTES = 0x7F000000  # a WAV that was written to a pipe states this size or more
 _LONGEST_OGG_PAGE = 65307
-_ENDED_BY_HEADER = ("wav", "w64", "aiff", "caf", "asf", "flv", "wv")  # the library stops there, whatever follows
-_SKIPPING_DAMAGE = ("ogg", "matroska,webm")  # only a message tells of it. Other formats' messages may be about a tag.
+_ENDED_BY_HEADER = ("wav", "w64", "aiff", "caf", "asf", "flv", "wv")  # FFmpeg stops at the stated end
+_SKIPPING_DAMAGE = ("ogg", "matroska,webm")  # FFmpeg skips damage in these, and only logs it
 _BYTES_OF_TAGS = 32 << 10
 
 
 class _Messages:
-    """PyAV discards FFmpeg's messages, by a setting of the whole process. It is changed only while a file is open."""
+    """Captures FFmpeg's log, which PyAV discards. The setting is global, so it changes only while a file is open."""
 
     def __init__(self) -> None:
         self._lock, self._readers, self._settings = threading.Lock(), 0, ExitStack()
 
     @contextmanager
     def captured(self) -> Iterator[list[tuple[int, str, str]]]:
-        """A list that receives this thread's warnings and errors, each as its level, its source and its text."""
+        """Yield a list that receives this thread's warnings and errors as (level, source, text)."""
         with self._lock:
             if not self._readers:
                 self._settings.callback(av.logging.set_level, av.logging.get_level())
@@ -93,15 +93,15 @@ class Track:
         self.stated_seconds = self._stated_seconds()
         if self.format == "ogg":
             self._container = self._open(_Continued(file))
-        elif self.format == "aac":  # whose parser would hide that bytes were passed over
+        elif self.format == "aac":  # the AAC parser would hide that bytes were skipped
             self._container = self._open(file, fflags="+noparse+nofillin")
         self.stream = _choose(self._container, number)
-        self.has_errors = False  # whether the library has found fault with the container so far
+        self.has_errors = False  # whether FFmpeg has found fault with the container so far
         self.others_end = 0.0  # the latest timestamp so far of the file's other streams, such as its video
         self._bytes_read = self._bytes_of_pictures = 0
 
     def packets(self) -> Iterator[av.Packet]:
-        """The track's packets, as far as the library can read them."""
+        """Yield the track's packets, as far as FFmpeg can read them."""
         try:
             for packet in self._container.demux():
                 self._note_errors()
@@ -114,7 +114,7 @@ class Track:
                     end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
                     self.others_end = max(self.others_end, end)
         except av.FFmpegError:
-            self.has_errors |= self.format != "ogg"  # whose reading always ends so, in the zeros after it
+            self.has_errors |= self.format != "ogg"  # an Ogg always fails in the zeros that `_Continued` adds
         self._note_errors()
 
     def goes_on_unread(self) -> bool:
@@ -140,14 +140,14 @@ class Track:
         return self._stack.enter_context(av.open(file, "r", options=_OPTIONS | options, metadata_errors="ignore"))
 
     def _stated_seconds(self) -> float | None:
-        """None where the file states no length, and the library only guesses one."""
+        """Return the length that the file states, or None if it states none and FFmpeg only guesses."""
         if self.format == "wav":
             position = self._file.tell()
             stream = self._open(_Continued(self._file)).streams.audio[0]
             self._file.seek(position)
             seconds = _seconds(stream, stream.duration)
             is_placeholder = _PLACEHOLDER_BYTES <= seconds * (stream.bit_rate or 0) / 8 <= 1 << 32
-        elif self.format == "avi":  # whose `duration` the library scales to the size of a cut file
+        elif self.format == "avi":  # FFmpeg scales an AVI's `duration` to the size of a cut file
             seconds, is_placeholder = _seconds(self.stream, self.stream.frames), self.stream.frames == 1 << 30
         else:
             seconds = _seconds(self.stream, self.stream.duration) or (self._container.duration or 0) / av.time_base
@@ -160,7 +160,7 @@ def _seconds(stream: av.AudioStream, ticks: int | None) -> float:
 
 
 def _choose(container: InputContainer, number: int | None) -> av.AudioStream:
-    """Of several tracks none is a safe default: a recorded call may have each speaker on a track of their own."""
+    """Return the chosen track. Among several there is no default: a recorded call may have one for each speaker."""
     streams = enumerate(container.streams.audio, 1)
     tracks = {count: stream for count, stream in streams if stream.codec_context is not None}
     if not tracks:

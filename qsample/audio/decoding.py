@@ -1,4 +1,4 @@
-"""A file's audio at the model's rate, whatever its own rate and channels, and however often they change."""
+"""Decodes a file to mono at the model's rate, whatever its own rate and channels, and however often they change."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from qsample.bundle.speech import SAMPLE_RATE
 
 
 def decode(file: BinaryIO, track: int | None, max_seconds: int | None, block_size: int) -> Iterator[np.ndarray]:
-    """Blocks of mono samples. The file must be seekable."""
+    """Yield a seekable file's audio as blocks of mono samples."""
     mixer = Mixer()
     try:
         with ExitStack() as stack:
@@ -31,12 +31,12 @@ def decode(file: BinaryIO, track: int | None, max_seconds: int | None, block_siz
 
 
 def _form(item: av.AudioFrame | float) -> tuple[str, str, int] | None:
-    """What one resampler needs to stay the same, or None for a pause."""
+    """Return a frame's format, layout and rate, which must not change for one resampler; or None for a pause."""
     return (item.format.name, item.layout.name, item.sample_rate) if isinstance(item, av.AudioFrame) else None
 
 
 def _resampled(frames: Iterable[av.AudioFrame], block_size: int) -> Iterator[np.ndarray]:
-    """Blocks of [samples, channels]."""
+    """Resample frames to the model's rate, and yield blocks of [samples, channels]."""
     resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=block_size)
     for frame in chain(frames, [None]):
         for block in resampler.resample(frame):

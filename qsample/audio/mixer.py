@@ -7,13 +7,13 @@ _FADE = 160  # samples over which one block's weights give way to the next's
 
 
 class Mixer:
-    """Takes the blocks of one recording in order. A sound keeps the level that it has in its loudest channel."""
+    """Mixes one recording's blocks, in order. A sound keeps the level that it has in its loudest channel."""
 
     def __init__(self) -> None:
         self._weights, self._full_scale = np.zeros(0, np.float32), 1.0
 
     def mix(self, block: np.ndarray) -> np.ndarray:
-        """[samples, channels] to [samples]."""
+        """Mix a block of [samples, channels] down to [samples]."""
         if not np.isfinite(block).all():
             return np.full(len(block), np.nan, np.float32)
         block = self._within_range(block)
@@ -28,7 +28,7 @@ class Mixer:
         return mixed
 
     def _within_range(self, block: np.ndarray) -> np.ndarray:
-        """A file of floats may be on any scale, such as that of 16-bit integers. A lone spike is only clipped."""
+        """Rescale a block, since floats may be on any scale, such as 16-bit integers'. A lone spike is clipped."""
         peaks = np.abs(block)
         if peaks.max() > MAX_AMPLITUDE * self._full_scale:
             self._full_scale = max(self._full_scale, float(np.quantile(peaks.max(1), 0.999, method="lower")))
@@ -36,7 +36,7 @@ class Mixer:
 
 
 def _weights(block: np.ndarray) -> np.ndarray:
-    """From the loudest channel down, each is added with the sign that does not cancel those before it."""
+    """Return each channel's weight. From the loudest down, each gets the sign that does not cancel those before."""
     centred = np.ascontiguousarray(block.T)
     centred = centred - centred.mean(1, keepdims=True)
     covariance = np.einsum("as,bs->ab", centred, centred)  # not a matrix product, whose threads would go on spinning
@@ -45,5 +45,5 @@ def _weights(block: np.ndarray) -> np.ndarray:
     for channel in order:
         signs[channel] = -1 if covariance[channel] @ signs < 0 else 1
     loudest = covariance[order[0]]
-    copies = loudest @ signs / loudest[order[0]] if loudest[order[0]] else len(order)  # of that channel, in the sum
+    copies = loudest @ signs / loudest[order[0]] if loudest[order[0]] else len(order)  # times it is in the sum
     return signs / np.float32(max(1, copies))

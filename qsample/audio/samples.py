@@ -1,4 +1,4 @@
-"""A recording as blocks of mono samples at the model's rate."""
+"""Reads a recording, from a file or an array, as blocks of mono samples at the model's rate."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ BLOCK = 1 << 17  # samples
 
 
 def blocks(audio: Audio, track: int | None = None, max_seconds: int | None = None) -> Generator[np.ndarray, None, None]:
-    """Read it to the end, or close it. An error may come after the last block, and does not name the recording."""
+    """Yield a recording's blocks. Exhaust or close the generator; damage may be reported after the last block."""
     if isinstance(audio, np.ndarray):
         yield from _of_array(audio, max_seconds)
         return

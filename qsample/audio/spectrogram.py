@@ -1,4 +1,4 @@
-"""Whisper's log-mel features. A long recording's lie in a temporary file, so that memory does not grow with it."""
+"""Whisper's log-mel features. A long recording keeps them in a temporary file, so that memory does not grow."""
 
 import io
 import tempfile
@@ -19,7 +19,7 @@ _TAPER = np.hanning(WIDTH + 1)[:-1].astype(np.float32)
 
 @cache
 def _filters(bins: int) -> np.ndarray:
-    """[frequencies, bins]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz."""
+    """Return the mel filters, [frequencies, bins]: triangles of equal area on Slaney's scale."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
@@ -31,7 +31,7 @@ def _filters(bins: int) -> np.ndarray:
 
 
 def _logarithm(energies: np.ndarray) -> np.ndarray:
-    """In double precision, since NumPy's single precision rounds differently on a CPU with AVX-512."""
+    """Take log10 in double precision, since NumPy's single precision rounds differently on a CPU with AVX-512."""
     return np.log10(np.maximum(energies, 10.0**FLOOR), dtype=np.float64).astype(np.float32)
 
 
@@ -52,13 +52,13 @@ class Spectrogram:
         return self.samples // HOP
 
     def powers(self, start: int) -> np.ndarray:
-        """[frames, bins]: the logarithms of the energies in a window from that frame on."""
+        """Return the log-mel powers, [frames, bins], of the window that begins at the frame `start`."""
         self._file.seek(start * self._bins * 4)
         energies = np.frombuffer(self._file.read(FRAMES * self._bins * 4), np.float32).reshape(-1, self._bins)
         return _logarithm(energies)
 
     def window(self, start: int, frames: int = FRAMES) -> np.ndarray:
-        """[bins, FRAMES] from that frame on. What the recording holds after `frames` of them is silenced."""
+        """Return the model's input, [bins, FRAMES], from the frame `start`. All after `frames` frames is silenced."""
         powers = self.powers(start)
         if start + frames < self.frames:
             powers[frames:] = FLOOR
@@ -71,7 +71,7 @@ class Spectrogram:
             self._file.close()
 
     def _read(self, blocks: Iterable[np.ndarray]) -> None:
-        """Frames are centred, with the ends reflected. Less than a window is first filled with silence."""
+        """Compute centred frames, with the ends reflected. A recording shorter than a window is padded first."""
         pending, has_begun = np.zeros(0, np.float32), False
         for block in blocks:
             if not np.isfinite(block).all():
@@ -88,7 +88,7 @@ class Spectrogram:
         self._write(np.pad(pending, (0, WIDTH // 2), "reflect")[:-HOP])
 
     def _write(self, samples: np.ndarray) -> np.ndarray:
-        """Returns the samples that later frames need."""
+        """Store the energies of every whole frame in `samples`, and return the samples that later frames need."""
         if len(samples) < WIDTH:
             return samples
         frames = np.lib.stride_tricks.sliding_window_view(samples, WIDTH)[::HOP]
@@ -108,7 +108,7 @@ class Spectrogram:
 
 
 def probe_features(bins: int) -> np.ndarray:
-    """A window of gliding, pulsing harmonics, for checks that need an input and no words."""
+    """Return the features of gliding, pulsing harmonics, for checks that need an input and no words."""
     time = np.arange(10 * SAMPLE_RATE) / SAMPLE_RATE
     phase = 2 * np.pi * (140 * time + 8 * np.sin(4 * time))
     samples = sum(np.sin(n * phase) * np.sin(n + 9 * time) ** 2 / n for n in range(1, 24)) * 0.2

@@ -10,10 +10,10 @@ from qsample.audio.container import Track
 from qsample.audio.refusals import check_length, unreadable
 
 SHORTEST_WORD = 0.1  # seconds. Less than this is no pause, and no loss.
-MAX_PAUSE_HOURS = 24  # in all. A file of a few bytes can claim years.
+MAX_PAUSE_HOURS = 24  # for all pauses together, since a file of a few bytes can claim years
 MIN_RATE, MAX_RATE = 1000, 768_000  # beyond these, resampling one packet could take gigabytes
 _SLACK = 0.5  # seconds by which a codec's padding may make a stated length differ
-_UNTIMED = ("mp3", "aac", "wav")  # they hold no timestamps, and the library makes some up
+_UNTIMED = ("mp3", "aac", "wav")  # these formats hold no timestamps, and FFmpeg makes some up
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")  # what lies between two MP3s that were joined
 
 
@@ -34,8 +34,8 @@ class Timeline:
         self._origin = track.start  # the timestamp of position 0
         self._position = self._paused = 0.0  # seconds so far, and how many of them were pauses
         self._last_good: av.Packet | None = None
-        self._is_after_damage = False  # whether the library has found fault with that packet, or with one since
-        self._undecoded = 0.0  # the seconds that the packets since then were to last
+        self._is_after_damage = False  # whether FFmpeg has found fault with the last good packet, or one since
+        self._undecoded = 0.0  # the seconds of the packets that have failed to decode since the last good one
         self._tag_end = 0.0  # the position up to which packets that do not decode are taken for a tag's
         self._has_lost_start = False
         self._losses: list[_Loss] = []
@@ -78,7 +78,7 @@ class Timeline:
         check_length(self._position - _SLACK, self._max_seconds)
 
     def _pause_before(self, packet: av.Packet, frame: av.AudioFrame) -> float:
-        """The seconds that are missing before this frame. They are a loss if the library has reported damage."""
+        """Return the seconds that are missing before this frame. They are a loss if FFmpeg has reported damage."""
         track = self._track
         if track.format in _UNTIMED:
             seconds = self._skipped_seconds(packet, frame)
@@ -93,7 +93,7 @@ class Timeline:
             seconds = max(seconds, self._undecoded)
         if seconds <= (0 if self._is_after_damage else SHORTEST_WORD):
             return 0.0
-        if self._is_after_damage or track.has_errors or track.format in (*_UNTIMED, "flac"):  # which hold no pauses
+        if self._is_after_damage or track.has_errors or track.format in (*_UNTIMED, "flac"):  # these hold no pauses
             self._lose(seconds)
         self._advance(seconds)
         self._paused += seconds
@@ -110,7 +110,7 @@ class Timeline:
         return skipped / max(packet.size, good.size) * frame.samples / frame.sample_rate
 
     def _lose(self, seconds: float) -> None:
-        """Losses within a second of each other count as one."""
+        """Record that audio is lost at the current position. Losses within a second of each other count as one."""
         if not self._losses or self._position > self._losses[-1].end + 1:
             self._losses.append(_Loss(self._position, self._position, 0.0))
         self._losses[-1].end = self._position + seconds
@@ -130,7 +130,7 @@ class Timeline:
             raise unreadable(f"it is cut short or damaged: the audio is lost {listed}")
 
     def _lost_end(self, is_explained: bool) -> str | None:
-        """What is missing at the end, in words. `is_explained` if other losses account for the library's errors."""
+        """Describe the audio that is missing at the end. With `is_explained`, other losses account for any errors."""
         track, reach = self._track, self._position + max(0, self._track.start)
         if track.goes_on_unread():
             return f"from {self._position:.1f} seconds on, where its header says that it ends and the file goes on"

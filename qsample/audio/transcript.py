@@ -15,9 +15,9 @@ class Segment:
     start: float  # seconds
     end: float
     text: str
-    token_ids: list[int]  # with its timestamps
-    # Of the window that it came from:
-    seek: int  # its first frame, of 100 a second
+    token_ids: list[int]  # timestamp tokens included
+    # The remaining fields describe the window that the segment came from.
+    seek: int  # the window's first frame, at 100 frames a second
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -28,21 +28,21 @@ class Segment:
 class Transcript:
     text: str = ""
     segments: list[Segment] = field(default_factory=list)
-    language: str | None = None  # its code
+    language: str | None = None  # a code, such as en
     duration: float = 0.0  # seconds
-    error: str | None = None  # names the recording
+    error: str | None = None  # why the recording failed, with its name
 
 
 class Part(NamedTuple):
-    start: int  # frames from the window's
+    start: int  # in frames, from the start of the window
     end: int
     tokens: list[int]
 
 
 def split_window(tokens: list[int], first_timestamp: int, frames: int, is_cut: bool = False) -> tuple[list[Part], int]:
-    """The whole segments of a window of `frames`, and how far they reach. Two timestamps in a row lie between two.
+    """Split a window's tokens at each pair of timestamps. Returns the whole segments, and the frames they cover.
 
-    `is_cut` if the tokens ran out before the model had finished, so that more may be said after the last segment.
+    `is_cut` says that the tokens ran out before the model had finished, so speech may follow the last segment.
     """
 
     def frame(token: int) -> int:

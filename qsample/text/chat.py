@@ -1,4 +1,4 @@
-"""A conversation as token ids. Only the template writes special tokens: one that a message spells out stays text."""
+"""Encodes a conversation. Only the template can write special tokens: one that a message spells out stays text."""
 
 import hashlib
 import json
@@ -20,26 +20,23 @@ from qsample.text.tool_history import GENERIC, for_template, has_calls, in_gener
 from qsample.text.tools import read_choice, read_tools
 from qsample.text.turn import ChatPrompt, Turn
 
-# In a message, the first character of what could become a special token is hidden as this and its code. They are
-# digits, which a template's filters leave alone.
+# Where a message could spell a special token, the first character is replaced by _GUARD and its code point while the
+# template runs. Both are digits, which a template's filters leave alone.
 _GUARD = f"{secrets.randbelow(10**24):024}"
 _HIDDEN = re.compile(rf"{_GUARD}(\d{{7}})")
-_END = f"{secrets.randbelow(10**24):024} "  # of a message to continue. Its space shows whether the template trims.
+_END = f"{secrets.randbelow(10**24):024} "  # ends a message to continue; its space shows if the template trims
 _PROBE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """The keywords of `LLM.chat`."""
+    """The keyword arguments of `LLM.chat` that shape the prompt."""
 
     tools: Any = None
     tool_choice: Any = "auto"
     parallel_tool_calls: Any = True
     chat_template_kwargs: Any = None
     continue_final_message: bool = False
-
-
-_PLAIN = ChatOptions()
 
 
 class Chat:
@@ -50,16 +47,17 @@ class Chat:
         tool_formats: Sequence[ToolFormat],
         reasoning_formats: Sequence[ReasoningFormat],
     ) -> None:
-        """The formats are those that its template might have."""
+        """The tool and reasoning formats are candidates: the chat template decides which of them apply."""
         self._bundle, self._tokenizer = bundle, tokenizer
         self._tool_formats, self._reasoning_formats = tool_formats, reasoning_formats
         self._longest = max(map(len, tokenizer.special), default=0)
 
     @cached_property
     def reasoning(self) -> ReasoningFormat | None:
-        return conventions.reasoning_format(self._source, self._reasoning_formats)
+        source, formats = self._source, self._reasoning_formats
+        return next((form for form in formats if form.closing in source or form.opening in source), None)
 
-    def encode(self, messages: Any, options: ChatOptions = _PLAIN) -> ChatPrompt:
+    def encode(self, messages: Any, options: ChatOptions) -> ChatPrompt:
         length = 0
 
         def count(text: str) -> str:
@@ -136,7 +134,7 @@ class Chat:
             if not has_parts(variables["messages"]):
                 raise
         joined = [message | {"content": text_of(message)} for message in variables["messages"]]
-        return template.render(source, variables | {"messages": joined}, limit)  # for a template of strings only
+        return template.render(source, variables | {"messages": joined}, limit)  # some templates take only strings
 
     @cached_property
     def _tool_support(self) -> conventions.ToolSupport:

@@ -19,16 +19,16 @@ from typing import Any
 
 from qsample.errors import ParameterError, QsampleError, first_line
 
-SECONDS = 0.7  # of CPU, so that a busy machine refuses no more than an idle one
-CLOCK_SECONDS = 30  # the only limit on a system that is not POSIX
+SECONDS = 0.7  # CPU time, so that a busy machine refuses no more than an idle one
+CLOCK_SECONDS = 30  # wall time, which is the only limit on a system that is not POSIX
 MEMORY = 1 << 30
-STACK = 1 << 22  # half of a thread's on Linux, so that what ran here has room to spare in the caller
+STACK = 1 << 22  # half of a Linux thread's stack, so that what ran here has room to spare in the caller
 MAX_CHILDREN = 8
 LIMITS = f"{SECONDS} seconds, {MEMORY >> 30} GiB of memory or {STACK >> 20} MiB of stack"
 
 
 class Exceeded(Exception):
-    """The function passed one of the `LIMITS`."""
+    """The confined function exceeded one of the `LIMITS`."""
 
 
 class _Children:
@@ -64,7 +64,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` is a module's own. The QsampleError that it raises is raised here."""
+    """Call a module-level function in a child, and return its result. A QsampleError there is raised again here."""
     request = json.dumps([function.__module__, function.__name__, arguments]).encode() + b"\n"
     with _children.places:
         child, answer = _children.take(), b""
@@ -84,19 +84,19 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         raise Exceeded
     result, error = json.loads(answer)
     if error is not None:
-        kind = ParameterError if error.pop("is_parameter") else QsampleError
-        raise kind(error.pop("message"), **error)
+        message, field, code, is_parameter = error
+        raise (ParameterError if is_parameter else QsampleError)(message, field=field, code=code)
     return result
 
 
 def serve() -> None:
-    """The child. It ends with its parent, whose pipe closes."""
+    """Run as the child: set the limits, and answer calls until the parent's pipe closes."""
     if sys.platform != "win32":
         import resource
 
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         for limit, most in ((resource.RLIMIT_AS, MEMORY), (resource.RLIMIT_CORE, 0)):
-            with suppress(ValueError, OSError):  # it is lower already
+            with suppress(ValueError, OSError):  # the limit is already lower
                 resource.setrlimit(limit, (most, most))
     threading.stack_size(STACK)
     threading.Thread(target=_answer_calls).start()
@@ -119,9 +119,8 @@ def _end_after(cpu_seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
 
-def _outcome(function: Callable[..., Any], arguments: list[Any]) -> tuple[Any, dict[str, Any] | None]:
+def _outcome(function: Callable[..., Any], arguments: list[Any]) -> tuple[Any, Any]:
     try:
         return function(*arguments), None
     except QsampleError as error:
-        facts = {"field": error.field, "code": error.code, "is_parameter": isinstance(error, ParameterError)}
-        return None, {"message": first_line(error)[:1000], **facts}
+        return None, (first_line(error)[:1000], error.field, error.code, isinstance(error, ParameterError))

@@ -1,10 +1,10 @@
-"""Which of the known formats a chat template has. A fine-tune need not have its family's, so the template is asked."""
+"""Finds a chat template's tool format by rendering a sample call, since a fine-tune need not use its family's."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
+from qsample.bundle.reply_formats import ToolFormat
 from qsample.errors import QsampleError
 from qsample.text.tool_history import write_call
 
@@ -33,7 +33,3 @@ def tool_support(render: Callable[[dict[str, Any]], str], formats: Sequence[Tool
         text = render({"messages": _CONVERSATION, "tools": [{"type": "function", "function": _TOOL}]})
     found = (form for form in formats if form.before + write_call(form, _CALL) in text)
     return ToolSupport(next(found, None) if str(_TOOL["description"]) in text else None, "Lyon" in text)
-
-
-def reasoning_format(source: str, formats: Sequence[ReasoningFormat]) -> ReasoningFormat | None:
-    return next((form for form in formats if form.closing in source or form.opening in source), None)

@@ -18,7 +18,7 @@ _NOT_TEXT = b"\xff"  # how llguidance's spelling of a special token begins
 
 
 class Grammar:
-    """A position in a grammar."""
+    """One output's position in a grammar, which says what tokens may come next."""
 
     def __init__(self, matcher: Any, vocabulary: "_Vocabulary", field: str) -> None:
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
@@ -41,7 +41,7 @@ class Grammar:
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance takes it. Its own reading of a tokenizer.json guesses which tokens are special."""
+    """Our tokenizer in llguidance's interface. Given a tokenizer.json, it would guess which tokens are special."""
 
     bos_token_id = None
 
@@ -59,9 +59,9 @@ class _Vocabulary:
         return b"".join(self.tokens[token] for token in ids)
 
     def __call__(self, text: str) -> list[int]:
-        """Tokens that spell exactly `text`, which stands amid other text: the tokenizer's own, if they do."""
+        """Return tokens that spell exactly `text` in the middle of an output, preferring the tokenizer's choice."""
         data = text.encode()
-        for before in ("", "\n"):  # the second takes the space that some tokenizers start a text with
+        for before in ("", "\n"):  # the newline absorbs the space that some tokenizers start a text with
             ids = [token for token in self._literal.encode(before + text) if token < len(self.tokens)]
             for start in range(min(len(ids), 4 * len(before)) + 1):
                 if self.spell(ids[start:]) == data:
@@ -69,7 +69,7 @@ class _Vocabulary:
         return self._longest_first(data)
 
     def _longest_first(self, data: bytes) -> list[int]:
-        """As far as there are tokens for it."""
+        """Tokenize greedily, longest token first, until no token matches the rest of `data`."""
         ids, at = [], 0
         while piece := next(
             filter(self._ids.__contains__, (data[at : at + n] for n in range(self._longest, 0, -1))), b""
@@ -92,12 +92,12 @@ class Compiler:
         self._outcome = lru_cache(32)(self._compile)
 
     def start(self, params: SamplingParams) -> Grammar:
-        """The grammar before its first token, which others share: copy it."""
+        """Return the grammar of `params` at its start. Requests share it, so copy it before advancing it."""
         name = str(grammar_field(params))
         return self._start(name, as_text(name, getattr(params, name)))
 
     def start_reply(self, turn: Turn, params: SamplingParams) -> Grammar:
-        """As `start`, for a reply that may call tools. Its text fits the `json_schema`, if there is one."""
+        """Return the shared grammar of a reply that may call tools, and whose text fits any `json_schema`."""
         document = None if params.json_schema is None else as_text("json_schema", params.json_schema)
         return self._start(reply_grammar.TOOLS, reply_grammar.describe(turn, turn.markers(self._special), document))
 
@@ -108,7 +108,7 @@ class Compiler:
         return outcome
 
     def _compile(self, name: str, text: str) -> Grammar | str:
-        """A refusal is remembered too, or each prompt of a request would wait for it."""
+        """Return the grammar or the reason that it failed, so that failures, which can be slow, are cached too."""
         try:
             if name == reply_grammar.TOOLS:
                 source = tried_source(name, reply_grammar.tried, text)

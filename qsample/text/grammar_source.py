@@ -1,4 +1,4 @@
-"""`json_schema`, `regex` and `choices` in llguidance's own form, once a trial has shown them safe to compile."""
+"""Translates `json_schema`, `regex` and `choices` for llguidance, and first tries compiling them in a child process."""
 
 import json
 import re
@@ -9,22 +9,22 @@ from qsample.errors import QsampleError
 from qsample.text import confined
 
 MAX_CHARACTERS = 1 << 16
-# One spelling of each document. Were whitespace free, a model could pad until its context was full.
+# A document has one layout. With free whitespace, a model could pad it until the context was full.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ENFORCED = {"lenient": False, "coerce_one_of": False}  # whatever a schema's `x-guidance` says
 JSON_OPTIONS = _LAYOUT | _ENFORCED
-# llguidance advises options of its own, and speaks in its own terms.
+# Our wording for the errors in which llguidance names its own options or internals.
 _ADVICE = {
     "coerce_one_of": "oneOf can be enforced only if its branches differ in type or in a const. Use anyOf instead.",
     "NoExtension": "this model's tokenizer has no token for what must come next.",
     **dict.fromkeys(("limits.", "too many expressions"), "it is too complex. Simplify it."),
 }
-_PLACE = re.compile(r"^at \d+\(\d+\): ")  # in a Lark grammar, which is ours
+_PLACE = re.compile(r"^at \d+\(\d+\): ")  # a position in our Lark grammar, which the user never sees
 _QUOTED_LINES = re.compile(r"\n +\d+ \| ")
 
 
 class GrammarError(QsampleError):
-    """Fails the one request that has this grammar."""
+    """A grammar cannot be compiled or followed. Only the request that has it fails."""
 
 
 def as_text(name: str, value: Any) -> str:
@@ -39,13 +39,13 @@ def as_text(name: str, value: Any) -> str:
 
 
 def tried_source(name: str, trial: Callable[..., str], *arguments: str) -> str:
-    """What `trial` returns, which runs confined."""
+    """Run `trial` in a confined process, and return the grammar source that it gives."""
     try:
         return str(confined.call(trial, *arguments))
     except confined.Exceeded:
         raise GrammarError(f"{name} is too complex: it needs more than {confined.LIMITS}", field=name) from None
     except QsampleError as error:
-        if error.field is None:  # no fault of the grammar's
+        if error.field is None:  # the process failed, and not the grammar
             raise
         raise GrammarError(str(error), field=name) from None
 
@@ -61,31 +61,25 @@ def new_matcher(name: str, tokens: Any, source: str, what: str = "") -> Any:
 
 
 def invalid(name: str, reason: str, what: str = "") -> GrammarError:
-    """`what` is the part of the field `name` that is at fault."""
+    """Make the error for the field `name`. If only a part of the field is at fault, `what` names that part."""
     return GrammarError(f"{what or name} is not valid: {gist(reason)}", field=name)
 
 
 def gist(message: str) -> str:
-    """llguidance's errors go on to quote the grammar and the parser's state."""
+    """Shorten an error of llguidance's, which goes on to quote the grammar and the parser's state."""
     reason = _QUOTED_LINES.split(message.partition("<state>")[0])[0]
     short = " ".join(_PLACE.sub("", reason).split())[:300]
     return next((advice for word, advice in _ADVICE.items() if word in short), short)
 
 
-def try_lark(name: str, source: str, what: str = "") -> None:
+def try_source(name: str, source: str, what: str = "") -> None:
     from llguidance import LLTokenizer
 
     new_matcher(name, LLTokenizer("byte"), source, what)
 
 
-def schema_object(text: str) -> dict[str, Any]:
-    """A `json_schema` that has passed `try_parameter`."""
-    schema = json.loads(text)
-    return {} if schema is True else schema
-
-
 def try_parameter(name: str, text: str) -> str:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
     try:
         if name == "json_schema":
@@ -95,7 +89,7 @@ def try_parameter(name: str, text: str) -> str:
             source = LLMatcher.grammar_from_regex(text if name == "regex" else _one_of(json.loads(text)))
     except (ValueError, RecursionError) as error:
         raise invalid(name, str(error)) from None
-    new_matcher(name, LLTokenizer("byte"), source)
+    try_source(name, source)
     return source
 
 
@@ -104,7 +98,7 @@ def _one_of(choices: list[str]) -> str:
 
 
 def _check_layout(schema: Any) -> None:
-    """A schema may choose its whitespace, so long as the document is still JSON."""
+    """Refuse a schema whose `x-guidance` options change more than whitespace, which could break the JSON."""
     options = schema.get("x-guidance") if isinstance(schema, dict) else None
     for key, value in options.items() if isinstance(options, dict) else ():
         mark = {"item_separator": ",", "key_separator": ":", "whitespace_pattern": ""}.get(key)

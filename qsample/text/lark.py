@@ -20,13 +20,13 @@ def json_value(schema: Mapping[str, Any]) -> str:
 
 class Lark:
     def __init__(self, special: Mapping[str, int]) -> None:
-        """`special` are the tokens that `sequence` takes for tokens, and not for text."""
-        self.special = special
+        """`special` maps names to ids, for the tokens that `sequence` matches as tokens and not as text."""
+        self._special = special
         self._names = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
         self._lines: dict[str, str] = {}
 
     def rule(self, body: str = "", attributes: str = "") -> str:
-        """Returns its name. One with no `body` is to be defined later."""
+        """Add a rule, and return its name. A rule with no `body` must get one later from `define`."""
         name = f"rule{len(self._lines)}"
         self._lines[name] = f"{name}{attributes}: {body}"
         return name
@@ -41,14 +41,14 @@ class Lark:
 
     def sequence(self, text: str) -> str:
         pieces = self._names.split(text)  # text, a special token, text, ...
-        items = [f"<[{self.special[each]}]>" if at % 2 else literal(each) for at, each in enumerate(pieces) if each]
+        items = [f"<[{self._special[each]}]>" if at % 2 else literal(each) for at, each in enumerate(pieces) if each]
         return " ".join(items)
 
     def starts_with_token(self, text: str) -> bool:
         return bool(self._names.match(text))
 
     def up_to(self, free: str, end: str) -> str:
-        """Text of the terminal `free`, as far as the first `end`."""
+        """Return an expression that matches the terminal `free` up to and including the first `end`."""
         if self.starts_with_token(end):
             return f"{free} {self.sequence(end)}"
         return self.rule(f"{free} {literal(end)}", "[lazy]")

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 import tokenizers
 
-LONG = 2048  # characters
+LONG = 2048  # characters from which a text is worth releasing the GIL for
 
 
 def encoding_of(core: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> tokenizers.Encoding:
-    """Only a batch is encoded without the interpreter's lock, which the engine's thread needs."""
+    """Encode a text. A long one goes as a batch, since only that releases the GIL for the engine's thread."""
     if len(text) < LONG:
         return core.encode(text, add_special_tokens=add_special_tokens)
     return core.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 class Literal:
-    """A tokenizer's twin, in which special tokens have names that nobody can guess. The two share their model."""
+    """A copy of a tokenizer whose special tokens have names that nobody can guess. The two share their model."""
 
     def __init__(self, core: tokenizers.Tokenizer) -> None:
         self._twin = twin = tokenizers.Tokenizer(core.model)
@@ -40,7 +40,7 @@ class Literal:
         return self.encode_between([text])
 
     def encode_between(self, pieces: Sequence[str]) -> list[int]:
-        """Every second piece is a special token, which treats the text beside it as it always does."""
+        """Encode pieces that alternate between text and a special token, which strips nearby spaces as usual."""
         text = "".join(self._renamed(piece) if index % 2 else piece for index, piece in enumerate(pieces))
         encoding, ids = encoding_of(self._twin, text), []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):

@@ -1,6 +1,7 @@
-"""A conversation as a caller gives it, as the plain data that a chat template may see."""
+"""Checks a caller's conversation, and converts it to the plain data that a chat template may see."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,13 +9,13 @@ from qsample.errors import ParameterError
 
 MAX_DEPTH = 64
 MAX_VALUES = 1 << 17
-Messages = Sequence[Any]  # of mappings, dataclasses or pydantic models
+Messages = Sequence[Any]  # each message is a mapping, a dataclass or a pydantic model
 Message = dict[str, Any]
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients' names for it; templates read the first two
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients use any; templates read the first two
 
 
 def read_messages(messages: Any, on_text: Callable[[str], str] = str.__str__) -> list[Message]:
-    """As transformers prepares them. Every string, at any depth, goes through `on_text`."""
+    """Check messages and prepare them as transformers does. Every string, at any depth, goes through `on_text`."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise _refusal('messages must be a non-empty list of {"role": ..., "content": ...}')
     plain = plain_data(list(messages), "messages", on_text)
@@ -22,7 +23,29 @@ def read_messages(messages: Any, on_text: Callable[[str], str] = str.__str__) ->
 
 
 def plain_data(value: Any, field: str, on_text: Callable[[str], str] = str.__str__) -> Any:
-    return _Flattener(field, on_text).flatten(value, depth=0)
+    """Copy a value as JSON's types only, so that a template can reach no object's methods."""
+    count = itertools.count(1)
+
+    def copy(value: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(count) > MAX_VALUES:
+            raise ParameterError(f"{field} may hold {MAX_VALUES} values, nested at most {MAX_DEPTH} deep", field=field)
+        if isinstance(value, str):
+            return on_text(str.__str__(value))
+        if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1 << 12):
+            return value
+        if isinstance(value, Mapping):
+            return {on_text(str(key)): copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return copy({each.name: getattr(value, each.name) for each in dataclasses.fields(value)}, depth + 1)
+        if hasattr(value, "model_dump"):  # a pydantic model
+            return copy(value.model_dump(), depth + 1)
+        if getattr(value, "shape", None) == ():  # a NumPy scalar
+            return copy(value.item(), depth + 1)
+        return f"<{type(value).__name__}>"
+
+    return copy(value, 0)
 
 
 def has_parts(messages: list[Message]) -> bool:
@@ -34,7 +57,7 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def is_text_part(part: object) -> bool:
+def _is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
@@ -46,36 +69,10 @@ def _checked(message: Any, name: str) -> Message:
     if reasoning is not None:
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
     content = message.get("content")
-    is_text = isinstance(content, str) or (isinstance(content, list) and all(map(is_text_part, content)))
+    is_text = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text_part, content)))
     if not is_text and not (content is None and (message.get("tool_calls") or reasoning)):
         raise _refusal(f"{name}.content must be a string or a list of text parts")
     return message
-
-
-class _Flattener:
-    def __init__(self, field: str, on_text: Callable[[str], str]) -> None:
-        self._field, self._on_text, self._values = field, on_text, 0
-
-    def flatten(self, value: Any, depth: int) -> Any:
-        self._values += 1
-        if depth > MAX_DEPTH or self._values > MAX_VALUES:
-            message = f"{self._field} may hold {MAX_VALUES} values, nested at most {MAX_DEPTH} deep"
-            raise ParameterError(message, field=self._field)
-        if isinstance(value, str):
-            return self._on_text(str.__str__(value))
-        if value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1 << 12):
-            return value
-        if isinstance(value, Mapping):
-            return {self._on_text(str(key)): self.flatten(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.flatten(item, depth + 1) for item in value]
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self.flatten({each.name: getattr(value, each.name) for each in dataclasses.fields(value)}, depth + 1)
-        if hasattr(value, "model_dump"):  # pydantic's
-            return self.flatten(value.model_dump(), depth + 1)
-        if getattr(value, "shape", None) == ():  # a scalar of numpy's
-            return self.flatten(value.item(), depth + 1)
-        return f"<{type(value).__name__}>"  # no template may reach its methods
 
 
 def _refusal(message: str) -> ParameterError:

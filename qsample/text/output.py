@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 class Output:
-    """Call `advance` after each token. Unless it `is_eager`, once the request has finished is enough."""
+    """Decodes a request's tokens. Call `advance` after each token if `is_eager`, and else at least at the end."""
 
     def __init__(self, tokenizer: Tokenizer, request: "Request", continues: bool, reader: Reader | None = None) -> None:
-        """If it `continues` a text, it keeps a first space that the tokenizer would strip from a text of its own."""
+        """An output that `continues` a text keeps its first space, which some tokenizers would strip."""
         self._tokenizer, self._request, self._reader = tokenizer, request, reader
         self._stops = Stops(request.params.stop) if request.params.stop else None
         self.is_eager = bool(self._stops or reader)
@@ -27,19 +27,19 @@ class Output:
         self._decode: Callable[[list[int]], str] = tokenizer.decode
         self._is_exact = False
         self._grammar: Grammar | None = None
-        self._text = ""  # settled: no later token can change it. It has no special tokens.
-        self._shown: deque[tuple[int, int]] = deque()  # special tokens that have yet to be released, after their places
-        self._context = tokenizer.lead_in if continues else []  # settled tokens, decoded again for their effect
+        self._text = ""  # the settled text, which no later token can change, without special tokens
+        self._shown: deque[tuple[int, int]] = deque()  # (offset in the text, id) of special tokens not yet released
+        self._context = tokenizer.lead_in if continues else []  # settled tokens that affect how later ones decode
         self._fresh: list[int] = []
         self._read = request.prompt_length
         self._released = 0
 
     def hold_to(self, grammar: Grammar | None, spelling: Spelling) -> None:
-        """Make the text the very bytes that a grammar sees. It ends with `stop` only where `grammar` is complete."""
+        """Decode exactly the bytes that a grammar sees, and finish with `stop` only where `grammar` is complete."""
         self._grammar, self._decode, self._is_exact = grammar, spelling.decode, True
 
     def advance(self) -> Piece:
-        """What is newly safe to show. Finishes the request if a stop string has appeared."""
+        """Return the output that has become safe to show, and finish the request if a stop string has appeared."""
         request, reader, read = self._request, self._reader, self._read
         is_cut = self._settle()
         text = self._release()
@@ -75,7 +75,7 @@ class Output:
         return cut is not None
 
     def _read_tokens(self) -> str:
-        """Returns the last one's name if it is special."""
+        """Read the request's new tokens. Returns the last token's name if it is special, and otherwise nothing."""
         request, special = self._request, self._tokenizer.special_ids
         new, self._read = request.tokens[self._read :], len(request.tokens)
         if request.finish_reason == "stop" and new and new[-1] in request.stop_ids:
@@ -90,7 +90,7 @@ class Output:
         return self._tokenizer.name(new[-1]) if new and new[-1] in special else ""
 
     def _spelled(self, special: int) -> str:
-        """What a special token adds to the released text."""
+        """Return the text that a special token adds to the output."""
         if self._reader is not None and special in self._reader.marks:
             return self._reader.marks[special]
         return "" if self._request.params.skip_special_tokens else self._tokenizer.name(special)
@@ -120,11 +120,11 @@ class Output:
         return text
 
     def _may_be_settled(self) -> bool:
-        """The tokenizer decodes a run of byte tokens as a whole, and one bad byte later spoils all of it."""
+        """Whether the new tokens' text can be final. In a run of byte tokens, one later bad byte spoils them all."""
         return bool(self._fresh) and (self._is_exact or not self._tokenizer.is_byte(self._fresh[-1]))
 
     def _was_cut_short(self, is_cut: bool) -> bool:
-        """By one of the caller's own stops. The grammar allows the model's end only when it is complete."""
+        """Whether one of the caller's stops ended the output before its grammar or a tool call was complete."""
         request = self._request
         is_callers = is_cut or request.tokens[-1] in (request.params.stop_token_ids or ())
         if not is_callers or self.whole.calls:

@@ -1,4 +1,4 @@
-"""Gemma's arguments: JSON with bare keys in order, no spaces, and each string unescaped between two `quote`s.
+"""Gemma's tool arguments: JSON with bare keys in order, no spaces, and each string unescaped between two `quote`s.
 
 llguidance has no option for that, so a schema's structure is written here, and only its scalars are left to it.
 """
@@ -40,7 +40,7 @@ def write(value: Any, quote: str) -> str:
 
 
 def as_json(text: str, quote: str) -> str:
-    """Which is valid only if `text` is a whole value."""
+    """Convert quoted arguments to JSON. The result is valid only if `text` is a whole value."""
     parts = text.split(quote)
     if len(parts) % 2 == 0:
         return ""
@@ -60,7 +60,7 @@ def _in_order(keys: Any) -> list[str]:
 
 
 class Rules:
-    """The rules of one schema. What cannot be enforced raises ValueError."""
+    """Writes the Lark rules for one schema. A keyword that cannot be enforced raises ValueError."""
 
     def __init__(self, lark: Lark, root: Any, quote: str) -> None:
         self._lark, self._root, self._quote = lark, root, quote
@@ -96,7 +96,7 @@ class Rules:
         return self._lark.rule(" | ".join(self.value(_narrowed(each, stated)) for each in given or _none_fits()))
 
     def _once(self, name: str, schema: Any) -> str:
-        """For a schema that may hold itself."""
+        """Return the one rule with this name, so that a schema can refer to itself."""
         if name not in self._named:
             self._named[name] = self._lark.rule()
             self._lark.define(self._named[name], self.value(schema))
@@ -112,7 +112,7 @@ class Rules:
         return found
 
     def _constant(self, value: Any) -> str:
-        """Text stays text, even where it spells a special token."""
+        """Return the expression for a constant, whose text stays text even where it spells a special token."""
         if self._quote in json.dumps(value, ensure_ascii=False).replace('\\"', '"'):
             raise ValueError(f"a constant holds {self._quote}, which would end its string")
         return self._spelled(write(value, self._quote))
@@ -144,7 +144,7 @@ class Rules:
         return self._lark.terminal(f"{quote} ({' & '.join(conditions)}) {quote}")
 
     def _array(self, schema: dict[str, Any]) -> str:
-        """All of `prefixItems` are written."""
+        """Return the expression for an array. The model must write all of its `prefixItems`."""
         least, most = _bounds(schema, "minItems", "maxItems")
         leading, other = [self.value(each) for each in schema.get("prefixItems", [])[:most]], schema.get("items", True)
         if other is False:
@@ -160,7 +160,7 @@ class Rules:
         return f'"[" {body} "]"'
 
     def _object(self, schema: dict[str, Any]) -> str:
-        """Only an object that lists no property has others."""
+        """Return the expression for an object. Additional properties are allowed only if it lists none."""
         required, other = schema.get("required", []), schema.get("additionalProperties", True)
         properties = dict.fromkeys(required, other) | schema.get("properties", {})
         if not properties and other is not False:
@@ -195,7 +195,7 @@ def _bounds(schema: dict[str, Any], least: str, most: str) -> tuple[int, int | N
 
 
 def _as_whole_match(pattern: str) -> str:
-    """JSON Schema searches for a pattern. What matches one with alternatives from end to end is found by it too."""
+    """Turn a JSON Schema pattern, which may match anywhere, into a whole match. One with `|` becomes stricter."""
     starts, ends = pattern.startswith("^"), bool(re.search(r"(?<!\\)\$\Z", pattern))
     inner = f"({pattern[starts : len(pattern) - ends]})"
     return inner if "|" in pattern else "(?s:.*)" * (not starts) + inner + "(?s:.*)" * (not ends)

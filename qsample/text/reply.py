@@ -24,12 +24,12 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """Some of an output, or all of it."""
+    """A part of an output, or all of it, split into text, reasoning and tool calls."""
 
     text: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
-    after_calls: str = ""  # the end of `text`, if that came after a call: it is another, which was cut short
+    after_calls: str = ""  # the end of `text`, when that is a further call that was cut short
 
     def __add__(self, later: "Piece") -> "Piece":
         return Piece(
@@ -51,21 +51,21 @@ class _Stage(Enum):
 
 
 class Reader:
-    """It gives the same result however the reply is cut into pieces. A call is given once it is whole."""
+    """Parses a streamed reply, with the same result however it is split. A tool call is returned once it is whole."""
 
     def __init__(self, turn: Turn, markers: Mapping[str, int], key: object, is_document: bool = False) -> None:
-        """`key` decides the calls' ids. If the text `is_document`, calls come in its place and never after it."""
+        """`key` seeds the calls' ids. With `is_document`, the text is JSON, which calls replace and never follow."""
         self._turn, self._key = turn, key
         self._marks = {name: chr(_FIRST_MARK + index) for index, name in enumerate(markers)}
-        self.marks = {token: self._marks[name] for name, token in markers.items()}  # how `feed` takes each token
-        self.shows_markers = False  # where one stands in text or reasoning
+        self.marks = {token: self._marks[name] for name, token in markers.items()}  # a marker token's form in `feed`
+        self.shows_markers = False  # whether a marker token in the text or reasoning is shown by its name
         self._at_start = is_document or turn.tool_format.at_start
         self._stage = _Stage.REASONING if turn.is_reasoning else _Stage.START if turn.reasoning else _Stage.TEXT
         self._held = ""
-        self._strips = not turn.continues and bool(turn.tools or turn.is_reasoning)  # the space that comes next
+        self._strips = not turn.continues and bool(turn.tools or turn.is_reasoning)  # whether to drop leading space
         self._has_text = False
         self._calls: list[tuple[str, str]] = []  # the names and arguments so far
-        self.has_ended = False  # whatever the model writes next
+        self.has_ended = False  # whether the reply is over, whatever the model writes next
 
     @property
     def is_reasoning(self) -> bool:
@@ -73,7 +73,7 @@ class Reader:
 
     @property
     def lacks_call(self) -> bool:
-        """One that it has begun, or must make."""
+        """Whether the reply has no whole tool call, though it has begun one or is required to make one."""
         tools = self._turn.tools
         return not self._calls and (self._stage is _Stage.CALLS or bool(tools and tools.is_required))
 
@@ -120,7 +120,7 @@ class Reader:
         return text
 
     def _take_until(self, markers: Sequence[str], is_last: bool) -> str:
-        """What is certainly before any of `markers`, less the space next to it. One that is whole is held first."""
+        """Take the text that certainly precedes every marker, less trailing space. The marker and the rest wait."""
         held = self._held.lstrip() if self._strips else self._held
         if found := [at for marker in markers if (at := held.find(marker)) >= 0]:
             taken, self._held = held[: min(found)].rstrip(), held[min(found) :]
@@ -149,7 +149,7 @@ class Reader:
         return None if self.has_ended else Call(short_id((self._key, len(self._calls))), head[1], arguments)
 
     def _arguments(self, start: int) -> tuple[str, int] | None:
-        """As JSON, and where their call ends."""
+        """Return a call's arguments as JSON and the offset where the call ends, or None if it is not yet whole."""
         held, form = self._held, self._turn.tool_format
         tail = self._marked(form.tail)
         if form.quote:
@@ -164,7 +164,7 @@ class Reader:
         return None
 
     def _unfinished_call(self) -> str:
-        """It is given as text, so that nothing is lost."""
+        """Return a call that was cut short as text, so that nothing is lost."""
         form = self._turn.tool_format
         if not self._calls:
             return self._held

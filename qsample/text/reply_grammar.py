@@ -13,11 +13,11 @@ from qsample.text.tools import Schema, ToolChoice
 from qsample.text.turn import Turn
 
 TOOLS = "tools"
-_STAND_IN = 256  # a special token of the byte vocabulary, in which a grammar is tried
+_TRIAL_TOKEN = 256  # replaces every special token while a grammar is tried on llguidance's byte vocabulary
 
 
 def describe(turn: Turn, markers: Mapping[str, int], document: str | None) -> str:
-    """All that the grammar depends on, as text. With a `document`, that schema takes the place of free text."""
+    """Serialize all that a reply's grammar depends on. The schema `document`, if any, replaces free text."""
     assert turn.tools is not None
     reasoning = turn.reasoning and vars(turn.reasoning)
     grammar_source.as_text(TOOLS, turn.tools.schemas)
@@ -25,19 +25,20 @@ def describe(turn: Turn, markers: Mapping[str, int], document: str | None) -> st
 
 
 def tried(description: str) -> str:
-    """The source, once it has compiled. This runs confined."""
+    """Return the Lark source for what `describe` wrote, once it has compiled. This runs in a confined process."""
     choice, form, reasoning, is_reasoning, markers, document = json.loads(description)
     choice = ToolChoice(*choice)
     turn = Turn(choice, ToolFormat(**form), reasoning and ReasoningFormat(**reasoning), is_reasoning)
-    stand_ins = dict.fromkeys(markers, _STAND_IN)
-    schema = None if document is None else grammar_source.schema_object(document)
+    trial_markers = dict.fromkeys(markers, _TRIAL_TOKEN)
+    schema = None if document is None else json.loads(document)
+    schema = {} if schema is True else schema
     try:
-        grammar_source.try_lark(TOOLS, _source(turn, Lark(stand_ins), schema))
+        grammar_source.try_source(TOOLS, _source(turn, Lark(trial_markers), schema))
     except grammar_source.GrammarError:
-        for name in choice.schemas:  # to say which
-            lark = Lark(stand_ins)
+        for name in choice.schemas:  # try each tool alone, to name the one at fault
+            lark = Lark(trial_markers)
             alone = lark.source(_arguments(lark, turn.tool_format, name, choice.schemas[name]))
-            grammar_source.try_lark(TOOLS, alone, _schema_of(name))
+            grammar_source.try_source(TOOLS, alone, _schema_of(name))
         raise
     return _source(turn, Lark(markers), schema)
 
@@ -45,9 +46,9 @@ def tried(description: str) -> str:
 def _source(turn: Turn, lark: Lark, document: Schema | None) -> str:
     assert turn.tools is not None
     calls, reasoning = _calls(lark, turn.tool_format, turn.tools), turn.reasoning
-    if reasoning is None:
-        return lark.source(_answer(lark, turn, calls, ANY_TEXT, document))
     answer = _answer(lark, turn, calls, ANY_TEXT, document)
+    if reasoning is None:
+        return lark.source(answer)
     space = r"/\s{1,2}/?" if turn.tools.is_required else ""
     rest = f"{lark.up_to(lark.terminal(ANY_TEXT), reasoning.closing)} {space} {answer}"
     if turn.is_reasoning:
@@ -76,7 +77,7 @@ def _not_starting(lark: Lark, free: str, opening: str) -> str:
 
 
 def _calls(lark: Lark, form: ToolFormat, choice: ToolChoice) -> str:
-    """All that follows the opening."""
+    """Return the rule for a reply's tool calls, from just after the format's opening marker."""
     before_id, has_id, after_id = form.middle.partition(ID)
     identity = f"/{ID_PATTERN}/ {lark.sequence(after_id)}" if has_id else ""
     each = [
@@ -88,7 +89,7 @@ def _calls(lark: Lark, form: ToolFormat, choice: ToolChoice) -> str:
     if choice.is_parallel and form.between is not None:
         between = lark.sequence(form.between)
         more = f"({between} {lark.sequence(form.head)} {call})*"
-        if form.between.isspace():  # which a model writes whatever it means to do next, so it must not force a call
+        if form.between.isspace():  # a model writes whitespace before stopping too, so that must not force a call
             more += f" {between}?"
     first = lark.sequence((form.before + form.head).removeprefix(form.opening))
     return lark.rule(f"{first} {call} {more} {lark.sequence(form.after)}")

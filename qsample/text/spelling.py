@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from qsample.text.tokenizer import Tokenizer
 
 INCOMPLETE = "\ufffd"
-AT_ONCE = 2048  # tokens, between which the engine's thread gets its turn
+AT_ONCE = 2048  # tokens to decode in one call; the engine's thread can run between calls
 # Byte-level BPE names a printable byte by its own character, and the others by the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
@@ -15,7 +15,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at,
 class Spelling:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer = tokenizer
-        self.shown: list[bytes] = []  # by id; nothing for a special token
+        self.shown: list[bytes] = []  # each token's bytes, by id; empty for a special token
         lead_in = len(tokenizer.decode(tokenizer.lead_in))
         for start in range(0, vocab_size, AT_ONCE):
             ids = range(start, min(start + AT_ONCE, vocab_size))
@@ -23,7 +23,7 @@ class Spelling:
             self.shown += [self._bytes(token, text[lead_in:]) for token, text in zip(ids, texts, strict=True)]
 
     def data(self, token: int) -> bytes:
-        """A special token has its name."""
+        """Return a token's bytes, or its name if it is a special token."""
         return self.tokenizer.name(token).encode() if token in self.tokenizer.special_ids else self.shown[token]
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 
 class _View(NamedTuple):
-    """The end of an output."""
+    """The end of an output's text, with or without the names of its special tokens."""
 
     text: str
-    places: Sequence[int]  # of each character, in the output's text
-    searched: int  # characters
+    places: Sequence[int]  # each character's offset in the output's text
+    searched: int  # how many of the characters have been searched already
 
 
 class Stops:
@@ -18,10 +18,10 @@ class Stops:
         self._strings = strings
         self._longest = max(map(len, strings))
         self._searched = 0
-        self._names: deque[tuple[int, str]] = deque(maxlen=self._longest)  # the latest special tokens, by place
+        self._names: deque[tuple[int, str]] = deque(maxlen=self._longest)  # (offset, name) of recent special tokens
 
     def find(self, text: str, name: str = "") -> int | None:
-        """Where the earliest stop string begins that ends in what is new: more `text`, or a special token's `name`."""
+        """Return the offset of the first stop string that the new end of `text`, or a token's `name`, completes."""
         views = self._views(text, name)
         self._searched = max(self._searched, len(text))
         if name:
@@ -35,7 +35,7 @@ class Stops:
         return min(found, default=None)
 
     def safe_length(self, text: str, least: int) -> int:
-        """How much of `text` no stop string can come to cut off. That is known of the first `least` characters."""
+        """Return how much of `text` no later stop string can cut off. The first `least` characters are safe."""
         starts = (
             place
             for view in self._views(text)
@@ -45,7 +45,7 @@ class Stops:
         return min(starts, default=len(text))
 
     def _views(self, text: str, name: str = "") -> list[_View]:
-        """Without the special tokens, and with their names if there are any."""
+        """Return the end of the output without special tokens and, if it has any, again with their names."""
         searched = min(self._searched, len(text))
         start = max(0, searched - self._longest)
         plain = _View(text[start:], range(start, len(text)), searched - start)

@@ -15,7 +15,7 @@ from qsample.text import confined
 
 
 def render(source: str, variables: dict[str, Any], limit: int) -> str:
-    """`variables` are plain data. The result is cut short once it is past `limit` characters."""
+    """Render a template with `variables`, which are plain data. The result is cut just past `limit` characters."""
     try:
         return str(confined.call(_render, source, variables, limit))
     except confined.Exceeded:
@@ -33,7 +33,7 @@ class _GenerationTag(Extension):
 
 
 class _Namespace(Namespace):
-    """In Jinja's own, a template can set even the names by which Python and the sandbox know an object."""
+    """A namespace that refuses private names. Jinja's lets a template set `__class__` and deceive the sandbox."""
 
     def __init__(self, *pairs: Any, **named: Any) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class _Namespace(Namespace):
 
 
 def _dict(*pairs: Any, **named: Any) -> dict[Any, Any]:
-    """In place of the class, whose unbound methods would change any dict."""
+    """Replaces the class `dict` in templates, since its unbound methods could change any dict."""
     return dict(*pairs, **named)
 
 
@@ -61,7 +61,7 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: Any = False
 ) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's `tojson` filter, which escapes for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

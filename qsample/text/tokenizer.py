@@ -11,7 +11,7 @@ from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.limits import MAX_CHARACTERS
 from qsample.text.literal import Literal, encoding_of
 
-CHARACTERS_A_TOKEN = 32  # on average, at the most. Prose has about four.
+CHARACTERS_PER_TOKEN = 32  # the highest average that a prompt may have; prose has about four
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -19,7 +19,7 @@ class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
         self._core = _load(bundle)
         self._context = bundle.manifest.max_context
-        self.max_characters = min(CHARACTERS_A_TOKEN * self._context, MAX_CHARACTERS)  # of a prompt
+        self.max_characters = min(CHARACTERS_PER_TOKEN * self._context, MAX_CHARACTERS)  # the longest prompt
         added = self._core.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.special_ids = frozenset(self.special.values())
@@ -35,11 +35,11 @@ class Tokenizer:
             raise ParameterError(message, field=field, code="context_length_exceeded")
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt, as transformers encodes it: with BOS if the model uses one, and special tokens recognised."""
+        """Encode a raw prompt as transformers does: with BOS if the model uses one, and special tokens recognised."""
         return encoding_of(self._core, check_text(text, "prompt"), add_special_tokens=True).ids
 
     def encode_plain(self, text: str, field: str = "prompt") -> list[int]:
-        """With no BOS. `field` is where the text came from."""
+        """Encode text with no BOS. An error names `field` as the text's source."""
         return encoding_of(self._core, check_text(text, field)).ids
 
     def encode_each(self, texts: Sequence[str], field: str) -> list[list[int]]:

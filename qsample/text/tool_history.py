@@ -1,4 +1,4 @@
-"""Earlier tool calls and their results, as a template takes them or else in the generic form (see docs/chat.md)."""
+"""Rewrites earlier tool calls and results for a chat template, or in the generic form (see docs/chat.md)."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from qsample.errors import ParameterError
 from qsample.text import quoted_arguments
 from qsample.text.messages import Message, text_of
 
-ID_LENGTH = 9  # Mistral's templates take no other
+ID_LENGTH = 9  # Mistral's templates refuse a call id of any other length
 ID_PATTERN = f"[A-Za-z0-9]{{{ID_LENGTH}}}"
 GENERIC = ToolFormat(
     f'<tool_call>\n{{"name": "{NAME}", "arguments": {ARGUMENTS}}}\n</tool_call>', opening="<tool_call>", between="\n"
@@ -33,7 +33,7 @@ def has_calls(messages: list[Message]) -> bool:
 
 
 def write_call(form: ToolFormat, call: dict[str, Any]) -> str:
-    """Without its tail."""
+    """Write a tool call in this format, up to the end of its arguments and without the format's tail."""
     function = call["function"]
     arguments = function.get("arguments", {})
     spelled = quoted_arguments.write(arguments, form.quote) if form.quote else json.dumps(arguments, ensure_ascii=False)
@@ -41,7 +41,7 @@ def write_call(form: ToolFormat, call: dict[str, Any]) -> str:
 
 
 def for_template(messages: list[Message], short_ids: bool) -> list[Message]:
-    """Arguments are objects where OpenAI has JSON text, and a result has its function's name."""
+    """Convert OpenAI's messages for a template: parse each call's arguments, and name each result's function."""
 
     def own_id(given: Any) -> Any:
         return short_id(given) if short_ids and not re.fullmatch(ID_PATTERN, str(given)) else given
@@ -50,7 +50,9 @@ def for_template(messages: list[Message], short_ids: bool) -> list[Message]:
     prepared = []
     for index, message in enumerate(messages):
         if message.get("tool_calls"):
-            calls = [_call(call, f"messages[{index}].tool_calls") for call in _calls_of(message, index)]
+            if not isinstance(message["tool_calls"], list):
+                raise ParameterError(f"messages[{index}].tool_calls must be a list", field="messages")
+            calls = [_call(call, f"messages[{index}].tool_calls") for call in message["tool_calls"]]
             names |= {str(call.get("id")): call["function"]["name"] for call in calls}
             calls = [call | {"id": own_id(call.get("id"))} if short_ids else call for call in calls]
             message = message | {"content": message.get("content", ""), "tool_calls": calls}
@@ -65,7 +67,7 @@ def for_template(messages: list[Message], short_ids: bool) -> list[Message]:
 
 
 def in_generic_form(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """With nothing but text, and no role that the conversation did not have: some templates refuse a system's."""
+    """Write tools, calls and results as plain text. No system message is added, since some templates refuse one."""
     plain: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] == "tool":
@@ -83,12 +85,6 @@ def in_generic_form(messages: list[Message], tools: list[dict[str, Any]]) -> lis
         parts = [_INSTRUCTIONS.format(functions=functions, example=example), text_of(plain[0])]
         plain[0] = plain[0] | {"content": "\n\n".join(parts[::-1] if plain[0]["role"] == "system" else parts)}
     return plain
-
-
-def _calls_of(message: Message, index: int) -> list[Any]:
-    if not isinstance(message["tool_calls"], list):
-        raise ParameterError(f"messages[{index}].tool_calls must be a list", field="messages")
-    return message["tool_calls"]
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -15,15 +15,15 @@ Schema = dict[str, Any]
 
 
 class ToolChoice(NamedTuple):
-    """What a reply may call."""
+    """The tools that a reply may call, and whether it must call one or may call several."""
 
-    schemas: dict[str, Schema]  # of the arguments, by the tool's name
+    schemas: dict[str, Schema]  # the schema of each tool's arguments, by the tool's name
     is_required: bool
     is_parallel: bool
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]]:
-    """From plain data, in the shape that templates take. A tool may be the function alone."""
+    """Check tools and return them in the shape that templates take. A bare function counts as a tool."""
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise ParameterError(f"tools must be a list of at most {MAX_TOOLS} functions", field="tools")
     functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
@@ -33,7 +33,7 @@ def read_tools(tools: Any) -> list[dict[str, Any]]:
 
 
 def read_choice(tools: list[dict[str, Any]], choice: Any, is_parallel: Any) -> ToolChoice | None:
-    """None if nothing may be called."""
+    """Check `tool_choice` against the tools, and return what may be called, or None if nothing may."""
     if not isinstance(is_parallel, bool):
         raise ParameterError("parallel_tool_calls must be true or false", field="parallel_tool_calls")
     schemas = {tool["function"]["name"]: _enforced(tool["function"]["parameters"]) for tool in tools}
@@ -80,7 +80,7 @@ def _name_in(choice: Any) -> Any:
 
 
 def _enforced(parameters: Schema) -> Schema:
-    """A function takes no argument that it does not list, unless its schema says so."""
+    """Return the schema to enforce, which forbids unlisted arguments unless the tool's own schema allows them."""
     listed, required = parameters.get("properties"), parameters.get("required", [])
     is_whole = isinstance(listed, dict) and isinstance(required, list) and all(name in [*listed] for name in required)
     closed = {"additionalProperties": False} if is_whole and not _MORE_PROPERTIES & parameters.keys() else {}

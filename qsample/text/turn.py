@@ -13,18 +13,18 @@ class Turn:
     tools: ToolChoice | None = None
     tool_format: ToolFormat = GENERIC
     reasoning: ReasoningFormat | None = None
-    is_reasoning: bool = False  # the prompt has opened it
-    continues: bool = False  # a message that the prompt began
+    is_reasoning: bool = False  # whether the prompt ends inside the reasoning
+    continues: bool = False  # whether the reply continues a message that the prompt began
 
     def markers(self, special: Mapping[str, int]) -> dict[str, int]:
-        """The special tokens that its formats are written with. The generic one is all text."""
+        """Return the special tokens in this turn's tool and reasoning formats. The generic format has none."""
         own = self.tool_format if self.tools and self.tool_format is not GENERIC else None
         text = " ".join(str(field) for form in (own, self.reasoning) if form for field in astuple(form))
         return {name: token for name, token in special.items() if name in text}
 
 
 class ChatPrompt(list[int]):
-    """The ids of a conversation, which know how its reply is to be constrained and read."""
+    """A conversation's token ids, with the `Turn` that says how to constrain and parse its reply."""
 
     def __init__(self, ids: list[int], turn: Turn | None = None, conversation: Sequence[bytes] = ()) -> None:
         super().__init__(ids)

@@ -1,5 +1,6 @@
-"""What Triton loads. Each request has a thread that waits on the one engine, and sends what it writes."""
+"""The Python model that Triton loads. Each request has a thread that waits on the engine and sends its output."""
 
+import dataclasses
 import json
 import queue
 import threading
@@ -21,13 +22,13 @@ from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.text.chat import ChatOptions
 from qsample.text.grammar_source import GrammarError
-from qsample.triton.protocol import INPUTS, Asked, read_request, write_response
+from qsample.triton.protocol import INPUTS, Inputs, read_request, write_response
 from qsample.triton.repository import BUNDLE, DRAFT
 
-MAX_WAITING = 256  # requests, beyond those that the slots could hold
-MAX_SEQUENCES = 128  # of one request
-POLL_SECONDS = 0.05  # Triton tells of a cancellation only when it is asked
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
+MAX_WAITING = 256  # requests that may wait for a slot
+MAX_SEQUENCES = 128  # the most that one request may ask for
+POLL_SECONDS = 0.05  # Triton reports a cancellation only when it is asked
+CHAT_OPTIONS = tuple(field.name for field in dataclasses.fields(ChatOptions))
 Outputs = dict[str, np.ndarray]
 
 
@@ -69,8 +70,8 @@ class TritonPythonModel:
 
     def _serve(self, sender: Any, tensors: dict[str, np.ndarray]) -> None:
         try:
-            asked = read_request(tensors)
-            with closing(self._responses(asked, self._jobs(asked), sender)) as responses:
+            inputs = read_request(tensors)
+            with closing(self._responses(inputs, self._jobs(inputs), sender)) as responses:
                 for outputs, is_last in responses:
                     response = triton.InferenceResponse([triton.Tensor(*each) for each in outputs.items()])
                     sender.send(response, triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_last else 0)
@@ -79,27 +80,27 @@ class TritonPythonModel:
         finally:
             self._threads.discard(threading.current_thread())
 
-    def _jobs(self, asked: Asked) -> list[Job]:
-        if asked.params.n > MAX_SEQUENCES:
+    def _jobs(self, inputs: Inputs) -> list[Job]:
+        if inputs.params.n > MAX_SEQUENCES:
             raise ParameterError(f"num_return_sequences must be at most {MAX_SEQUENCES}", field="num_return_sequences")
-        caller = remote_caller(asked.cache_salt, asked.prompt_cache_key, self._shares_prefixes)
-        jobs = self._runner.jobs(self._prompt(asked), asked.params, caller)
+        caller = remote_caller(inputs.cache_salt, inputs.prompt_cache_key, self._shares_prefixes)
+        jobs = self._runner.jobs(self._prompt(inputs), inputs.params, caller)
         check_reply_size([job.request for job in jobs])
         return jobs
 
-    def _prompt(self, asked: Asked) -> Prompt:
-        if asked.text is not None:
-            return asked.text
-        for name in asked.chat_options.keys() - set(CHAT_OPTIONS):
+    def _prompt(self, inputs: Inputs) -> Prompt:
+        if inputs.text is not None:
+            return inputs.text
+        for name in inputs.chat_options.keys() - set(CHAT_OPTIONS):
             raise ParameterError(unknown_name(name, CHAT_OPTIONS, "key of chat_options"), field="chat_options")
-        return self._runner.preparation.chat.encode(asked.messages, ChatOptions(**asked.chat_options))
+        return self._runner.preparation.chat.encode(inputs.messages, ChatOptions(**inputs.chat_options))
 
-    def _responses(self, asked: Asked, jobs: list[Job], sender: Any) -> Generator[tuple[Outputs, bool], None, None]:
-        """Each with whether it is the last. A piece of text that is None ends its sequence."""
-        pieces: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
+    def _responses(self, inputs: Inputs, jobs: list[Job], sender: Any) -> Generator[tuple[Outputs, bool], None, None]:
+        """Run the jobs, and yield each response's outputs with whether it is the last."""
+        pieces: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()  # None ends a sequence
         for index, job in enumerate(jobs):
-            if asked.stream:
-                pieces.put((index, asked.echoed))
+            if inputs.stream:
+                pieces.put((index, inputs.echoed))
                 job.on_text = lambda piece, index=index: pieces.put((index, piece.text))
             job.result.add_done_callback(lambda _, index=index: pieces.put((index, None)))  # type: ignore[misc]
         unfinished, polled = len(jobs), 0.0
@@ -119,11 +120,11 @@ class TritonPythonModel:
                     unfinished -= 1
                     if (failure := jobs[index].request.failure) is not None:
                         raise failure
-                    if asked.stream:
+                    if inputs.stream:
                         yield write_response([index], [""], [jobs[index].result.result()]), not unfinished
-        if not asked.stream:
+        if not inputs.stream:
             done = [job.result.result() for job in jobs]
-            yield write_response(range(len(done)), [asked.echoed + each.text for each in done], done), True
+            yield write_response(range(len(done)), [inputs.echoed + each.text for each in done], done), True
 
 
 def _code(error: Exception) -> Any:

@@ -13,15 +13,15 @@ from qsample.runtime.request import Completion
 
 
 class Tensor(NamedTuple):
-    type: str  # as config.pbtxt has it, after TYPE_
+    type: str  # its name in config.pbtxt, without the prefix TYPE_
     dims: tuple[int, ...] = (1,)
 
 
 _TEXT, _FLAG, _COUNT = Tensor("STRING"), Tensor("BOOL"), Tensor("INT32")
 _TYPES = {int: "INT32", float: "FP32", bool: "BOOL", str: "STRING"}
 _THEIR_NAMES = {"stop": "stop_words", "num_beams": "beam_width", "n": "num_return_sequences"}
-_GUIDES = ("json_schema", "regex")  # which go by `guided_decoding_guide`
-# By input: the sampling parameter.
+_GUIDES = ("json_schema", "regex")  # these two arrive in the input `guided_decoding_guide`
+# The sampling parameter that each input sets.
 _PARAMETERS = {_THEIR_NAMES.get(name, name): name for name in PARAMETERS if name not in _GUIDES}
 _JSON = ("messages", "chat_options", "logit_bias", "sampling_parameters")
 
@@ -44,19 +44,21 @@ OUTPUTS = {
 }
 
 
-class Asked(NamedTuple):
+class Inputs(NamedTuple):
+    """One request, as read from its input tensors."""
+
     text: str | None
     messages: Any
     chat_options: dict[str, Any]
     params: SamplingParams
     stream: bool
-    echoed: str  # what goes before the output
+    echoed: str  # the prompt, if the caller wants it before the output
     cache_salt: str | None
     prompt_cache_key: str | None
 
 
-def read_request(tensors: Mapping[str, np.ndarray]) -> Asked:
-    """From those of INPUTS that were sent."""
+def read_request(tensors: Mapping[str, np.ndarray]) -> Inputs:
+    """Read a request from its input tensors, which are a subset of INPUTS."""
     given = {name: _value(name, array) for name, array in tensors.items()}
     if ("text_input" in given) == ("messages" in given):
         raise ParameterError("give exactly one of text_input and messages", field="text_input")
@@ -77,7 +79,7 @@ def read_request(tensors: Mapping[str, np.ndarray]) -> Asked:
     text, options = given.get("text_input"), _object(given, "chat_options")
     echoed = "" if given.get("exclude_input_in_output", True) else text or ""
     scope = given.get("cache_salt"), given.get("prompt_cache_key")
-    return Asked(
+    return Inputs(
         text, given.get("messages"), options, updated(params, more), given.get("stream", False), echoed, *scope
     )
 
@@ -103,7 +105,7 @@ def _object(given: Mapping[str, Any], name: str) -> dict[str, Any]:
 def write_response(
     indices: Sequence[int], texts: Sequence[str], done: Sequence[Completion] = ()
 ) -> dict[str, np.ndarray]:
-    """With an entry for each of these sequences, and more of each if they are `done`."""
+    """Build the output tensors for these sequences. Finished ones, in `done`, also report how they ended."""
 
     def strings(values: Sequence[str]) -> np.ndarray:
         return np.array([value.encode() for value in values], object)

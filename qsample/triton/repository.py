@@ -15,13 +15,13 @@ from qsample.store.replacing import compiled, keep_the_rest, replaceable_in, wou
 from qsample.triton.protocol import INPUTS, OUTPUTS, Tensor
 
 CONFIG, VERSION = "config.pbtxt", "1"
-BUNDLE, DRAFT = "bundle", "draft"  # folders within the version's
+BUNDLE, DRAFT = "bundle", "draft"  # folders inside the version's folder
 _PROGRAM_FILE = f"{VERSION}/model.py"
 _PROGRAM = b"from qsample.triton.model import TritonPythonModel  # noqa: F401\n"
 
 
 def check_place(repository: Path, name: str) -> Path:
-    """The model's folder. Other models in the repository are left alone."""
+    """Return the model's folder, after checking that writing there would harm no other model."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", name, re.ASCII):
         raise ParameterError(f"name must be letters, digits, '.', '_' and '-', got {name!r:.60}", field="name")
     _replaceable(repository / name)
@@ -29,7 +29,7 @@ def check_place(repository: Path, name: str) -> Path:
 
 
 def write_model(folder: Path, bundles: Mapping[str, Bundle], settings: Mapping[str, object]) -> None:
-    """`bundles` are copied in, by folder. Files that the user added to an earlier model here are kept."""
+    """Write a model with a copy of each bundle, keyed by its folder. Files that the user added there are kept."""
     for bundle in bundles.values():
         if folder.resolve().is_relative_to(bundle.path.resolve()):
             raise QsampleError(f"the repository cannot lie inside the bundle {bundle.path}")
@@ -42,7 +42,7 @@ def write_model(folder: Path, bundles: Mapping[str, Bundle], settings: Mapping[s
 
 
 def _replaceable(folder: Path) -> set[str]:
-    """The files of an earlier model here. Refused if it is somebody else's, or the user has changed one."""
+    """Return the files that qsample wrote here before. Raises if the model is not qsample's, or one was edited."""
     if not folder.exists():
         return set()
     program, config = folder / _PROGRAM_FILE, folder / CONFIG
