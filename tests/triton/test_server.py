@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -40,6 +41,18 @@ def eventually(condition, what):
         time.sleep(0.05)
 
 
+def python_with_our_packages(folder):
+    """Make an environment with this process's `sys.path`, and return its bin folder.
+
+    Triton 2.51 embeds the first Python on PATH and ignores PYTHONPATH, which is where NumPy 1 comes from.
+    """
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    lines = [f"import site; site.addsitedir({os.path.abspath(path)!r})\n" for path in sys.path]
+    (packages / "tests.pth").write_text("".join(lines))
+    return folder / "bin"
+
+
 @pytest.fixture(scope="module")
 def server(smollm2, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
@@ -61,7 +74,8 @@ def server(smollm2, tmp_path_factory):
         flag for kind, port in ports.items() for flag in (f"--{kind}-port={port}", f"--{kind}-address=127.0.0.1")
     ]
     libraries = [sysconfig.get_config_var("LIBDIR"), str(home.parents[1] / "nvidia_pytriton.libs")]
-    paths = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LD_LIBRARY_PATH": ":".join(libraries)}
+    python = python_with_our_packages(folder / "python")
+    paths = {"PATH": f"{python}:{os.environ['PATH']}", "LD_LIBRARY_PATH": ":".join(libraries)}
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | paths, start_new_session=True) as process,
