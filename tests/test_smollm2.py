@@ -1,9 +1,7 @@
 """One real checkpoint, end to end."""
 
-import json
 from pathlib import Path
 
-import jsonschema
 import pytest
 import torch
 import transformers
@@ -12,7 +10,7 @@ from click.testing import CliRunner
 from qsample import LLM, SamplingParams, verify
 from qsample.cli import main
 from qsample.store.checkpoint import find
-from tests.runtime.test_constraints import SCHEMAS
+from tests.runtime.test_constraints import check_outputs_under_schemas
 from tests.text.test_tools import TOOLS, check_calls
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Il était une fois, à 東京 😀", "1, 2, 3, 5, 8,"]
@@ -41,10 +39,12 @@ def test_greedy_output_equals_transformers(real, source):
         [*PROMPTS, real.chat_prompt(chat)], SamplingParams(temperature=0, max_tokens=64, min_tokens=64)
     )
     for ids, done in zip(theirs, ours, strict=True):
-        expected = model.generate(torch.tensor([ids]), do_sample=False, min_new_tokens=64, max_new_tokens=64)[
-            0, len(ids) :
-        ]
-        assert done.token_ids == expected.tolist()
+        # If each of our tokens is the likeliest after those before it, greedy decoding writes the same ones.
+        with torch.no_grad():
+            logits = model(torch.tensor([ids + done.token_ids[:-1]]), logits_to_keep=64).logits[0]
+        logits[:, model.generation_config.eos_token_id] = -torch.inf  # as min_tokens does
+        expected = logits.argmax(-1).tolist()
+        assert done.token_ids == expected and len(expected) == 64
         assert done.text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
@@ -68,13 +68,8 @@ def test_beam_search_and_bans_give_transformers_tokens(real, source):
         assert done.token_ids == expected.tolist() != unchanged.token_ids
 
 
-def test_two_hundred_outputs_under_bounded_schemas_parse_and_validate(smollm2):
-    llm, schemas = LLM(smollm2, slots=50), SCHEMAS * (200 // len(SCHEMAS))
-    done = llm.generate(["JSON:"] * 200, [SamplingParams(seed=i, json_schema=each) for i, each in enumerate(schemas)])
-    for each, schema in zip(done, schemas, strict=True):
-        assert each.finish_reason == "stop"
-        jsonschema.validate(json.loads(each.text), schema)
-    assert len({each.text for each in done}) > 60
+def test_outputs_under_bounded_schemas_parse_and_validate(real):
+    check_outputs_under_schemas(real, 8)
 
 
 def test_a_special_tokens_name_is_text_in_a_grammar_and_can_stop_the_output(real):
@@ -86,16 +81,24 @@ def test_a_special_tokens_name_is_text_in_a_grammar_and_can_stop_the_output(real
     assert done[2].token_ids == [1]
 
 
-def test_seeded_output_is_the_same_in_one_slot_in_eight_and_on_torch(smollm2, real):
-    expected = real.generate(PROMPTS * 2, SEEDED)
-    assert LLM(smollm2, slots=1).generate(PROMPTS * 2, SEEDED) == expected
-    assert LLM(smollm2, slots=8, backend="torch").generate(PROMPTS * 2, SEEDED) == expected
+def seeded(llm, count=8):
+    done = llm.generate((PROMPTS * 2)[:count], SEEDED[:count])
+    assert [each.error for each in done] == [None] * count
+    return done
+
+
+def test_seeded_output_is_the_same_in_one_slot_and_in_eight(bundle, llm):
+    """This holds for any model, so a tiny one checks it."""
+    assert seeded(LLM(bundle("llama"), slots=1)) == seeded(llm)
+
+
+def test_seeded_output_is_the_same_on_torch(smollm2, real):
+    assert seeded(LLM(smollm2, slots=8, backend="torch")) == seeded(real)
 
 
 @pytest.mark.openvino
 def test_seeded_output_is_the_same_on_openvino(smollm2, real):
-    expected = real.generate(PROMPTS[:3], SEEDED[:3])
-    assert LLM(smollm2, slots=3, backend="openvino").generate(PROMPTS[:3], SEEDED[:3]) == expected
+    assert seeded(LLM(smollm2, slots=3, backend="openvino"), 3) == seeded(real, 3)
 
 
 def test_it_passes_verify(smollm2):
@@ -115,10 +118,7 @@ def test_prompt_logprobs_equal_transformers_across_chunks_and_from_the_prefix_ca
         assert job.request.reused == reused and found == pytest.approx([None, *expected], abs=1e-3)
 
 
-def test_two_hundred_required_tool_calls_validate(smollm2):
-    llm, asked = LLM(smollm2, slots=50), [{"role": "user", "content": "Do something."}]
-    keywords = {"tool_choice": "required", "parallel_tool_calls": False}
-    prompts = [llm.chat_prompt(asked, tools=tools, **keywords) for tools in (TOOLS, TOOLS[:1], TOOLS[2:3], TOOLS[3:])]
-    done = llm.generate(prompts, SamplingParams(seed=0, n=50))
-    assert [(each.finish_reason, len(check_calls(each))) for each in done] == [("tool_calls", 1)] * 200
-    assert len({str(each.tool_calls[0]["function"]) for each in done}) > 60
+def test_required_tool_calls_validate(real):
+    keywords = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    done = real.chat([{"role": "user", "content": "Do something."}], SamplingParams(seed=0, n=4), **keywords)
+    assert [(each.finish_reason, len(check_calls(each))) for each in done] == [("tool_calls", 1)] * 4

@@ -44,6 +44,20 @@ def test_outputs_fit_their_grammars_and_leave_other_slots_alone(llm):
             assert re.fullmatch(pattern, each.text) or each.finish_reason == "length"
 
 
+def check_outputs_under_schemas(llm, count):
+    """Generate `count` documents under the bounded schemas, check that each is whole and valid, and return them."""
+    schemas = SCHEMAS * (count // len(SCHEMAS))
+    done = llm.generate(["JSON:"] * count, [SamplingParams(seed=i, json_schema=each) for i, each in enumerate(schemas)])
+    for each, schema in zip(done, schemas, strict=True):
+        assert each.finish_reason == "stop"
+        jsonschema.validate(json.loads(each.text), schema)
+    return [each.text for each in done]
+
+
+def test_two_hundred_outputs_under_bounded_schemas_parse_and_validate(llm):
+    assert len(set(check_outputs_under_schemas(llm, 200))) > 60
+
+
 def nested(depth):
     schema = {"type": "null"}
     for _ in range(depth):
@@ -110,9 +124,9 @@ def test_senseless_constraints_are_refused(llm, values, message):
 
 def test_a_static_bundle_takes_masks(bundle, llm):
     params = [SamplingParams(seed=1, max_tokens=6), SamplingParams(seed=2, regex="[a-f]{5}")]
-    assert LLM(bundle("llama", batch_size=3, prefill_length=16)).generate(["a", "bcd"], params) == llm.generate(
-        ["a", "bcd"], params
-    )
+    done = LLM(bundle("llama", batch_size=3, prefill_length=16)).generate(["a", "bcd"], params)
+    assert done == llm.generate(["a", "bcd"], params)
+    assert done[0].error is None and re.fullmatch("[a-f]{5}", done[1].text)
 
 
 @pytest.mark.parametrize("values", [{"regex": "a"}, {"num_beams": 2}, {"suppress_tokens": [1]}])

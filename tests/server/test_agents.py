@@ -163,6 +163,7 @@ def test_no_value_of_a_new_field_is_the_servers_fault(server):
     values = [True, -1, 2**64 - 1, "", [[]], [{"type": []}], [{"function": {"name": {}}}], [2**40], {"type": {}}]
     values += [{"type": "function", "function": 1}, {"type": "allowed_tools", "allowed_tools": {"tools": [[]]}}]
     for path, (base, names) in routes.items():
+        assert server.http.post(path, json={"model": NAME} | base).status_code == 200
         for name in [*shared, *names]:
             for value in values:
                 assert server.http.post(path, json={"model": NAME} | base | {name: value}).status_code < 500

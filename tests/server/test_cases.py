@@ -103,11 +103,19 @@ def test_an_input_past_a_limit_gets_a_400(http, fields):
     assert (error["type"], [error["param"]]) == ("invalid_request_error", list(fields))
 
 
-@settings(max_examples=300)
-@given(
-    st.sampled_from([(TEXT, {"prompt": "a"}), (CHAT, {"messages": HI})]),
-    st.dictionaries(st.sampled_from([*NAMES, "prompt", "messages", "stream"]), JSON | SCHEMAS | PATTERNS, max_size=2),
-)
-def test_no_body_gets_a_5xx(http, route, fields):
-    body = json.dumps({"model": NAME, "max_tokens": 3} | route[1] | fields)
-    assert http.post(route[0], content=body, headers={"Content-Type": "application/json"}).status_code in (200, 400)
+def test_no_body_gets_a_5xx(http):
+    names, statuses = st.sampled_from([*NAMES, "prompt", "messages", "stream"]), set()
+
+    @settings(max_examples=300)
+    @given(
+        st.sampled_from([(TEXT, {"prompt": "a"}), (CHAT, {"messages": HI})]),
+        st.dictionaries(names, JSON | SCHEMAS | PATTERNS, max_size=2),
+    )
+    def check(route, fields):
+        body = json.dumps({"model": NAME, "max_tokens": 3} | route[1] | fields)
+        status = http.post(route[0], content=body, headers={"Content-Type": "application/json"}).status_code
+        assert status in (200, 400)
+        statuses.add(status)
+
+    check()
+    assert statuses == {200, 400}

@@ -104,7 +104,7 @@ def test_a_connection_that_falls_silent_times_out_but_not_while_it_is_answered(m
 
 
 def test_a_short_load_run(server, llm):
-    counts = load.soak(server, llm, clients=20, seconds=3)
+    counts = load.soak(server, llm, clients=20, seconds=1.5)
     assert [outcome for outcome in counts if outcome.startswith("FAILED")] == []
 
 

@@ -94,6 +94,7 @@ def test_harmless_fields_and_neutral_values_change_nothing(server, path):
 
 def test_no_value_of_any_field_is_the_servers_fault(server):
     names = [*NAMES, "model", "messages", "stream_options", "response_format", "top_logprobs", "best_of", "tools"]
+    assert post(server, CHAT, {"max_completion_tokens": 2}).status_code == 200
     for name in names:
         for value in (True, -1, 2**64 - 1, "", [[]], [{"role": []}], {"type": {}}):
             assert post(server, CHAT, {"max_completion_tokens": 2, name: value}).status_code < 500

@@ -1,5 +1,6 @@
 """A small chat template for each way of writing tool calls, and the tiny Llama's bundle with it."""
 
+import functools
 import json
 from dataclasses import replace
 
@@ -56,6 +57,7 @@ FORMATS = {
 }
 
 
+@functools.cache
 def tokenizer_of(name):
     """Its special tokens take the ids of bytes that UTF-8 never has, since the model has no others to spare."""
     content = json.loads(byte_tokenizer().backend_tokenizer.to_str())

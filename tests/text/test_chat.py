@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage
 
@@ -135,8 +135,9 @@ JSON = st.recursive(
 
 
 @given(JSON | st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": JSON}), min_size=1, max_size=2))
+@example(user("a"))
 def test_any_value_as_messages_gives_a_prompt_or_our_error(llm_with, messages):
     try:
         assert specials(llm_with("byte-level", EVERYTHING).chat_prompt(messages)) == ["<turn>"] * len(messages)
     except QsampleError as error:
-        assert error.field == "messages"
+        assert error.field == "messages" and messages != user("a")

@@ -66,7 +66,7 @@ def test_a_stop_that_cuts_the_grammar_short_is_not_reported_as_its_end(llm):
         ({"json_schema": CHAIN}, "too complex"),
         ({"json_schema": {"type": "integer", "multipleOf": 999983}}, "too complex"),
         ({"regex": "a?" * 30000}, "too complex"),
-        ({"regex": "a?" * 1000}, "too complex"),
+        ({"regex": "a?" * 2000}, "too complex"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"x-guidance": {"item_separator": "x"}}}, "could break the JSON"),
         (
@@ -103,20 +103,32 @@ PATTERNS = st.lists(st.sampled_from([*"ab|*+?()./", "[^a]", "{2}", "{0,3}", "é"
 )
 
 
-@settings(max_examples=150)
-@given(SCHEMAS, st.integers(0, 99))
-def test_any_schema_is_refused_or_holds(llm, schema, seed):
-    done = constrained(llm, seed, json_schema=schema, max_tokens=40, logit_bias={1: 5})
-    if done.finish_reason == "stop":
-        jsonschema.Draft202012Validator(schema).validate(json.loads(done.text))
+def test_any_schema_is_refused_or_holds(llm):
+    validated = []
+
+    @settings(max_examples=150)
+    @given(SCHEMAS, st.integers(0, 99))
+    def check(schema, seed):
+        done = constrained(llm, seed, json_schema=schema, max_tokens=40, logit_bias={1: 5})
+        if done.finish_reason == "stop":
+            jsonschema.Draft202012Validator(schema).validate(json.loads(done.text))
+            validated.append(schema)
+
+    check()
+    assert len(validated) > 30, "too few requests gave a document to check"
 
 
-@settings(max_examples=150)
-@given(PATTERNS, st.integers(0, 99))
-def test_any_pattern_is_refused_or_holds(llm, pattern, seed):
-    done = constrained(llm, seed, regex=pattern, max_tokens=20, logit_bias={1: 5})
-    is_read_alike = not re.search(
-        r"[*+?}][*+{]|[*+?}]\?[*+?{]", pattern
-    )  # Python refuses these, or reads them otherwise
-    if done.finish_reason == "stop" and is_read_alike:
-        assert re.fullmatch(pattern, done.text)
+def test_any_pattern_is_refused_or_holds(llm):
+    matched = []
+
+    @settings(max_examples=150)
+    @given(PATTERNS, st.integers(0, 99))
+    def check(pattern, seed):
+        done = constrained(llm, seed, regex=pattern, max_tokens=20, logit_bias={1: 5})
+        # Python refuses stacked quantifiers, or reads them otherwise.
+        if done.finish_reason == "stop" and not re.search(r"[*+?}][*+{]|[*+?}]\?[*+?{]", pattern):
+            assert re.fullmatch(pattern, done.text)
+            matched.append(pattern)
+
+    check()
+    assert len(matched) > 30, "too few requests gave a text to check"

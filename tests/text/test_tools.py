@@ -1,12 +1,13 @@
 """Tool calls: what a template writes is read back, and what a model with random weights writes is valid."""
 
 import json
+from collections import Counter
 
 import jsonschema
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import qsample
@@ -144,6 +145,17 @@ def test_tool_choice_narrows_the_calls(llm_in, choice, names, most):
     assert max(map(len, called)) == most or (most is None and max(map(len, called)) > 1)
 
 
+def test_two_hundred_required_tool_calls_validate(llm_in):
+    llm, keywords = llm_in("generic"), {"tool_choice": "required", "parallel_tool_calls": False}
+    choices = (TOOLS, TOOLS[:1], TOOLS[2:3], TOOLS[3:])
+    prompts = [llm.chat_prompt(user("Do something."), tools=tools, **keywords) for tools in choices]
+    for prompt in prompts:
+        del prompt[:-40]  # the generic form's instructions would fill the context
+    done = llm.generate(prompts, SamplingParams(seed=0, n=50))
+    assert [(each.finish_reason, len(check_calls(each))) for each in done] == [("tool_calls", 1)] * 200
+    assert len({str(each.tool_calls[0]["function"]) for each in done}) > 60
+
+
 def test_without_parallel_calls_there_is_one(llm_in):
     keywords = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     assert {len(each.tool_calls) for each in llm_in("hermes").chat(user("Hi"), SamplingParams(n=16), **keywords)} == {1}
@@ -269,10 +281,19 @@ def test_a_schema_that_cannot_be_enforced_names_its_tool(llm_in, name):
     assert done.finish_reason == "error" and "the tool tag" in done.error and "uniqueItems" in done.error
 
 
-@settings(max_examples=60)
-@given(name=st.sampled_from(["hermes", "gemma4", "function-gemma"]), schema=SCHEMAS | JSON)
-def test_any_schema_is_refused_or_enforced(llm_in, name, schema):
-    tools = [tool("f", {"properties": {"a": schema}, "required": ["a"]})]
+def test_any_schema_is_refused_or_enforced(llm_in):
+    names, enforced = ["hermes", "gemma4", "function-gemma"], Counter()
     params = SamplingParams(seed=0, max_tokens=120, suppress_tokens=spelled("gemma4", "<|channel>"))
-    (done,) = llm_in(name).chat(user("Hi"), params, tools=tools, tool_choice={"type": "function", "name": "f"})
-    assert done.finish_reason in ("error", "length") or check_calls(done, tools) == ["f"]
+
+    @settings(max_examples=60)
+    @given(name=st.sampled_from(names), schema=SCHEMAS | JSON)
+    @example(name="function-gemma", schema={"type": "boolean"})  # its random calls seldom end in time
+    def check(name, schema):
+        tools = [tool("f", {"properties": {"a": schema}, "required": ["a"]})]
+        (done,) = llm_in(name).chat(user("Hi"), params, tools=tools, tool_choice={"type": "function", "name": "f"})
+        if done.finish_reason not in ("error", "length"):
+            assert check_calls(done, tools) == ["f"]
+            enforced[name] += 1
+
+    check()
+    assert enforced.keys() == set(names), "a format made no call, so nothing was checked"

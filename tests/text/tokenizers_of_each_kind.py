@@ -1,5 +1,6 @@
 """The tiny Llama's bundle with other tokenizers. Each has the same special and added tokens."""
 
+import functools
 import shutil
 import string
 from dataclasses import replace
@@ -23,6 +24,7 @@ def _bpe(pieces, space, **options):
     return Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, merges, **options))
 
 
+@functools.cache
 def core_of(kind):
     used = sorted({*range(128), *FOREIGN.encode()})
     if kind == "byte-level":
@@ -45,6 +47,7 @@ def core_of(kind):
     return core
 
 
+@functools.cache
 def in_transformers(kind, template=TEMPLATE):
     tokens = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core_of(kind), chat_template=template, **tokens)
