@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qsample.bench import models, weights
-from qsample.bench.generators import Generator
 from qsample.bench.rounds import OURS
-from qsample.bench.samplers import TimedSampler
 from qsample.bench.with_genai import GenaiGenerator, GenaiSampler
 from qsample.bench.with_llama_cpp import LlamaCppGenerator, LlamaCppSampler
 from qsample.bench.with_qsample import QsampleGenerator, QsampleSampler
 from qsample.bench.with_transformers import TransformersGenerator, TransformersSampler
+from qsample.bench.workloads import Generator, TimedSampler
 from qsample.errors import QsampleError
 
 
@@ -38,7 +37,7 @@ PEERS = (
         GenaiSampler,
         GenaiGenerator,
         models.fastest_genai_model,
-        weights.in_genai,
+        lambda folder: weights.in_onnx(folder / "model.onnx"),
         modules=("onnxruntime_genai",),
     ),
     Contender(
@@ -54,7 +53,7 @@ PEERS = (
         "transformers",
         TransformersSampler,
         TransformersGenerator,
-        models.checkpoint_folder,
+        lambda model: model.find().folder,
         weights.in_checkpoint,
         precisions=("float32",),
         modules=("transformers",),

@@ -10,11 +10,10 @@ import numpy as np
 
 from qsample.bench import contenders, machine
 from qsample.bench.contenders import QSAMPLE, Contender
-from qsample.bench.generators import Work
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import Model, export_options
 from qsample.bench.rounds import BANDWIDTH, HOST_BYTES, OURS, STEP_RATE, Cell, Sample, Timer
-from qsample.bench.settings import SETTINGS
+from qsample.bench.workloads import SETTINGS, Work
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError, first_line
 

@@ -3,7 +3,7 @@
 import os
 import platform
 import sys
-import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import metadata
@@ -36,13 +36,8 @@ def versions() -> dict[str, str]:
 def bandwidth(threads: int) -> float:
     """Bytes a second that these threads read from memory, at the best of several passes."""
     parts = np.array_split(np.ones(PROBE_BYTES // 4, np.int32), threads)
-    passes = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(8):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            passes.append(time.perf_counter() - start)
-    return PROBE_BYTES / min(passes)
+        return PROBE_BYTES / min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=8))
 
 
 def peak_mebibytes() -> float:

@@ -177,7 +177,3 @@ def gguf_model(model: Model) -> Path:
         with staged_folder(folder) as partial:
             write_gguf(checkpoint, model.precision, partial / "model.gguf")
     return folder / "model.gguf"
-
-
-def checkpoint_folder(model: Model) -> Path:
-    return model.find().folder

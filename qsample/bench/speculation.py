@@ -44,7 +44,7 @@ TASKS = {
 }
 
 
-def cells(bench: Bench) -> Iterator[Cell]:
+def speculation(bench: Bench) -> Iterator[Cell]:
     model = bench.models[0][0]
     if not logits.can_read(model) or (model.bundle and not Bundle(model.bundle).manifest.options.speculative_tokens):
         return

@@ -10,13 +10,12 @@ import numpy as np
 
 from qsample.bench import contenders, logits
 from qsample.bench.contenders import QSAMPLE
-from qsample.bench.generators import Work
 from qsample.bench.harness import Bench, Entry, Load, excusing
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import qsample_model
 from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, STEP_RATE, Cell, Sample, Timer
-from qsample.bench.settings import SETTINGS, Settings
-from qsample.bench.speculation import cells as speculation_cells
+from qsample.bench.speculation import speculation as speculation
+from qsample.bench.workloads import SETTINGS, Settings, Work
 from qsample.exporter.pipeline import export_sampler
 
 HISTORY, TURN = 500, 16  # tokens in a chat so far, and in one message
@@ -105,10 +104,6 @@ def context(bench: Bench) -> Iterator[Cell]:
         entries = {name: Entry(QSAMPLE, load, partial(qsample_model, max_context=n)) for name, n in sizes.items()}
         cell = Cell(f"max-context 4096, {model.title}, {_slots(slots)}", RATE, against_itself=True)
         yield bench.run(cell, model, entries)
-
-
-def speculation(bench: Bench) -> Iterator[Cell]:
-    return speculation_cells(bench)
 
 
 @contextmanager

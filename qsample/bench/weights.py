@@ -1,36 +1,25 @@
 """How many bytes of weights each contender's build reads in a step: every matrix, and no table that is only indexed."""
 
-import json
 import math
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
+from safetensors import safe_open
 
 from qsample.backends import on_cpu
 from qsample.bundle import Bundle
+from qsample.exporter.passes.editing import inputs, size
 from qsample.options import NATIVE
 
-_READERS = (
-    "MatMul",
-    "FusedMatMul",
-    "MatMulNBits",
-    "MatMulIntegerToFloat",
-    "Gemm",
-    "Transpose",
-    "DequantizeLinear",
-    "Cast",
-)
+_READERS = ("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Transpose", "DequantizeLinear", "Cast")
 
 
 def in_bundle(folder: Path) -> int:
     bundle = Bundle(folder)
     if on_cpu(bundle) != NATIVE:
-        return _in_onnx(bundle.graph("onnxruntime"))
-    import onnx_ir as ir
-
-    from qsample.exporter.passes.editing import inputs, size
-
+        return in_onnx(bundle.graph("onnxruntime"))
     total = 0
     for chain in ir.load(bundle.graph(NATIVE)).graph:
         given = {name: attribute.value for name, attribute in chain.attributes.items()}
@@ -50,10 +39,6 @@ def _as_kept(weights: np.ndarray) -> int:
     return weights.nbytes // (1 + any(np.array_equal(weights.astype(half), weights) for half in halves))
 
 
-def in_genai(folder: Path) -> int:
-    return _in_onnx(folder / "model.onnx")
-
-
 def in_gguf(path: Path) -> int:
     import gguf
 
@@ -65,16 +50,12 @@ def in_checkpoint(folder: Path) -> int:
     """As float32."""
     sizes: dict[str, int] = {}
     for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        sizes |= {name: 4 * math.prod(entry["shape"]) for name, entry in header.items() if name != "__metadata__"}
+        with safe_open(path, "np") as file:
+            sizes |= {name: 4 * math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys()}
     return sum(sizes.values()) - sizes.get("lm_head.weight", 0)  # an untied head is as large as the embedding
 
 
-def _in_onnx(path: Path) -> int:
-    import onnx_ir as ir
-
-    graph = ir.load(path).graph
-    nodes = ir.traversal.RecursiveGraphIterator(graph)
+def in_onnx(path: Path) -> int:
+    nodes = ir.load(path).graph.all_nodes()
     read = {value for node in nodes if node.op_type in _READERS for value in node.inputs if value is not None}
     return sum(value.const_value.nbytes for value in read if value.const_value is not None)

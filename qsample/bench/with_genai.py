@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qsample.bench.generators import Generator, Work
-from qsample.bench.samplers import MAX_STEPS, PROMPT, Step, TimedSampler, timed
-from qsample.bench.settings import MAX_CONTEXT, Settings
+from qsample.bench.workloads import MAX_CONTEXT, MAX_STEPS, PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
 
 CONFIG = "genai_config.json"
 MAX_BATCH = 32  # 0.18 refuses more

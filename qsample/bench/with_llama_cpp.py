@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qsample.bench.generators import WARM_UP_TOKENS, Generator, Work
 from qsample.bench.rounds import SECONDS, STEP_RATE
-from qsample.bench.samplers import PROMPT, Step, TimedSampler
-from qsample.bench.settings import MAX_CONTEXT, Settings
+from qsample.bench.workloads import MAX_CONTEXT, PROMPT, WARM_UP_TOKENS, Generator, Settings, Step, TimedSampler, Work
 from qsample.errors import QsampleError
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

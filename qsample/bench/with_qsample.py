@@ -6,16 +6,15 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from qsample.backends import on_cpu
 from qsample.backends.runner import empty_arrays
-from qsample.bench.generators import Generator, Work
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
-from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
-from qsample.bench.settings import Settings
+from qsample.bench.workloads import PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
@@ -56,11 +55,8 @@ class QsampleGenerator(Generator):
 
             step(heard if len(firsts) < len(work.prompts) else notify)
 
-        self.engine.step = clocked
-        try:
+        with patch.object(self.engine, "step", clocked):
             self.generate(work)
-        finally:
-            del self.engine.step
         return list(firsts.values())
 
     def host_bytes(self) -> int:
@@ -78,9 +74,9 @@ class QsampleGenerator(Generator):
         start = time.perf_counter()
         (done,) = self.llm.generate(prompt, SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens))
         sample = {RATE: len(done.token_ids) / (time.perf_counter() - start), PEAK: peak_mebibytes()}
-        return sample | (
-            {ACCEPTED: 100 * done.accepted / max(done.drafted, 1)} if self.options.get("speculate") else {}
-        )
+        if self.options.get("speculate"):
+            sample[ACCEPTED] = 100 * done.accepted / max(done.drafted, 1)
+        return sample
 
     def host_share(self, work: Work) -> Sample:
         session, spans = self.engine.batch.backend.sessions["step"], []
@@ -91,11 +87,8 @@ class QsampleGenerator(Generator):
             run(*arguments)
             spans.append((start, time.perf_counter()))
 
-        session.run_with_iobinding = clocked
-        try:
+        with patch.object(session, "run_with_iobinding", clocked):
             self.generate(work)
-        finally:
-            del session.run_with_iobinding
         # Steady decoding: every prompt is in, and no request has ended.
         steady = spans[-work.new_tokens[0] * 3 // 4 : -work.new_tokens[0] // 8]
         steps = [(after[0] - start, after[0] - end) for (start, end), after in pairwise(steady)]

@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 
-from qsample.bench.generators import Generator, Work
-from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
-from qsample.bench.settings import Settings
+from qsample.bench.workloads import PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
 
 
 class TransformersGenerator(Generator):
@@ -25,8 +23,10 @@ class TransformersGenerator(Generator):
         import torch
 
         firsts: list[float] = []
+        times: list[float] = []  # a streamer is given the prompts, and then each step's tokens
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         for batch in work.static_batches(self.slots):
-            ids, clock = torch.tensor(batch.left_padded(-1)), _Clock()
+            ids, begin = torch.tensor(batch.left_padded(-1)), len(times)
             with torch.inference_mode():
                 self.loaded.generate(
                     ids.clamp(min=0),
@@ -35,24 +35,11 @@ class TransformersGenerator(Generator):
                     streamer=clock,
                     **work.settings._asdict(),
                 )
-            firsts += [clock.times[1]] * len(ids)
+            firsts += [times[begin + 1]] * len(ids)
         return firsts
 
     def host_bytes(self) -> int:
         return 4 * self.slots * self.loaded.config.get_text_config().vocab_size
-
-
-class _Clock:
-    """A streamer. It is given the prompts, then each step's tokens."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 class TransformersSampler(TimedSampler):

@@ -103,13 +103,23 @@ def compile_(
 ) -> None:
     """Build a TensorRT plan, or Qualcomm's context binary for --target npu, and write it into the bundle."""
     from qsample.backends.onnxruntime import installs
-    from qsample.bundle import is_bundle
+    from qsample.backends.qnn import contexts
+    from qsample.backends.tensorrt import plan
+    from qsample.backends.tensorrt.plan_memory import suggest_split
+    from qsample.bundle import MTP, Bundle, is_bundle
     from qsample.store.locate import locate_with_source
 
     if not is_bundle(model) and not installs.version("onnxruntime-qnn"):  # a bundle on the Hub may be for the NPU
         _import_compilers(export_options.get("target") or ())
-    folder = locate_with_source(model, export_options).bundle.path
-    _compile(folder, max_slots, turing, soc_model, gpu_memory)
+    whole = locate_with_source(model, export_options).bundle
+    targets = whole.manifest.options.targets
+    if _wants_plan(targets) and (advice := suggest_split(whole, max_slots, gpu_memory)):
+        warnings.warn(advice, stacklevel=1)
+    for bundle in [*whole.ranks, *([Bundle(whole.path / MTP)] if MTP in whole.inner_folders else [])]:
+        if _wants_plan(targets):
+            click.echo(plan.compile_bundle(bundle, max_slots=max_slots, turing=turing, progress=True))
+        if "npu" in targets:
+            click.echo(contexts.compile_context(bundle, soc_model))
 
 
 def _make(make_bundle: Callable[[], Path], export_options: dict[str, Any], then_compile: bool) -> Path:
@@ -118,7 +128,7 @@ def _make(make_bundle: Callable[[], Path], export_options: dict[str, Any], then_
     folder = make_bundle()
     click.echo(folder)
     if then_compile:
-        _compile(folder)
+        click.get_current_context().invoke(compile_, model=str(folder))
     return folder
 
 
@@ -135,26 +145,3 @@ def _import_compilers(targets: Sequence[str]) -> None:
         plan.import_tensorrt()
     if "npu" in targets:
         contexts.import_qnn()
-
-
-def _compile(
-    folder: Path,
-    max_slots: int = 16,
-    turing: bool = False,
-    soc_model: int | None = None,
-    gpu_memory: float | None = None,
-) -> None:
-    from qsample.backends.qnn import contexts
-    from qsample.backends.tensorrt import plan
-    from qsample.backends.tensorrt.plan_memory import suggest_split
-    from qsample.bundle import MTP, Bundle
-
-    whole = Bundle(folder)
-    targets = whole.manifest.options.targets
-    if _wants_plan(targets) and (advice := suggest_split(whole, max_slots, gpu_memory)):
-        warnings.warn(advice, stacklevel=1)
-    for bundle in [*whole.ranks, *([Bundle(folder / MTP)] if MTP in whole.inner_folders else [])]:
-        if _wants_plan(targets):
-            click.echo(plan.compile_bundle(bundle, max_slots=max_slots, turing=turing, progress=True))
-        if "npu" in targets:
-            click.echo(contexts.compile_context(bundle, soc_model))

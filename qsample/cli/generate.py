@@ -13,7 +13,7 @@ from qsample.cli.export_flags import on_demand
 from qsample.cli.prompt_file import read_records
 from qsample.cli.sampling import every_parameter
 from qsample.errors import QsampleError, at
-from qsample.params import SamplingParams, updated
+from qsample.params import PARAMETERS, SamplingParams, updated
 from qsample.text.prompts import Record
 
 if TYPE_CHECKING:
@@ -47,20 +47,14 @@ def generate(
     chat_template_kwargs: Any,
     as_json: bool,
     slots: int | None,
-    backend: str,
-    device: str | None,
-    threads: int | None,
-    speculate: str | None,
-    ray: str | None,
-    export_options: dict[str, Any],
-    **sampling: Any,
+    **settings: Any,
 ) -> None:
     """Generate text. A sampling option left out takes the checkpoint's default, or else is neutral."""
     if (prompt is None) == (path is None):
         raise click.UsageError("give exactly one of --prompt and --input")
     if (column or parameters is not None) and not path:
         raise click.UsageError(f"{'--column' if column else '--parameters'} needs --input")
-    of_flags = SamplingParams(**sampling)
+    of_flags = SamplingParams(**{name: settings.pop(name) for name in PARAMETERS})  # the rest are for the Runner
     records = [Record("", prompt, {})] if path is None else read_records(path, column, parameters)
     params = []
     for record in records:
@@ -74,16 +68,7 @@ def generate(
     beams = max(own.num_beams for own in params)
     if slots is None and (count == 1 or beams > DEFAULT_SLOTS):
         slots = beams
-    runner = Runner(
-        model,
-        backend=backend,
-        device=device,
-        slots=slots,
-        threads=threads,
-        speculate=speculate,
-        ray=ray,
-        export_options=export_options,
-    )
+    runner = Runner(model, slots=slots, **settings)
     jobs, places = [], []
     for (where, value, _), own in zip(records, params, strict=True):
         with at(where):
@@ -105,7 +90,7 @@ def generate(
                     click.secho(done.reasoning, err=True, dim=True)
                 click.echo(json.dumps(asdict(done)) if as_json else done.text, color=True)
     pace.report(jobs, began, runner.manifest.max_context)
-    if speculate is not None:
+    if settings["speculate"] is not None:
         drafted, accepted = sum(job.request.drafted for job in jobs), sum(job.request.accepted for job in jobs)
         click.echo(f"Accepted {accepted} of {drafted} drafted tokens ({accepted / max(drafted, 1):.0%}).", err=True)
     if any(job.request.truncated for job in jobs):

@@ -1,7 +1,7 @@
 """The keywords of `from_pretrained`, sorted into those for the Hub, for the export and for `LLM`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from qsample.errors import ParameterError
 from qsample.options import OPTIONS
@@ -26,17 +26,12 @@ _ADVICE = {
 }
 
 
-class Keywords(NamedTuple):
-    access: dict[str, Any]
-    export: dict[str, Any]
-    engine: dict[str, Any]
-
-
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def sort_keywords(keywords: Mapping[str, Any]) -> Keywords:
+def sort_keywords(keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Three groups of keywords: those for the Hub, those for the export, and those for `LLM`."""
     given = {_RENAMED.get(name, name): value for name, value in keywords.items() if value is not None}
     if given.pop("use_fp8", False) and given.setdefault("quantize", "fp8") != "fp8":
         raise ParameterError("use_fp8 cannot be combined with quantize")
@@ -48,4 +43,4 @@ def sort_keywords(keywords: Mapping[str, Any]) -> Keywords:
             raise ParameterError(unknown_name(name, known, "argument of from_pretrained"))
         if name in _ADVICE and value != _NEUTRAL.get(name):
             raise ParameterError(f"{name} is not supported by qsample{_ADVICE[name]}")
-    return Keywords(*({name: given[name] for name in names if name in given} for names in (ACCESS, _EXPORT, _ENGINE)))
+    return [{name: given[name] for name in names if name in given} for names in (ACCESS, _EXPORT, _ENGINE)]

@@ -155,9 +155,8 @@ class AutoModelForCausalLM:
             raise ParameterError("inputs and input_ids are the same thing: give one")
         given, mask = keywords.pop("input_ids", inputs), keywords.pop("attention_mask", None)
         keywords.pop("tokenizer", None)  # transformers needs it for stop_strings, and a bundle has its own
-        if (types := keywords.pop("token_type_ids", None)) is not None and padding.as_matrix(
-            "token_type_ids", types
-        ).any():
+        types = keywords.pop("token_type_ids", None)
+        if types is not None and padding.as_matrix("token_type_ids", types).any():
             raise ParameterError("token_type_ids other than 0 are not supported by qsample")
         settings = resolve(self.generation_config, config, keywords)
         if given is None and settings["bos_token_id"] is None:

@@ -95,9 +95,8 @@ def find_foreign(path: Path) -> Foreign:
     for folder in (parent, parent.parent) if parent.name == "onnx" else (parent,):
         if (folder / _CONFIG).is_file() or (folder / _GENAI_CONFIG).is_file():
             beside = Checkpoint(str(folder), None, folder, "", Recipe())
-            kind = beside.read_json(_CONFIG).get("model_type") or _table(beside.read_json(_GENAI_CONFIG), "model").get(
-                "type"
-            )
+            genai = _table(beside.read_json(_GENAI_CONFIG), "model")
+            kind = beside.read_json(_CONFIG).get("model_type") or genai.get("type")
             return Foreign(graph, replace(beside, model_type=str(kind or "")))
     return Foreign(graph, None)
 

@@ -10,26 +10,21 @@ from qsample.bundle.speech import FRAMES, TRANSCRIBE, TRANSLATE, Speech
 from qsample.errors import ParameterError, QsampleError
 from qsample.nn.speech import Listener
 from qsample.nn.speech_rules import Bans
-from qsample.options import Options
+from qsample.options import OPTIONS, Options
 from qsample.store.checkpoint import Checkpoint
 
 _MULTILINGUAL = 51865  # the least vocabulary of such a model
 _LATEST_START = 50  # one second, counted in timestamps
+_NOT_FOR_SPEECH = (
+    *("speculative_tokens", "batch_size", "prefill_length"),
+    *("coarse_head", "calibration", "sparsity"),
+    *("pipeline_parallel", "tensor_parallel"),
+)
 
 
 def check_speech_options(options: Options) -> None:
-    refused = {
-        "speculative_tokens": 0,
-        "batch_size": None,
-        "prefill_length": None,
-        "coarse_head": False,
-        "calibration": None,
-        "sparsity": None,
-        "pipeline_parallel": 1,
-        "tensor_parallel": 1,
-    }
-    for name, neutral in refused.items():
-        if getattr(options, name) != neutral:
+    for name in _NOT_FOR_SPEECH:
+        if getattr(options, name) != OPTIONS[name].default:
             raise ParameterError(f"{name} does not apply to a speech model", field=name)
 
 

@@ -7,7 +7,6 @@ the bits, in three ranges of 4,096 entries: the distance itself, a 64th of it, a
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +35,6 @@ def gumbel(bits: Tensor) -> Bounds:
 @cache
 def _tables() -> Bounds:
     nearest = torch.cat([torch.arange(ENTRIES, dtype=torch.int32) * stride for stride in STRIDES])
-    farthest = nearest + torch.from_numpy(np.repeat(STRIDES, ENTRIES)) - 1
+    farthest = nearest + torch.tensor(STRIDES).repeat_interleave(ENTRIES) - 1
     low, high = (-noise.exponential(LARGEST - distance).log() for distance in (farthest, nearest))
     return Bounds(low - (low.abs() + 1) * MARGIN, high + (high.abs() + 1) * MARGIN)

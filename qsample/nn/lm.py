@@ -1,8 +1,9 @@
 """An unmodified transformers model, with a cache per slot and the sampler behind it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,7 @@ class Decoder(nn.Module):
 
         # A hook and not `logits_to_keep`, whose take_along_dim freezes the batch and sequence axes when traced.
         picking = self.model.get_output_embeddings().register_forward_pre_hook(keep_sampled)
-        with picking, _pinned(self.rotaries), _untuned(self.model), other_mixtures(self.model), step.running():
+        with picking, self._ignoring_length(), other_mixtures(self.model), step.running():
             output = self.model(
                 input_ids=ids.clamp(0, self.model.get_input_embeddings().num_embeddings - 1),  # padding may be anything
                 position_ids=positions.clamp(max=self.max_context - 1).long(),
@@ -75,18 +76,15 @@ class Decoder(nn.Module):
             )
         return states
 
-
-@contextmanager
-def _untuned(model: nn.Module) -> Iterator[None]:
-    """The attention function applies that tuning instead, by each row's own positions."""
-    tuning = [vars(module) for module in model.modules() if attention.tunes_temperature(module)]
-    for settings in tuning:
-        settings["attn_temperature_tuning"] = False
-    try:
-        yield
-    finally:
-        for settings in tuning:
-            settings["attn_temperature_tuning"] = True
+    @contextmanager
+    def _ignoring_length(self) -> Iterator[None]:
+        """Switch off what transformers decides by the length of a whole batch, which a trace would freeze."""
+        with ExitStack() as stack:
+            for module in filter(attention.tunes_temperature, self.model.modules()):  # `attention` does it by row
+                stack.enter_context(patch.object(module, "attn_temperature_tuning", False))
+            for module in self.rotaries:
+                stack.enter_context(patch.object(module, "rope_type", _fixed_rope(module.rope_type)))
+            yield
 
 
 def _pick(hidden: Tensor, positions: Tensor) -> Tensor:
@@ -99,21 +97,11 @@ def _pick(hidden: Tensor, positions: Tensor) -> Tensor:
     )
 
 
-@contextmanager
-def _pinned(rotaries: Sequence[nn.Module]) -> Iterator[None]:
-    """Dynamic and long RoPE look at the length to choose their frequencies. Within `context_limit` it never changes."""
-
-    def pinned(kind: str) -> str:
-        return "default" if kind in ("dynamic", "longrope") else kind
-
-    kinds = [vars(module)["rope_type"] for module in rotaries]
-    for module, kind in zip(rotaries, kinds, strict=True):
-        vars(module)["rope_type"] = pinned(kind) if isinstance(kind, str) else {k: pinned(v) for k, v in kind.items()}
-    try:
-        yield
-    finally:
-        for module, kind in zip(rotaries, kinds, strict=True):
-            vars(module)["rope_type"] = kind
+def _fixed_rope(kind: Any) -> Any:
+    """Dynamic and long RoPE choose their frequencies by length, but within `context_limit` they are the default's."""
+    if isinstance(kind, dict):
+        return {layer_type: _fixed_rope(each) for layer_type, each in kind.items()}
+    return "default" if kind in ("dynamic", "longrope") else kind
 
 
 def context_limit(config: Any, asked: int | None) -> int:

@@ -90,9 +90,8 @@ def _delta_rule(
         size = query.shape[-1]  # scaling to a length of 1 is an RMSNorm
         scale = torch.full([size], size**-0.5, device=query.device)
         query, key = (normalize(x, scale, 1e-6 / size) for x in (query, key))
-    return _recur(step, query * query.shape[-1] ** -0.5, key, value.float(), g.float(), beta.float()).to(
-        value.dtype
-    ), None
+    result = _recur(step, query * query.shape[-1] ** -0.5, key, value.float(), g.float(), beta.float())
+    return result.to(value.dtype), None
 
 
 def _state_space(

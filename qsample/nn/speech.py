@@ -36,10 +36,8 @@ class Listener(nn.Module):
         self.config, self.dtype, self.device = decoder_config(whisper.config), whisper.dtype, whisper.device
         self.set_attn_implementation = whisper.set_attn_implementation
         self.set_experts_implementation = whisper.set_experts_implementation
-        self.get_input_embeddings, self.get_output_embeddings = (
-            whisper.get_input_embeddings,
-            whisper.get_output_embeddings,
-        )
+        self.get_input_embeddings = whisper.get_input_embeddings
+        self.get_output_embeddings = whisper.get_output_embeddings
         self._encoded: Tensor | None = None
 
     def get_decoder(self) -> Any:

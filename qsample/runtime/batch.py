@@ -105,7 +105,7 @@ class Batch:
         if self._static_batch and len(rows) < self.slots:
             return self._run_all(rows, chunks, moving, drafts, masks, targets)
         counts = [len(chunk) for chunk in chunks]
-        used = _each_mask(masks) if masks else []
+        used = [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)] if masks else []
         width, positions = max(1, *counts), 1 + max(drafts or [0])
         if self._static_width:
             is_decoding = self.backend.has_decode_graph and width <= self._decode_width and not targets
@@ -193,8 +193,3 @@ class Batch:
     def _neutral(self, port: Port, width: int) -> np.ndarray:
         size = port.shape[1]
         return np.full((self.slots, size if isinstance(size, int) else width), port.neutral, port.dtype)
-
-
-def _each_mask(masks: Masks) -> list[tuple[int, int, np.ndarray]]:
-    """Every mask of a run, each with its row and its position."""
-    return [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)]

@@ -10,10 +10,11 @@ from qsample.errors import QsampleError
 from qsample.runtime.batch import FAILURES
 from qsample.runtime.constraints import Mask
 from qsample.runtime.drafters import Drafter
+from qsample.runtime.drafters.mtp import MtpDrafter
 from qsample.runtime.logprobs import record_logprobs, record_scores, targets_of
 from qsample.runtime.placement import Placement
 from qsample.runtime.request import Request
-from qsample.runtime.scheduler import Load, Scheduler
+from qsample.runtime.scheduler import Scheduler
 from qsample.runtime.self_test import open_batch
 from qsample.runtime.speculation import Speculation
 from qsample.signature import NO_SPEECH, Status
@@ -41,8 +42,9 @@ class Engine:
     ) -> None:
         manifest = bundle.manifest
         self.batch = open_batch(backend, bundle, setup)
-        # A speech model's cache depends on its audio as much as on its tokens.
-        reuses_prefixes = prefix_cache and manifest.speech is None and not (drafter and drafter.sees_prompts)
+        self._mtp = drafter if isinstance(drafter, MtpDrafter) else None
+        # A speech model's cache depends on its audio too, and an MTP head needs every token's hidden state.
+        reuses_prefixes = prefix_cache and manifest.speech is None and self._mtp is None
         self.speculation = drafter and Speculation(drafter, manifest.options.speculative_tokens)
         # Drafts hang on the run before, and a static batch always runs whole.
         self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
@@ -51,7 +53,7 @@ class Engine:
         self._placement = Placement(self.batch, self._scheduler, reuses_prefixes)
 
     def add(self, request: Request) -> None:
-        self._scheduler.waiting.extend([request])
+        self._scheduler.waiting.add(request)
 
     def cancel(self, requests: Collection[Request]) -> None:
         """End those that have not finished. Their slots are free at the next step."""
@@ -62,8 +64,10 @@ class Engine:
         if requests:  # or callers who come and go while every slot is busy would pile up
             self._scheduler.waiting.drop_finished()
 
-    def load(self) -> Load:
-        return self._scheduler.load()
+    def load(self) -> tuple[int, int]:
+        """How many slots are in use, and how many are waited for. It reads copies, so any thread may call it."""
+        running = sum(not request.finish_reason for request in self._scheduler.live.copy())
+        return running, self._scheduler.waiting.count_unfinished()
 
     @property
     def live(self) -> Sequence[Request]:
@@ -81,7 +85,8 @@ class Engine:
     def forget_caches(self) -> None:
         """After a failure of the back end itself, nothing is known about what any slot holds."""
         self._flights.clear()
-        self._placement.forget()
+        for slot in range(self._scheduler.capacity):
+            self._placement.prefixes.hold(slot, None)
 
     def step(self, notify: Notify) -> None:
         """`notify` hears of each token that a request gains, and of failures. To end one, set its `finish_reason`."""
@@ -130,8 +135,8 @@ class Engine:
             request.fed += settled
             if request.window is not None and not request.generated:
                 request.no_speech_prob = float(outputs[NO_SPEECH][row, 0])
-            if self.speculation:
-                self.speculation.drafter.observe(request, outputs, row, settled)
+            if self._mtp:
+                self._mtp.observe(request, outputs, row, settled)
             if request.fed < len(request.tokens):  # nothing was drawn, or a token that it had before an eviction
                 continue
             for position, (token, status) in enumerate(zip(tokens[row], statuses[row], strict=True)):

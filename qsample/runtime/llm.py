@@ -5,6 +5,7 @@ import os
 import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
 
@@ -76,8 +77,8 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Completion]:
         """`generate` for one conversation, or a list of them. docs/chat.md has the keywords."""
-        many = isinstance(messages, Sequence) and messages and _is_conversation(messages[0])
-        conversations: Any = messages if many else [messages]
+        first = messages[0] if isinstance(messages, Sequence) and messages else None
+        conversations: Any = messages if isinstance(first, Sequence) and not isinstance(first, str) else [messages]
         options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message)
         return self.generate([self._runner.preparation.chat.encode(each, options) for each in conversations], params)
 
@@ -114,11 +115,7 @@ class LLM:
         return jobs
 
 
-def _is_conversation(item: object) -> bool:
-    return isinstance(item, Sequence) and not isinstance(item, str)
-
-
-class Stream(Iterator[str]):
+class Stream(Iterator[str], AbstractContextManager["Stream"]):
     """Pieces of text. Closing or dropping it cancels the request."""
 
     def __init__(self, worker: Worker, job: Job) -> None:
@@ -145,9 +142,6 @@ class Stream(Iterator[str]):
 
     def close(self) -> None:
         self._worker.cancel([self._job])
-
-    def __enter__(self) -> "Stream":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

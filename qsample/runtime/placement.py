@@ -41,11 +41,6 @@ class Placement:
         self.batch.backend.clear(slot)
         self.prefixes.hold(slot, None)
 
-    def forget(self) -> None:
-        """After a failure of the back end itself, nothing is known about what any slot holds."""
-        for slot in range(self.scheduler.capacity):
-            self.prefixes.hold(slot, None)
-
     def _evict(self, slot: int, request: Request) -> None:
         if request.in_prompt and request.fed:
             self.discard(slot)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from qsample.bundle import TOKENIZER, Bundle
@@ -32,7 +32,7 @@ class Preparation:
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
         self.tokenizer = Tokenizer(bundle) if TOKENIZER in self.manifest.files else None
-        self._known_bans: dict[tuple[Any, ...], Bans] = {}
+        self._cached_bans = lru_cache(8)(self._make_bans)  # the prompts of one call usually share their bans
 
     def needs_tokenizer(self, field: str | None = None) -> Tokenizer:
         if self.tokenizer is None:
@@ -95,10 +95,9 @@ class Preparation:
         bans, (grammar, of_text) = self._bans(params), self._grammars(requests, turn)
         search = Search(requests, bans) if params.num_beams > 1 else None
         jobs = [Job(request, None, search=search) for request in requests]
-        for job in jobs:
-            if search is None and (bans or grammar):
-                request, least = job.request, job.request.params.min_tokens or 0
-                request.constraints = Constraints(bans, grammar, request.prompt_length, request.stop_ids, least)
+        if search is None and (bans or grammar):
+            for request in requests:
+                request.constraints = Constraints(bans, grammar, len(ids), request.stop_ids, params.min_tokens or 0)
         if self.tokenizer is not None:
             continues = turn.continues if turn else not self.tokenizer.special_ids.issuperset(ids)
             for job in jobs:
@@ -136,14 +135,8 @@ class Preparation:
             raise
 
     def _bans(self, params: SamplingParams) -> Bans | None:
-        """The latest are kept, for the other prompts of the same call."""
         key = (params.suppress_tokens or (), params.bad_words or (), params.no_repeat_ngram_size or 0)
-        if not any(key):
-            return None
-        if (bans := self._known_bans.get(key)) is None:
-            bans = self._make_bans(*key)
-            self._known_bans = dict([*list(self._known_bans.items())[-7:], (key, bans)])
-        return bans
+        return self._cached_bans(*key) if any(key) else None
 
     def _make_bans(self, suppressed: Sequence[int], words: Sequence[Word], ngram: int) -> Bans:
         vocab_size = self.manifest.vocab_size

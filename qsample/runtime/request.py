@@ -176,7 +176,10 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
         raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}", field="params")
     params = with_defaults(params, manifest.generation.defaults)
     check_ports(params, {port.name for port in manifest.signature.inputs})
-    _check_fits_context(len(prompt), params, manifest.max_context)
+    check_room(len(prompt), manifest.max_context)
+    if len(prompt) + (params.min_tokens or 0) > manifest.max_context:
+        message = f"min_tokens ({params.min_tokens}) does not fit in the context of {manifest.max_context}"
+        raise ParameterError(message, field="min_tokens", code="context_length_exceeded")
     stop_ids = set(check_ids("stop_token_ids", params.stop_token_ids or (), manifest.vocab_size))
     if not params.ignore_eos:
         stop_ids.update(manifest.generation.eos_token_ids)
@@ -205,13 +208,6 @@ def check_room(prompt_length: int, context: int) -> None:
             f"{context}. Shorten it, or export with a larger --max-context."
         )
         raise ParameterError(message, field="prompt", code="context_length_exceeded")
-
-
-def _check_fits_context(prompt_length: int, params: SamplingParams, context: int) -> None:
-    check_room(prompt_length, context)
-    if prompt_length + (params.min_tokens or 0) > context:
-        message = f"min_tokens ({params.min_tokens}) does not fit in the context of {context}"
-        raise ParameterError(message, field="min_tokens", code="context_length_exceeded")
 
 
 def _check_fits_port(manifest: Manifest, name: str, count: int, field: str) -> None:

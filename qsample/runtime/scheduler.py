@@ -27,11 +27,6 @@ class Change(NamedTuple):
     evicted: Request | None = None  # the unfinished request that had the slot
 
 
-class Load(NamedTuple):
-    running: int  # slots in use
-    waiting: int  # slots that are waited for
-
-
 class Scheduler:
     """Keeps the live requests in the lowest slots, so that a run is always a contiguous range of the state buffers."""
 
@@ -97,11 +92,6 @@ class Scheduler:
             return False
         longest = max((other.room for other in self.live if not other.scores_only), default=0)
         return not (newcomer.room < longest and self.waiting.has_a_beam_beside(request))
-
-    def load(self) -> Load:
-        """It reads copies, so any thread may ask."""
-        running = sum(not request.finish_reason for request in self.live.copy())
-        return Load(running, self.waiting.count_unfinished())
 
     def spare_slots(self) -> range:
         """The free slots that no waiting request is about to take."""

@@ -21,14 +21,11 @@ class Speculation:
             self.drafter.confidence(request) if request.pending == 1 and not request.scores_only else 0
             for request in requests
         ]
-        chances, limits, rooms = [], [], []
-        for request, confidence in zip(requests, self._confidences, strict=True):
-            room = request.room - 1
-            chances.append(self.pacer.chance(request, confidence))
-            limits.append(min(self.limit, room) if confidence else 0)
-            rooms.append(room)
+        pairs = list(zip(requests, self._confidences, strict=True))
+        chances = [self.pacer.chance(request, confidence) for request, confidence in pairs]
+        limits = [min(self.limit, request.room - 1) if confidence else 0 for request, confidence in pairs]
         self._backlog = sum(self.drafter.backlog(each) for each, limit in zip(requests, limits, strict=True) if limit)
-        most = self.pacer.choose(chances, limits, self._backlog, max(rooms))
+        most = self.pacer.choose(chances, limits, self._backlog, max(request.room for request in requests) - 1)
         if not most:
             return [[] for _ in requests]
         proposed = self.drafter.propose(rows, requests, [min(most, limit) for limit in limits])

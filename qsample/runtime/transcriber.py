@@ -61,7 +61,7 @@ def transcribe_each(
     runner: Runner, recordings: Sequence[Audio], settings: Settings, progress: bool
 ) -> Iterator[Transcript]:
     """In order, each as soon as it is done."""
-    Dictation(runner, settings)
+    Dictation(runner, settings)  # refuses bad settings before any recording is read
     running: set[Dictation] = set()
     is_over = False
 
@@ -82,7 +82,7 @@ def transcribe_each(
         bar.update(min(share, len(recordings) - bar.n))
 
     layout = "transcribe {percentage:3.0f}% |{bar:20}| [{elapsed}<{remaining}]"
-    with tqdm(total=len(recordings), disable=not progress, bar_format=layout, leave=False) as bar:
+    with tqdm(total=len(recordings), disable=None if progress else True, bar_format=layout, leave=False) as bar:
         pool = ThreadPoolExecutor(runner.slots)
         try:
             yield from pool.map(one, range(len(recordings)), recordings)

@@ -17,9 +17,8 @@ class Waiting:
     def __len__(self) -> int:
         return len(self._beams) + sum(map(len, self._lines.values()))
 
-    def extend(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self._lines.setdefault(request.caller, deque()).append(request)
+    def add(self, request: Request) -> None:
+        self._lines.setdefault(request.caller, deque()).append(request)
 
     def put_back(self, request: Request) -> None:
         """Queue a request that has lost its slot, ahead of its caller's others."""

@@ -99,19 +99,16 @@ class Worker:
 
     def _step(self, arrived: list[Job], cancelled: list[Job]) -> None:
         for job in arrived:
-            self._start(job)
+            if job.request.finish_reason:  # it failed while it was being prepared
+                self._advance(job.request)
+            elif job.search is not None:
+                self._searches.add(job.search)
+            else:
+                self.engine.add(job.request)
         if cancelled:
             self._stop(cancelled)
         self.engine.step(self._advance)
         self._searches.advance(self._advance)
-
-    def _start(self, job: Job) -> None:
-        if job.request.finish_reason:  # it failed while it was being prepared
-            self._advance(job.request)
-        elif job.search is not None:
-            self._searches.add(job.search)
-        else:
-            self.engine.add(job.request)
 
     def _stop(self, jobs: list[Job]) -> None:
         # A job may have been cancelled twice, or have finished since.
@@ -149,19 +146,6 @@ class Worker:
         for job in jobs.values():
             _fail(job, error)
 
-    def _before_fork(self) -> None:
-        """A caller has its last result a moment before the thread ends."""
-        thread = self._thread
-        if thread and thread is not threading.current_thread() and not (self._arrived or self._jobs):
-            thread.join(_LAST_STEP_SECONDS)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        if self._thread is not None:
-            self._thread, self._is_forked = None, True
-            for job in [*self._arrived, *self._jobs.values()]:
-                _fail(job, QsampleError(_FORKED))
-
 
 def _as_error(what: str, cause: BaseException) -> QsampleError:
     if isinstance(cause, QsampleError):
@@ -181,13 +165,20 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
+    """Wait for threads that have no work left: a caller gets its last result a moment before the thread ends."""
     for worker in list(_workers):
-        worker._before_fork()
+        thread = worker._thread
+        if thread and thread is not threading.current_thread() and not (worker._arrived or worker._jobs):
+            thread.join(_LAST_STEP_SECONDS)
 
 
 def _after_fork() -> None:
     for worker in _workers:
-        worker._after_fork()
+        worker._lock = threading.RLock()
+        if worker._thread is not None:
+            worker._thread, worker._is_forked = None, True
+            for job in [*worker._arrived, *worker._jobs.values()]:
+                _fail(job, QsampleError(_FORKED))
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from qsample.bench import contenders, machine, samplers
+from qsample.bench import contenders, machine, workloads
 from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, PEAK, STEP
-from qsample.bench.settings import SETTINGS
+from qsample.bench.workloads import SETTINGS
 from qsample.cli import main
 
 VOCAB = 256
@@ -44,7 +44,7 @@ def test_a_bundle_is_timed_and_reported_with_the_peers_that_cannot_run(bundle, t
 
 @pytest.mark.parametrize("contender", [contenders.QSAMPLE, GENAI, TRANSFORMERS], ids=lambda each: each.name)
 def test_each_sampler_runs_every_setting(contender, sampler_bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(samplers, "SECONDS", 0)
+    monkeypatch.setattr(workloads, "SAMPLER_SECONDS", 0)
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
     np.save(tmp_path / "logits.npy", np.random.default_rng(0).standard_normal((4, VOCAB), np.float32))
     (tmp_path / "sampler").symlink_to(sampler_bundle(VOCAB))

@@ -10,7 +10,8 @@ from qsample.runtime.scheduler import PREFILL_BUDGET, Scheduler
 def test_slots_stay_full_and_contiguous_and_running_requests_never_stall(sizes, slots):
     scheduler = Scheduler(slots, 256)
     requests = [Request([0] * n, n, SamplingParams(), 0, frozenset(), n + new) for n, new in sizes]
-    scheduler.waiting.extend(requests)
+    for request in requests:
+        scheduler.waiting.add(request)
     while unfinished := [request for request in requests if not request.finish_reason]:
         list(scheduler.refill())
         assert set(scheduler.live) == set(unfinished[:slots])

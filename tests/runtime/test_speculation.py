@@ -94,8 +94,6 @@ def test_a_draft_model_has_the_targets_noise_and_penalties(bundle, target):
 class Scripted:
     """Drafts what it is told to."""
 
-    sees_prompts = False
-
     def __init__(self, llm, script):
         self.script = script
         drafting(llm, [4])._runner.worker.engine.speculation.drafter = self
@@ -108,9 +106,6 @@ class Scripted:
 
     def propose(self, rows, requests, counts):
         return [self.script(request)[:count] for request, count in zip(requests, counts, strict=True)]
-
-    def observe(self, *_):
-        pass
 
 
 @pytest.mark.parametrize("draft", [[0.6, 0.3, 0.1], [1, 0, 0]])

@@ -33,11 +33,6 @@ class Origin(NamedTuple):
 Table = dict[Origin, Quantized]  # a tied matrix is there under each of its names
 
 
-def is_sensitive(layer: int | None, layers: int) -> bool:
-    """Whether a projection keeps 8 bits under int4."""
-    return layer is None or layer in (0, layers - 1)
-
-
 class _Quantizing(TorchFunctionMode):
     def __init__(self, model: Any, options: Options, calibrated: bool) -> None:
         super().__init__()
@@ -100,7 +95,8 @@ class _Quantizing(TorchFunctionMode):
         return self._of_last[by_energy]
 
     def _round(self, weight: Tensor, block: int, layer: int | None, fitted: Tensor | None) -> Quantized:
-        bits = 4 if self.mode == "int4" and not is_sensitive(layer, self.config.num_hidden_layers) else 8
+        is_sensitive = layer in (None, 0, self.config.num_hidden_layers - 1)  # the tables, and the outermost layers
+        bits = 4 if self.mode == "int4" and not is_sensitive else 8
         if self.mode == "fp8" and layer is not None:
             result = rounding.to_fp8(weight)
         elif fitted is not None:

@@ -5,19 +5,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
-from qsample.backends import Arrays, Setup
-from qsample.bundle import MTP, Bundle
+from qsample.backends import Setup
+from qsample.bundle import MTP, TOKENIZER, Bundle
 from qsample.errors import ParameterError
 from qsample.runtime.drafters.lookup import LookupDrafter
-from qsample.runtime.drafters.model import ModelDrafter, check_same_tokenizer
+from qsample.runtime.drafters.model import ModelDrafter
 from qsample.runtime.drafters.mtp import MtpDrafter
 from qsample.runtime.request import Request
 from qsample.store.locate import locate
+from qsample.text.tokenizer import Tokenizer
 
 
 class Drafter(Protocol):
-    sees_prompts: bool  # whether `observe` must be shown every token, so that no cached prefix can be skipped
-
     def confidence(self, request: Request) -> float:
         """Before any measurement, the chance that its next draft would be kept. 0 if it has none."""
 
@@ -26,9 +25,6 @@ class Drafter(Protocol):
 
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         """Up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
-
-    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
-        """The model has run, and `settled` of the tokens in this row of its input are there to stay."""
 
 
 def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str, setup: Setup) -> Drafter | None:
@@ -51,8 +47,16 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
         raise ParameterError(
             f"speculate: the draft model {draft.path} must not be exported with --prefill-length", field="speculate"
         )
-    check_same_tokenizer(draft, target)
+    if _vocabulary(draft) != _vocabulary(target):
+        raise ParameterError(
+            f"speculate: the draft model {draft.path} has another tokenizer than {target.path}", field="speculate"
+        )
     return None if _is_recurrent(draft, "the draft model") else ModelDrafter(backend, draft, setup)
+
+
+def _vocabulary(bundle: Bundle) -> dict[str, int] | int:
+    """A bundle's vocabulary, or only its size if the bundle has no tokenizer."""
+    return Tokenizer(bundle).vocabulary() if TOKENIZER in bundle.manifest.files else bundle.manifest.num_valid
 
 
 def _is_recurrent(bundle: Bundle, name: str) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from qsample.backends import Arrays
 from qsample.runtime.request import Request
 
 CONFIDENCE = {8: 0.9, 4: 0.6, 2: 0.3}  # by how many tokens match, longest first
@@ -17,8 +16,6 @@ class _Index:
 
 
 class LookupDrafter:
-    sees_prompts = False
-
     def __init__(self) -> None:
         self._indexes: WeakKeyDictionary[Request, _Index] = WeakKeyDictionary()
 
@@ -29,16 +26,11 @@ class LookupDrafter:
         return 0
 
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        return [
-            self._continuation(request, count) if count else [] for request, count in zip(requests, counts, strict=True)
-        ]
-
-    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
-        pass
-
-    def _continuation(self, request: Request, count: int) -> list[int]:
-        start = self._find(request)[1]
-        return (request.tokens[start : start + count] * count)[:count]  # a match near the end is a loop
+        drafts = []
+        for request, count in zip(requests, counts, strict=True):
+            start = self._find(request)[1] if count else 0
+            drafts.append((request.tokens[start : start + count] * count)[:count])  # a match near the end is a loop
+        return drafts
 
     def _find(self, request: Request) -> tuple[float, int]:
         tokens = request.tokens

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from qsample.backends import Arrays, Setup
-from qsample.bundle import TOKENIZER, Bundle
-from qsample.errors import ParameterError
+from qsample.bundle import Bundle
 from qsample.runtime.request import Request
 from qsample.runtime.self_test import open_batch
-from qsample.text.tokenizer import Tokenizer
 
 CONFIDENCE = 0.75
 FEW = 8  # tokens, which cost about one step to read
@@ -25,7 +23,6 @@ class DraftSlot:
 
 
 class ModelDrafter:
-    sees_prompts = False
     skipped = 0  # of a request's first tokens, which this model is not given
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
@@ -59,9 +56,6 @@ class ModelDrafter:
                 chunks[row] = [token] if token >= 0 and len(drafts[row]) < limits[row] else []
         return drafts
 
-    def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
-        pass
-
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
         return self.batch.run(rows, chunks)
 
@@ -75,8 +69,7 @@ class ModelDrafter:
     def _run(self, rows: range, chunks: Sequence[list[int]]) -> list[int]:
         outputs = self.feed(rows, chunks)
         for slot, chunk in zip(rows, chunks, strict=True):
-            held = self.slots[slot]
-            if held is not None:
+            if held := self.slots[slot]:
                 held.fed += chunk
         return outputs["tokens"][:, 0].tolist()
 
@@ -110,15 +103,3 @@ class ModelDrafter:
         self.batch.admit(slot, replace(request, params=params, prompt_length=request.prompt_length - self.skipped))
         held = self.slots[slot] = DraftSlot(request, [])
         return held
-
-
-def _vocabulary(bundle: Bundle) -> dict[str, int] | int:
-    """Only its size, for a bundle without a tokenizer."""
-    return Tokenizer(bundle).vocabulary() if TOKENIZER in bundle.manifest.files else bundle.manifest.num_valid
-
-
-def check_same_tokenizer(draft: Bundle, target: Bundle) -> None:
-    if _vocabulary(draft) != _vocabulary(target):
-        raise ParameterError(
-            f"speculate: the draft model {draft.path} has another tokenizer than {target.path}", field="speculate"
-        )

@@ -23,7 +23,6 @@ class _States:
 
 
 class MtpDrafter(ModelDrafter):
-    sees_prompts = True
     skipped = 1
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
@@ -32,6 +31,7 @@ class MtpDrafter(ModelDrafter):
         self._states: WeakKeyDictionary[Request, _States] = WeakKeyDictionary()
 
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
+        """Keep the main model's hidden states for the first `settled` tokens of a row: all but rejected drafts."""
         real = self._states.setdefault(request, _States()).real
         real[request.fed - settled :] = outputs["hidden_states"][row, :settled].copy()  # an evicted request starts over
 

@@ -1,16 +1,31 @@
-"""Whole models. Each contender runs the same requests to their full length, whatever tokens come out."""
+"""The work that every contender is given, and the base classes that time a whole model or a sampler alone on it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from qsample.bench.machine import peak_mebibytes
-from qsample.bench.rounds import FIRST_TOKEN, PEAK, RATE, SECONDS, STEP_RATE, Sample
-from qsample.bench.settings import Settings
+import numpy as np
 
+from qsample.bench.machine import peak_mebibytes
+from qsample.bench.rounds import FIRST_TOKEN, PEAK, RATE, SECONDS, STEP, STEP_RATE, Sample
+
+MAX_CONTEXT = 2048
 WARM_UP_TOKENS = 3
+PROMPT = list(range(100, 132))  # the history that every sampler starts from
+SAMPLER_SECONDS, MAX_STEPS = 0.2, 200  # the limits on one measurement of a sampler
+Step = Callable[[np.ndarray], float]  # runs a sampler on [slots, V] logits, and returns the seconds that it took
+
+
+class Settings(NamedTuple):
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+
+SETTINGS = {"chat": Settings(0.8, 50, 0.95, 1.1), "nucleus": Settings(top_p=0.95), "plain": Settings()}
 
 
 class Work(NamedTuple):
@@ -34,6 +49,8 @@ class Work(NamedTuple):
 
 
 class Generator:
+    """A whole model. It runs each request to its full length, whatever tokens come out."""
+
     def __init__(self, model: Path, slots: int, threads: int) -> None:
         self.model, self.slots, self.threads = model, slots, threads
         self.load()
@@ -67,3 +84,31 @@ class Generator:
         if len(work.prompts) <= self.slots and min(work.new_tokens) == max(work.new_tokens) > 1:
             sample[STEP_RATE] = (work.new_tokens[0] - 1) / (end - max(firsts))
         return sample
+
+
+class TimedSampler:
+    """A sampler alone, state updates included. Every contender is given the same logits."""
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        """`folder` holds `logits.npy`, and whatever else a contender needs to keep."""
+        self.folder, self.threads = folder, threads
+        self.logits = np.load(folder / "logits.npy")  # [rows, V]
+
+    def start(self, settings: Sequence[Settings]) -> Step:
+        """A slot for each of `settings`. Only qsample is given a mixture."""
+        raise NotImplementedError
+
+    def measure(self, settings: Sequence[Settings]) -> Sample:
+        """The median step. Each gets other rows, copied just before as a model would just have written them."""
+        step, slots = self.start(settings), len(settings)
+        times: list[float] = []
+        deadline = time.perf_counter() + SAMPLER_SECONDS
+        while len(times) < 3 or (time.perf_counter() < deadline and len(times) < MAX_STEPS):
+            times.append(step(self.logits.take(np.arange(slots) + len(times) * slots, 0, mode="wrap")))
+        return {STEP: 1000 * median(times[1:])}
+
+
+def timed(function: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
