@@ -1,4 +1,4 @@
-"""Who takes part."""
+"""The libraries that the benchmark compares: qsample and its peers."""
 
 from collections.abc import Callable
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""A checkpoint as a GGUF file for llama.cpp, with no tokenizer."""
+"""Write a checkpoint as a GGUF file for llama.cpp, with no tokenizer."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from qsample.store.checkpoint import Checkpoint
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gemma3_text": gguf.MODEL_ARCH.GEMMA3, "lfm2": gguf.MODEL_ARCH.LFM2}
 _KINDS = gguf.GGMLQuantizationType
-# Projections, then the embedding and the head, which llama.cpp's own Q4_0 also keeps more precise.
+# The type of the projections, and that of the embedding and the head, which llama.cpp's Q4_0 also keeps more precise.
 FORMATS = {"float32": (_KINDS.F32, _KINDS.F32), "int8": (_KINDS.Q8_0, _KINDS.Q8_0), "int4": (_KINDS.Q4_0, _KINDS.Q8_0)}
 BLOCK = 32
 

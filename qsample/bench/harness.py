@@ -1,4 +1,4 @@
-"""Runs one cell: builds and starts its contenders, warms them up, and has them take turns."""
+"""Run one cell of the benchmark's table: build and start its contenders, warm them up, and have them take turns."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -22,7 +22,7 @@ WARM_UP = -1  # the round before the first
 
 @dataclass(frozen=True)
 class Load:
-    """The shape of some work."""
+    """The size of a workload: its slots, each request's prompt and output lengths, and its sampling settings."""
 
     slots: int
     prompt_tokens: Sequence[int]
@@ -34,7 +34,7 @@ class Load:
         return cls(slots, [prompt_tokens] * slots, [new_tokens] * slots, settings)
 
     def work(self, vocab: int, turn: int) -> Work:
-        """Each round has its own prompts, or a contender could reuse what it had cached for the last."""
+        """The requests of round `turn`. Each round has new prompts, or a contender could reuse what it had cached."""
         random = np.random.default_rng(turn - WARM_UP)
         prompts = [random.integers(max(4, vocab // 100), vocab // 2, n).tolist() for n in self.prompt_tokens]
         return Work(prompts, list(self.new_tokens), SETTINGS[self.settings])
@@ -46,7 +46,7 @@ class Entry:
 
     contender: Contender
     load: Load
-    build: Callable[[Model], Path] | None = None  # in place of the contender's own
+    build: Callable[[Model], Path] | None = None  # replaces the contender's own `build`
     measure: Callable[[Isolated, Work], Sample] = lambda process, work: process.call("measure", work)
 
 
@@ -67,7 +67,7 @@ class Bench:
 
     @property
     def main_model(self) -> Model:
-        """For the suites that are too long to run on every model: the first, at its last precision."""
+        """The first model at its last precision, for the suites that are too long to run on every model."""
         return self.models[0][-1]
 
     def against_peers(self, cell: Cell, model: Model, load: Load) -> Cell:
@@ -81,7 +81,7 @@ class Bench:
         with ExitStack() as stack:
             timers = {}
             for name, entry in entries.items():
-                with excusing(cell.absent, name):
+                with noting_absence(cell.absent, name):
                     path = self._build(entry, model)
                     process = Isolated(entry.contender.generator, path, entry.load.slots, self.threads)
                     stack.enter_context(closing(process))
@@ -115,8 +115,8 @@ class Bench:
 
 
 @contextmanager
-def excusing(absent: dict[str, str], name: str) -> Iterator[None]:
-    """A contender that cannot start is reported with its reason, whichever library raised it."""
+def noting_absence(absent: dict[str, str], name: str) -> Iterator[None]:
+    """Record in `absent` why a contender could not start, whichever library raised the error."""
     try:
         yield
     except Exception as error:

@@ -12,7 +12,7 @@ from qsample.errors import QsampleError, first_line
 
 
 class Isolated:
-    """`factory(*arguments)`, built in a fresh process. `call` runs one of its methods there."""
+    """An object that `factory(*arguments)` builds in a fresh process. `call` runs one of its methods there."""
 
     def __init__(self, factory: Callable[..., Any], *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")

@@ -19,7 +19,7 @@ def can_read(model: Model) -> bool:
 
 
 def real(model: Model) -> np.ndarray:
-    """What the model predicts as it reads English prose. These are far more peaked than random ones."""
+    """The model's logits as it reads English prose. They are far more peaked than random ones."""
     import torch
     import transformers
     from tokenizers import Tokenizer

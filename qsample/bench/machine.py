@@ -1,4 +1,4 @@
-"""What the benchmark ran on."""
+"""Describe and measure the machine that the benchmark runs on."""
 
 import os
 import platform

@@ -53,7 +53,7 @@ class Model:
     precision: str
     checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone
     revision: str | None = None
-    bundle: Path | None = None  # the user's own
+    bundle: Path | None = None  # set if the user named a bundle
 
     @property
     def random(self) -> bool:
@@ -70,7 +70,7 @@ class Model:
 
 
 def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
-    """What `--model` names, at each precision. A bundle has only its own."""
+    """The model that `--model` names, once for each precision. A bundle has only its own precision."""
     if not is_bundle(name):
         if name not in SHAPES:
             find(name)
@@ -87,7 +87,7 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
 
 
 def export_options(model: Model) -> dict[str, object]:
-    """The defaults, as a user has them. Random weights have nothing to be calibrated to."""
+    """The export options for `model`: a user's defaults, except that random weights are not calibrated."""
     if model.precision == "float32" or model.bundle:
         return {}
     options: dict[str, object] = {"quantize": model.precision}
@@ -103,7 +103,7 @@ def qsample_model(model: Model, max_context: int | None = None, speculative_toke
 
 
 def random_checkpoint(name: str) -> Path:
-    """Seeded, in one of the SHAPES, and in bfloat16 as those models are."""
+    """The folder of a checkpoint with one of the SHAPES and seeded random weights, in bfloat16 like the real one."""
     folder = cache_entry(Checkpoint(name, "seed 0, bfloat16", Path(), SHAPES[name]["model_type"], Recipe()), None)
     if not folder.exists():
         import torch
@@ -156,10 +156,10 @@ def _for_genai(checkpoint: Checkpoint, copy: Path) -> Path:
     from tokenizers import Tokenizer, models
 
     shutil.copytree(checkpoint.folder, copy)
-    if not has_tokenizer:  # it insists on one, though the benchmark passes only ids
+    if not has_tokenizer:  # the builder insists on one, though the benchmark passes only ids
         core = Tokenizer(models.WordLevel({"<pad>": 0, "<eos>": 1, "<bos>": 2}, unk_token="<pad>"))
         transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(copy)
-    if checkpoint.model_type == "gemma3_text":  # it looks for rotary settings under transformers 4's flat names
+    if checkpoint.model_type == "gemma3_text":  # the builder reads rotary settings by transformers 4's flat names
         config = transformers.AutoConfig.from_pretrained(copy).to_dict()
         rope = config["rope_parameters"]
         rope |= rope["full_attention"] | {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}

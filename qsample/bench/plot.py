@@ -35,6 +35,6 @@ def plot(cells: Sequence[Cell], path: Path) -> None:
     axes.set_xlabel("qsample against the fastest peer (grey: against itself), median and range", fontsize=9)
     axes.axvline(1, color=INK, linewidth=1)
     axes.spines[["top", "right"]].set_visible(False)
-    # Its own background keeps it readable on a dark page. The rest makes equal results give equal bytes.
+    # A white background keeps the plot readable on a dark page. The other settings make equal results give equal bytes.
     with matplotlib.rc_context({"svg.hashsalt": "qsample", "svg.fonttype": "none"}):
         figure.savefig(path, format="svg", facecolor="white", metadata={"Date": None})

@@ -8,7 +8,7 @@ from statistics import median
 from qsample.errors import QsampleError
 
 OURS = "qsample"
-SETTLE_SECONDS = 0.1  # for the last contender's threads to stop spinning
+SETTLE_SECONDS = 0.1  # a pause for the last contender's threads to stop spinning
 HOPELESS = 3  # a peer this many times slower than the best peer in the first round sits out the rest
 
 # The figures that a sample may hold. All but the rates are costs.
@@ -17,7 +17,7 @@ FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH = "ms to first token", "peak MiB", "byt
 HOST_SHARE = "% of a step outside the graph"
 ACCEPTED = "% of drafts accepted"
 Sample = dict[str, float]
-Timer = Callable[[int], Sample]  # of the round's number
+Timer = Callable[[int], Sample]  # takes the round's number, and measures once
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Cell:
     samples: dict[str, list[Sample]] = field(default_factory=dict)  # by contender, one for each round
     absent: dict[str, str] = field(default_factory=dict)  # why a contender has no samples
     notes: dict[str, str] = field(default_factory=dict)  # settings that a contender chose for this cell
-    dropped: list[str] = field(default_factory=list)  # after the first round, as hopeless
+    dropped: list[str] = field(default_factory=list)  # the peers that were too slow to go on after the first round
     against_itself: bool = False  # the other contender is qsample too, given other work
 
     def medians(self, name: str) -> Sample:

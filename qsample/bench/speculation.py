@@ -17,7 +17,7 @@ from qsample.runtime.runner import DEFAULT_DRAFTS
 
 LARGER = "smollm2-360m"
 NEW_TOKENS = 128
-LOOKUP_ROUNDS = 3  # times the usual number: these rounds are short, and on free text the difference is small
+LOOKUP_ROUNDS = 3  # a multiple of the usual rounds: these are short, and on free text the difference is small
 CODE = '''def summarise(orders):
     """Add up each customer's orders, and note the largest."""
     totals = {}
@@ -58,7 +58,7 @@ def speculation(bench: Bench) -> Iterator[Cell]:
 
 def _cell(bench: Bench, drafter: str, model: Model, task: str, speculate: str | Path) -> Cell:
     def entry(speculate: str | Path | None, drafts: int = 0) -> Entry:
-        seeds = itertools.count()  # the same one for both in a round
+        seeds = itertools.count()  # so that both contenders get the same seed in a round
         return Entry(
             QSAMPLE._replace(generator=partial(QsampleGenerator, speculate=speculate, prefix_cache=False)),
             Load.even(1, 32, NEW_TOKENS),

@@ -1,4 +1,4 @@
-"""What is measured. A suite is a function that yields its cells, and is listed in `qsample.cli.bench.SUITES`."""
+"""The benchmark's suites. Each is a function that yields its cells, and is listed in `qsample.cli.bench.SUITES`."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from qsample.bench import contenders, logits
 from qsample.bench.contenders import QSAMPLE
-from qsample.bench.harness import Bench, Entry, Load, excusing
+from qsample.bench.harness import Bench, Entry, Load, noting_absence
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import qsample_model
 from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, STEP_RATE, Cell, Sample, Timer
@@ -88,7 +88,7 @@ def host(bench: Bench) -> Iterator[Cell]:
 
 
 def scaling(bench: Bench) -> Iterator[Cell]:
-    """An equal rate means that ten times the work took ten times as long."""
+    """Compare ten times the work with a small load. An equal rate means that it took ten times as long."""
     small = Entry(QSAMPLE, Load.even(4, 8, 8))
     loads = {"40 requests through 4 slots": Load(4, [8] * 40, [8] * 40), "40 slots": Load.even(40, 8, 8)}
     for name, load in loads.items():
@@ -97,7 +97,7 @@ def scaling(bench: Bench) -> Iterator[Cell]:
 
 
 def context(bench: Bench) -> Iterator[Cell]:
-    """Needs exports of its own, so a bundle has no such cells."""
+    """Compare a large context with a small one. That takes two exports, so a given bundle has no such cells."""
     model, sizes = bench.models[0][0], {OURS: 4096, "max-context 256": 256}
     for slots in () if model.bundle else (1, 16):
         load = Load.even(slots, 32, 32)
@@ -116,7 +116,7 @@ def _samplers(bench: Bench, rows: np.ndarray) -> Iterator[tuple[dict[str, Isolat
         processes = {OURS: stack.enter_context(closing(Isolated(QSAMPLE.sampler, folder, bench.threads)))}
         absent: dict[str, str] = {}
         for peer in contenders.PEERS:
-            with excusing(absent, peer.name):
+            with noting_absence(absent, peer.name):
                 peer.check_installed()
                 processes[peer.name] = stack.enter_context(closing(Isolated(peer.sampler, folder, bench.threads)))
         yield processes, absent

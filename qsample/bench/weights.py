@@ -34,7 +34,7 @@ def in_bundle(folder: Path) -> int:
 
 
 def _as_kept(weights: np.ndarray) -> int:
-    """The native kernels keep float32 in 16 bits where that loses nothing."""
+    """The bytes that the native kernels hold for `weights`: float32 is kept in 16 bits where that loses nothing."""
     halves = (ml_dtypes.bfloat16, np.float16) if weights.dtype == np.float32 else ()
     return weights.nbytes // (1 + any(np.array_equal(weights.astype(half), weights) for half in halves))
 
@@ -47,7 +47,7 @@ def in_gguf(path: Path) -> int:
 
 
 def in_checkpoint(folder: Path) -> int:
-    """As float32."""
+    """The bytes of a checkpoint's matrices once they are loaded as float32."""
     sizes: dict[str, int] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "np") as file:

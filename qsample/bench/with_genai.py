@@ -11,7 +11,7 @@ import numpy as np
 from qsample.bench.workloads import MAX_CONTEXT, MAX_STEPS, PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
 
 CONFIG = "genai_config.json"
-MAX_BATCH = 32  # 0.18 refuses more
+MAX_BATCH = 32  # onnxruntime-genai 0.18 refuses a larger batch
 
 
 class GenaiGenerator(Generator):
@@ -36,7 +36,7 @@ class GenaiGenerator(Generator):
 
 
 class GenaiSampler(TimedSampler):
-    """Only `generate_next_token` is counted. The model has run, and its logits have been replaced, by then."""
+    """Times only `generate_next_token`, by when the model has run and its logits have been replaced."""
 
     def start(self, settings: Sequence[Settings]) -> Step:
         folder = self.folder / "genai"
@@ -75,7 +75,7 @@ def _start(model: Any, ids: list[list[int]], steps: int, settings: Settings) -> 
 
 
 def _write_empty_model(folder: Path, vocab: int) -> None:
-    """A decoder with no layers, whose logits are zeros: its sampler cannot be had without a model."""
+    """Write a decoder with no layers and zero logits, since onnxruntime-genai has no sampler without a model."""
     import onnx
 
     text = f"""<ir_version: 9, opset_import: ["": 18]>

@@ -133,7 +133,7 @@ class LlamaCppSampler(TimedSampler):
 
 
 def _chain(settings: Settings, vocab: int, seed: int, prompt: list[int]) -> Any:
-    """Only the links that do something. Temperature commutes with top-k, and is cheaper after it."""
+    """A sampler chain without idle links. Temperature commutes with top-k, and is cheaper after it."""
     api = _api()
     chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
     links = []

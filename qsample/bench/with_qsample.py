@@ -1,9 +1,8 @@
-"""qsample as a contender, through its public classes, with clocks attached to their insides."""
+"""qsample as a contender, through its public classes, with timers around some of their inner calls."""
 
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -24,12 +23,8 @@ from qsample.runtime.request import Request
 
 
 class QsampleGenerator(Generator):
-    def __init__(self, model: Path, slots: int, threads: int, **options: Any) -> None:
-        self.options = options
-        super().__init__(model, slots, threads)
-
     def load(self) -> None:
-        backend = on_cpu(Bundle(self.model))  # as the peers are
+        backend = on_cpu(Bundle(self.model))  # the peers run on the CPU too
         self.llm = LLM(self.model, backend=backend, slots=self.slots, threads=self.threads, **self.options)
         self.engine: Any = self.llm._runner.worker.engine
 
@@ -48,12 +43,12 @@ class QsampleGenerator(Generator):
         step = self.engine.step
 
         def clocked(notify: Callable[[Request], None]) -> None:
-            def heard(request: Request) -> None:
+            def noting_first(request: Request) -> None:
                 if request not in firsts:
                     firsts[request] = time.perf_counter()
                 notify(request)
 
-            step(heard if len(firsts) < len(work.prompts) else notify)
+            step(noting_first if len(firsts) < len(work.prompts) else notify)
 
         with patch.object(self.engine, "step", clocked):
             self.generate(work)
@@ -68,7 +63,7 @@ class QsampleGenerator(Generator):
         return self.measure(Work([history + reply], [1], first.settings))
 
     def reply(self, message: str, opening: str, seed: int, tokens: int) -> Sample:
-        """The whole call is timed, prompt included."""
+        """Time a reply to `message` that begins with `opening`, the reading of the prompt included."""
         prompt = self.llm.chat_prompt([{"role": "user", "content": message}])
         prompt += self.llm._runner.preparation.needs_tokenizer().encode_plain(opening)
         start = time.perf_counter()

@@ -43,7 +43,7 @@ class TransformersGenerator(Generator):
 
 
 class TransformersSampler(TimedSampler):
-    """The logits processors and the draw of `generate`."""
+    """Times the logits processors and the draw that transformers' `generate` uses."""
 
     def start(self, settings: Sequence[Settings]) -> Step:
         import torch

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Work(NamedTuple):
         return Work(self.prompts[:slots], [min(n, WARM_UP_TOKENS) for n in self.new_tokens[:slots]], self.settings)
 
     def static_batches(self, slots: int) -> Iterator["Work"]:
-        """Sorted by prompt length, which saves padding. A real caller could not know the outputs' lengths."""
+        """Split the work into batches, sorted by prompt length to save padding. Output lengths count as unknown."""
         order = sorted(range(len(self.prompts)), key=lambda index: len(self.prompts[index]))
         for start in range(0, len(order), slots):
             chosen = order[start : start + slots]
@@ -51,15 +51,15 @@ class Work(NamedTuple):
 class Generator:
     """A whole model. It runs each request to its full length, whatever tokens come out."""
 
-    def __init__(self, model: Path, slots: int, threads: int) -> None:
-        self.model, self.slots, self.threads = model, slots, threads
+    def __init__(self, model: Path, slots: int, threads: int, **options: Any) -> None:
+        self.model, self.slots, self.threads, self.options = model, slots, threads, options
         self.load()
 
     def load(self) -> None:
         raise NotImplementedError
 
     def run(self, work: Work) -> list[float]:
-        """Returns `time.perf_counter()` at each request's first token."""
+        """Generate all of `work`, and return `time.perf_counter()` at each request's first token."""
         raise NotImplementedError
 
     def warm_up(self, work: Work) -> str | None:
@@ -68,7 +68,7 @@ class Generator:
         return None
 
     def host_bytes(self) -> int:
-        """What a step with every slot live hands from the model's graph to the host."""
+        """The bytes that the model's graph hands to the host in a step with every slot live."""
         raise NotImplementedError
 
     def measure(self, work: Work) -> Sample:
@@ -90,16 +90,16 @@ class TimedSampler:
     """A sampler alone, state updates included. Every contender is given the same logits."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        """`folder` holds `logits.npy`, and whatever else a contender needs to keep."""
+        """Load the logits from `logits.npy` in `folder`, where a contender may also keep files of its own."""
         self.folder, self.threads = folder, threads
         self.logits = np.load(folder / "logits.npy")  # [rows, V]
 
     def start(self, settings: Sequence[Settings]) -> Step:
-        """A slot for each of `settings`. Only qsample is given a mixture."""
+        """Start a slot for each of `settings`, and return the step to time. Only qsample gets mixed settings."""
         raise NotImplementedError
 
     def measure(self, settings: Sequence[Settings]) -> Sample:
-        """The median step. Each gets other rows, copied just before as a model would just have written them."""
+        """Time the median step. Each step gets freshly copied rows of logits, as if a model had just written them."""
         step, slots = self.start(settings), len(settings)
         times: list[float] = []
         deadline = time.perf_counter() + SAMPLER_SECONDS

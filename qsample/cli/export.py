@@ -37,7 +37,7 @@ def export(
     if push_to_hub is not None:
         from qsample.store.hub.upload import Repo
 
-        repo = Repo(push_to_hub, public=private is False)  # say now, not after the export, that it cannot be used
+        repo = Repo(push_to_hub, public=private is False)  # refuses an unusable repo before the export
     elif private is not None:
         raise click.UsageError(f"--{'private' if private else 'public'} applies only with --push-to-hub")
     folder = _make(
@@ -137,7 +137,7 @@ def _wants_plan(targets: Sequence[str]) -> bool:
 
 
 def _import_compilers(targets: Sequence[str]) -> None:
-    """Say now, not after the export, that one is missing."""
+    """Import the compilers that `targets` need, so that a missing one is reported before the export."""
     from qsample.backends.qnn import contexts
     from qsample.backends.tensorrt import plan
 

@@ -11,7 +11,7 @@ from qsample.options import MODEL, Option, options_for
 
 
 def export_flags(scope: int = MODEL, prefix: str = "") -> Decorator:
-    """Gives the command `export_options`: the keywords for `export` of those flags that were typed."""
+    """Add the export flags to a command, which gets those that were typed as the dictionary `export_options`."""
     options = options_for(scope)
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,5 +44,5 @@ def _flag(option: Option, prefix: str) -> Decorator:
     )
 
 
-# For a command whose --model is exported on first use.
+# The export flags of a command whose --model is exported on first use.
 on_demand = export_flags(prefix="[export] ")

@@ -101,7 +101,7 @@ def generate(
 
 
 def print_stream(stream: "Stream") -> None:
-    """Reasoning goes to standard error."""
+    """Print a reply as it arrives: its text to standard output, and its reasoning to standard error."""
     is_reasoning = False
     for piece in stream.parts():
         if piece.reasoning or is_reasoning:

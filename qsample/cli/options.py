@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import click
@@ -15,12 +16,8 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def together(*decorators: Decorator) -> Decorator:
-    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
+    """One decorator that does what `decorators` would if they were stacked in this order."""
+    return lambda function: reduce(lambda decorated, each: each(decorated), reversed(decorators), function)
 
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:

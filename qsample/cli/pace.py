@@ -1,4 +1,4 @@
-"""How fast some jobs ran, for standard error."""
+"""Report on standard error how fast some jobs ran."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def report(jobs: Sequence["Job"], began: float, context: int) -> None:
-    """For jobs that were submitted at `began`, by time.monotonic, and have just finished."""
+    """Print the speed of `jobs`, which were submitted at `began`, by time.monotonic, and have just finished."""
     now, requests = time.monotonic(), [job.request for job in jobs]
     firsts = [job.first_token_at for job in jobs if job.first_token_at is not None]
     if firsts:

@@ -24,7 +24,7 @@ def _schema(_context: click.Context, _option: click.Parameter, value: str | None
     return value if value is None or value.lstrip().startswith("{") else read_text(value)
 
 
-# What only the command line needs to know of a parameter.
+# Extra click settings for the parameters that are written differently on the command line.
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "logit_bias": {"metavar": "ID=BIAS", "callback": _biases},
     "json_schema": {"metavar": "JSON|FILE", "callback": _schema},

@@ -1,4 +1,4 @@
-"""A model's own GenerationConfig."""
+"""Find the GenerationConfig that belongs to a model."""
 
 import json
 from typing import Any
@@ -17,7 +17,7 @@ _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
 def generation_config(bundle: Bundle, checkpoint: Checkpoint | None) -> Any:
-    """The checkpoint's, or the one that was saved with the bundle, or else the nearest to the bundle's defaults."""
+    """The checkpoint's GenerationConfig, or else the one saved with the bundle, or else one made of its defaults."""
     with loading(f"the generation settings of {checkpoint.name if checkpoint else bundle.path}"):
         if checkpoint:
             model = checkpoint.read_json("config.json")

@@ -28,7 +28,7 @@ from qsample.store.locate import Located, locate_with_source
 
 
 class Requests(NamedTuple):
-    """What to ask of `LLM` for some rows of prompts."""
+    """The prompts and parameters to give `LLM` for the rows of one call to `generate`."""
 
     prompts: list[list[int]]
     params: list[SamplingParams]
@@ -63,7 +63,7 @@ class Requests(NamedTuple):
 
 
 class AutoModelForCausalLM:
-    """Made by `from_pretrained`. `llm` is the engine beneath."""
+    """A model with transformers' `generate`. Make one with `from_pretrained`; `llm` is the `LLM` that runs it."""
 
     device = torch.device("cpu")  # where ids are best kept; the back end decides where the graph runs
 
@@ -78,7 +78,7 @@ class AutoModelForCausalLM:
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | os.PathLike[str], *, device_map: Any = None, **keywords: Any
     ) -> Self:
-        """A checkpoint is exported once, into the cache. Takes the keywords of `export` and of `LLM` too."""
+        """Load a model, exporting a checkpoint once into the cache. Also takes the keywords of `export` and `LLM`."""
         access, options, engine = sort_keywords(keywords)
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else {device_map}
         if len(places) != 1:
@@ -91,7 +91,7 @@ class AutoModelForCausalLM:
             return cls(located, **engine).to(device)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
-        """Each padded prompt with its output, [rows, length], as the same kind of array as the prompts."""
+        """Return each padded prompt followed by its output, [rows, length], in the prompts' own type of array."""
         requests, finish = self._prepare(inputs, generation_config, keywords)
         return finish(self.llm.generate(requests.prompts, requests.params))
 
@@ -125,7 +125,7 @@ class AutoModelForCausalLM:
         return getattr(torch, str(self._bundle.manifest.options.dtype))
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
-        """Moves nothing: the type was fixed by the export, and the device by the back end."""
+        """Check a device or a dtype, and move nothing: the export fixed the type, and the back end the device."""
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         if dtype not in (None, self.dtype):

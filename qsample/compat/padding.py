@@ -1,4 +1,4 @@
-"""Between transformers' padded batches and `LLM`'s lists of ids."""
+"""Convert between transformers' padded batches and `LLM`'s lists of ids."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def unpad(ids: np.ndarray, attention_mask: Any, settings: Settings) -> list[list
 
 
 def extend(ids: np.ndarray, outputs: list[list[int]], settings: Settings) -> np.ndarray:
-    """Each padded prompt, once for each of its outputs, then the output, then padding."""
+    """A row for each output: its padded prompt, then the output, then padding."""
     pad = pad_id(settings)
     if (settings["num_beams"] or 1) > 1 and not pad:  # transformers' beam search takes the id 0 for no id
         pad = next(iter(eos_ids(settings)), 0)

@@ -1,4 +1,4 @@
-"""From transformers' GenerationConfig to SamplingParams. Each field is honoured, cannot matter, or is refused."""
+"""Turn transformers' GenerationConfig into SamplingParams. Each field is honoured, cannot matter, or is refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from qsample.params import TRANSFORMERS_NAMES, SamplingParams, check_int, check_
 Settings = dict[str, Any]
 DEFAULT_NEW_TOKENS = 20
 FIELDS = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_") and name != "transformers_version")
-# With transformers' default for each.
+# The fields that qsample applies, each with transformers' default.
 HONOURED: Settings = {
     **dict.fromkeys(("max_length", "max_new_tokens", "min_new_tokens", "stop_strings", "sequence_bias")),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "pad_token_id", "bos_token_id", "eos_token_id")),
@@ -66,7 +66,7 @@ def stated(config: Any) -> Settings:
 
 
 def resolve(model_config: Any, call_config: Any, keywords: Mapping[str, Any]) -> Settings:
-    """Keywords over the call's config over the model's. A keyword that is None switches its field off."""
+    """Merge the keywords over the call's config over the model's. A keyword that is None switches its field off."""
     settings = HONOURED | stated(model_config) | stated(call_config) | dict(keywords)
     for name, value in settings.items():
         if name not in FIELDS and name not in _ARGUMENTS:
@@ -87,7 +87,7 @@ def eos_ids(settings: Settings) -> list[int]:
 
 
 def sampling_params(settings: Settings, width: int) -> SamplingParams:
-    """For prompts padded to `width`. Nothing that has a default in a bundle is left unset."""
+    """The SamplingParams for prompts padded to `width`. Every field is set, so no default of the bundle applies."""
 
     def get(name: str, off: Any) -> Any:
         return off if settings[name] is None else settings[name]

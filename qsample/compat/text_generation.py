@@ -12,12 +12,12 @@ from qsample.errors import ParameterError, first_line
 from qsample.text.messages import has_parts, read_messages, text_of
 
 TASK = "text-generation"
-_DEFAULTS = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 256}  # transformers', for this pipeline
+_DEFAULTS = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 256}  # as transformers has them
 _OPTIONS = (
     *("return_full_text", "return_text", "return_tensors", "skip_special_tokens", "clean_up_tokenization_spaces"),
     *("prefix", "add_special_tokens", "truncation", "continue_final_message", "tools", "documents"),
     *("tokenizer_encode_kwargs", "stop_sequence", "generation_config"),
-    *("batch_size", "num_workers", "padding"),  # of no effect, as the engine does the batching
+    *("batch_size", "num_workers", "padding"),  # these have no effect, as the engine does the batching
 )
 
 
@@ -30,7 +30,7 @@ def pipeline(
     model_kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> "TextGenerationPipeline":
-    """A keyword is a default for each call if a call takes it, and otherwise goes to `from_pretrained`."""
+    """Make a text-generation pipeline. Keywords that a call takes become its defaults; the rest load the model."""
     if task != TASK:
         raise ParameterError(f"task must be {TASK!r}, got {task!r:.60}")
     defaults = {name: keywords.pop(name) for name in (*FIELDS, *_OPTIONS) if name in keywords}
@@ -57,7 +57,7 @@ class TextGenerationPipeline:
         self.model, self.tokenizer, self._defaults = model, tokenizer, dict(defaults)
 
     def __call__(self, text_inputs: Any, **keywords: Any) -> list[Any]:
-        """A list of records for a string or a chat, and a list of such lists for several."""
+        """Generate a list of records for a string or a chat, or a list of such lists for several."""
         if isinstance(text_inputs, Mapping) or not isinstance(text_inputs, Iterable):
             raise ParameterError(f"text_inputs must be a string, a chat or a list of them, got {text_inputs!r:.60}")
         items = text_inputs if isinstance(text_inputs, str) else list(text_inputs)

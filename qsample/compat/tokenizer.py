@@ -18,7 +18,7 @@ from qsample.store.recipe import aliases
 class AutoTokenizer:
     @staticmethod
     def from_pretrained(pretrained_model_name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
-        """As transformers', but it also takes an alias or a bundle, and never runs a checkpoint's code."""
+        """Load a tokenizer as transformers does, or from an alias or a bundle. A checkpoint's code is never run."""
         name, revision = os.fspath(pretrained_model_name_or_path), keywords.pop("revision", None)
         access = {key: keywords.pop(key) for key in ACCESS if key in keywords}
         keywords.pop("trust_remote_code", None)

@@ -38,7 +38,7 @@ def check_adapter(checkpoint: Checkpoint) -> None:
 
 @contextmanager
 def without_adapter(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The base's folder. transformers would load an adapter in it or not, by what is installed."""
+    """The base model's folder, with any adapter hidden: transformers would load one if peft is installed."""
     if checkpoint.adapter != checkpoint.folder:
         yield checkpoint.folder
         return
@@ -57,7 +57,7 @@ def adapt_config(config: Any, folder: Path) -> None:
 
 @torch.no_grad()
 def merged(model: Any, folder: Path) -> Any:
-    """A plain model that computes what PEFT's unmerged one does. ValueError if there is none."""
+    """Merge the adapter in `folder` into `model`. Raises ValueError unless the result matches PEFT's unmerged model."""
     import peft
 
     was_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
@@ -66,13 +66,13 @@ def merged(model: Any, folder: Path) -> Any:
     _repeat_layers(model.config.get_text_config(), folder)
     adapted = peft.PeftModel(model, peft.LoraConfig.from_pretrained(str(folder)))
     report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
-    saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True)  # it saves some twice, and reads one
+    saved = peft.get_peft_model_state_dict(adapted, save_embedding_layers=True)  # PEFT saves some twice, and reads one
     if strays := [*report.missing_keys, *(key for key in report.unexpected_keys if key not in saved)]:
         raise ValueError(f"its adapter does not fit its base in {len(strays)} weights, such as {strays[0]}")
     expected = _probe(adapted.eval().get_base_model())
 
     _copy_shared_weights(adapted)
-    with warnings.catch_warnings(action="ignore"):  # PEFT's are about tied weights, and none is tied now
+    with warnings.catch_warnings(action="ignore"):  # PEFT warns about tied weights, and none is tied now
         model = adapted.merge_and_unload()
     config = model.config.get_text_config()
     for module in model.modules():
@@ -100,7 +100,7 @@ def _vocab_size(folder: Path) -> int | None:
 
 
 def _resize(model: Any, size: int) -> None:
-    """New rows are NaN and not random, so that one which the adapter does not fill is noticed."""
+    """Resize the embedding and the head. New rows are NaN, so that one which the adapter does not fill is noticed."""
     before = model.get_input_embeddings().num_embeddings
     model.resize_token_embeddings(size, mean_resizing=False)
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -108,7 +108,7 @@ def _resize(model: Any, size: int) -> None:
 
 
 def _repeat_layers(config: Any, folder: Path) -> None:
-    """PEFT repeats the layers, but leaves the config's list of their types as it was."""
+    """Update `config` for an adapter that repeats layers. PEFT leaves the list of their types as it was."""
     if ranges := json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("layer_replication"):
         layers = [layer for start, end in ranges for layer in range(start, end)]
         if types := getattr(config, "layer_types", None):
@@ -117,7 +117,7 @@ def _repeat_layers(config: Any, folder: Path) -> None:
 
 
 def _copy_shared_weights(model: nn.Module) -> None:
-    """A tied head and a repeated layer share a weight with another module, and a merge into one would change both."""
+    """Give each module its own copy of a shared weight, so that a merge into a tied head or layer changes no other."""
     seen = set()
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -127,7 +127,7 @@ def _copy_shared_weights(model: nn.Module) -> None:
 
 
 def _probe(model: Any) -> Tensor:
-    """The logits after a few fixed tokens. A speech model hears silence."""
+    """The model's logits after a few fixed tokens. A speech model is given silence."""
     config = model.config.get_text_config()
     ids = torch.randint(config.vocab_size // 2, (1, 16), generator=torch.Generator().manual_seed(0))
     inputs = {"input_ids": ids}

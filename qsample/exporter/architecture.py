@@ -1,4 +1,4 @@
-"""What a config says of whether its model can be exported, before any weight is read."""
+"""Decide from a model's config, before any weight is read, whether it can be exported."""
 
 import sys
 from typing import Any
@@ -13,7 +13,7 @@ _SCANNED = {"linear_attention", "mamba", "hybrid"}
 
 
 def is_recurrent(config: Any) -> bool:
-    """Of a text model that can be exported."""
+    """Whether an exportable text model's config has any layer that is not attention."""
     return bool(set(getattr(config, "layer_types", None) or ()) - _ATTENTION)
 
 

@@ -19,7 +19,7 @@ _BASE_PATH = re.compile(r"(?:base_model:(?: +|adapter:)[\"']?|huggingface\.co/)(
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
-    # As transformers set it up, since it changes what the checkpoint's own file says about BOS and prefix spaces.
+    # Save the tokenizer as transformers set it up: the checkpoint's own file may differ in BOS and prefix spaces.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     (folder / TOKENIZER).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
@@ -78,7 +78,7 @@ def write_license(checkpoint: Checkpoint, folder: Path) -> Source:
 
 
 def _without_paths(card: Path, checkpoint: Checkpoint) -> bytes:
-    """A card, with the paths of the checkpoint's folders and of its base cut to their last names."""
+    """A model card's bytes, with the paths of the checkpoint's folders and of its base cut to their last names."""
     text = card.read_bytes().decode("utf-8", "surrogateescape")
     paths = {*map(str, checkpoint.folders), *(path.strip() for path in _BASE_PATH.findall(text))}
     either = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))

@@ -1,4 +1,4 @@
-"""From a checkpoint's generation settings to a bundle's defaults.
+"""Turn a checkpoint's generation settings into a bundle's defaults.
 
 A setting that would change the tokens is applied or refused. The rest are the caller's choice in qsample: how to search
 (`num_beams` and its settings), how many outputs to give, and where to cut an output that has not ended (`max_length`,
@@ -13,7 +13,7 @@ from qsample.params import DEFAULT_NAMES, SPEECH_NAMES, TRANSFORMERS_NAMES, Samp
 from qsample.params.merging import RULES
 from qsample.store.checkpoint import Checkpoint
 
-# What a bundle cannot apply, with the value that changes nothing.
+# The settings that a bundle cannot apply, each with the value that changes nothing.
 _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_length", "encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing"), 0),
@@ -29,7 +29,7 @@ _SPLITS = "split_special_tokens"  # a setting of the tokenizer's, which would ch
 def checkpoint_defaults(
     stated: Mapping[str, Any], checkpoint: Checkpoint, vocab_size: int, tokenizer: Any
 ) -> dict[str, Any]:
-    """SamplingParams' fields, with the recipe's over the checkpoint's."""
+    """A bundle's defaults for SamplingParams: the recipe's, over those that the checkpoint states."""
     ignored = [*checkpoint.recipe.ignored_settings, *(_IN_A_SPEECH_GRAPH if checkpoint.is_speech else ())]
     stated = {name: value for name, value in stated.items() if name not in ignored and value not in (None, [], {})}
     if getattr(tokenizer, _SPLITS, False) and _SPLITS not in ignored:
@@ -56,7 +56,7 @@ def checkpoint_defaults(
 
 
 def _rules(params: SamplingParams, vocab_size: int) -> dict[str, Any]:
-    """Those that have an effect. An id past the vocabulary is never drawn, and a request may not name one."""
+    """The rules of `params` that have an effect, less any id past the vocabulary, which a request may not name."""
     rules = {name: getattr(params, name) for name in RULES}
     rules["suppress_tokens"] = [token for token in params.suppress_tokens or () if token < vocab_size]
     rules["bad_words"] = [word for word in params.bad_words or () if isinstance(word, str) or max(word) < vocab_size]

@@ -1,4 +1,4 @@
-"""Where a bundle goes, without harm to what is there."""
+"""Check and replace a bundle's output folder, without harming the user's files there."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from qsample.store.replacing import keep_the_rest, replaceable_in
 
 
 def check_destination(output: Path) -> set[str]:
-    """Returns the files there that a new bundle would replace. Call it before any long work, to refuse at once."""
+    """Refuse an `output` that cannot take a bundle, or return the files to be replaced. Call it before long work."""
     if os.path.exists(output) and not output.is_dir():
         raise QsampleError(f"{output} is a file; the output must be a folder")
     if os.path.isdir(output) and any(output.iterdir()) and not (output / MANIFEST).is_file():

@@ -1,4 +1,4 @@
-"""What another exporter wrote beside its ONNX decoder: Optimum's folder, or onnxruntime-genai's."""
+"""Read the files that Optimum or onnxruntime-genai wrote beside an ONNX decoder."""
 
 import re
 import warnings
@@ -25,11 +25,11 @@ _PAST = re.compile(r"past_key_values\.(\d+\.(?:key|value))")
 @dataclass(frozen=True)
 class Foreign:
     graph: Path
-    beside: Checkpoint | None  # its folder, if that has a config
+    beside: Checkpoint | None  # the graph's folder, if that has a config
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        """With onnxruntime-genai's settings over transformers'."""
+        """The model's settings: those of onnxruntime-genai's config, over those of transformers'."""
         if self.beside is None:
             return {}
         genai = _table(self.beside.read_json(_GENAI_CONFIG), "model")
@@ -70,7 +70,7 @@ class Foreign:
         return assets.write_license(self.beside, folder), assets.generation(self.beside, config, self.tokenizer)
 
     def own_inputs(self, graph: ir.Graph) -> tuple[Port, ...]:
-        """A cache names the output that becomes it, and has the sizes that its graph left open from the config."""
+        """The graph's inputs other than `input_ids`. A cache is linked to its output, and sized from the config."""
         outputs, ports = {value.name for value in graph.outputs}, []
         for value in graph.inputs:
             if value.is_initializer() or value.name == "input_ids":
@@ -89,7 +89,7 @@ class Foreign:
 
 
 def find_foreign(path: Path) -> Foreign:
-    """`path` is the graph, or its folder. The Hub's repos keep graphs in `onnx/`, below the other files."""
+    """Find the graph that `path` is or holds, and its config. The Hub's repos keep graphs in an `onnx/` subfolder."""
     graph = _graph_in(path) if path.is_dir() else path
     parent = graph.absolute().parent
     for folder in (parent, parent.parent) if parent.name == "onnx" else (parent,):

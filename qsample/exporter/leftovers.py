@@ -1,4 +1,4 @@
-"""Every tensor of a checkpoint is used as it was meant, or lies outside the layers that run."""
+"""Check that every tensor of a checkpoint is used as it was meant, or lies outside the layers that run."""
 
 import re
 import warnings
@@ -22,7 +22,7 @@ def already_quantized(checkpoint: Checkpoint, sign: str) -> QsampleError:
 
 
 def quantized_weight(checkpoint: Checkpoint) -> str | None:
-    """A weight that is stored in few bits, and its type. transformers would take its raw numbers for the weight."""
+    """Describe a weight that is stored in few bits, if any is. transformers would use its raw numbers unscaled."""
     shards = set(checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values())
     for name in ["model.safetensors"] if (checkpoint.folder / "model.safetensors").is_file() else sorted(shards):
         with safe_open(checkpoint.folder / name, "pt") as file:
@@ -33,7 +33,7 @@ def quantized_weight(checkpoint: Checkpoint) -> str | None:
 
 
 def check_leftovers(checkpoint: Checkpoint, leftovers: Collection[str], loaded: Any, exported: Any) -> None:
-    """`leftovers` are the tensors that `loaded` had no place for. `exported` is the part of it that will run."""
+    """Refuse `leftovers`, the tensors that `loaded` had no place for, if they belong to layers of `exported`."""
     holders = [module for module in exported.modules() if isinstance(module, PreTrainedModel)]
     holders += [child for module in holders for child in module.children() if isinstance(child, nn.ModuleList)]
     layers = set(exported.modules()) - set(holders)
@@ -49,7 +49,7 @@ def check_leftovers(checkpoint: Checkpoint, leftovers: Collection[str], loaded: 
 
 
 def _owners(model: Any, name: str) -> set[nn.Module]:
-    """A name may lack the base model's, as GPT-2's do, or have that of a text model which was loaded alone."""
+    """The modules that a tensor's name may lead to, allowing for a missing or an extra prefix, as GPT-2's has."""
     names = (name, name.replace("language_model.", ""))
     return {_owner(root, each) for root in (model, model.base_model) for each in names}
 

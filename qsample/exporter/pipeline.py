@@ -38,7 +38,7 @@ def export(model: StrPath, output: StrPath | None = None, *, progress: bool = Fa
 
     options = targets.fit_options(options)
     checkpoint = checkpoints.find(model, revision=options.revision, recipe=recipe)
-    if checkpoint.is_speech and options.calibration is None:  # it has no text of its own to be fitted to
+    if checkpoint.is_speech and options.calibration is None:  # it cannot sample text to calibrate on
         calibration = None
     options = replace(options, dtype=options.dtype or checkpoint.recipe.dtype, calibration=calibration)
     dtype = targets.choose_dtype(options, checkpoint.recipe.unsafe_dtypes, checkpoint.model_type)
@@ -66,7 +66,7 @@ def export_sampler(vocab_size: int, output: StrPath, **keywords: Any) -> Path:
 
 
 def _calibration(options: Options) -> tuple[str | None, str | None]:
-    """What the manifest records, and the text if there is a file."""
+    """The calibration's name for the manifest, and its text if it comes from a file."""
     given = options.calibration
     if given is None:
         given = "self" if options.quantize == "int4" or options.coarse_head else "none"

@@ -14,10 +14,10 @@ from qsample.exporter.quantize.model import Origin, Table
 from qsample.exporter.quantize.rounding import Quantized
 from qsample.nn.collectives import all_gather, all_reduce
 
-# The plan's styles. A matrix is [out, in], so "colwise" shares out its rows. Any other style leaves a module whole.
+# The styles of transformers' plan. A matrix is [out, in], so "colwise" splits its rows. Other styles split nothing.
 BY_OUTPUT, GATHERED, BY_INPUT, SCATTERED = "colwise", "colwise_gather_output", "rowwise", "rowwise_split_input"
 _HEADS = ("num_attention_heads", "num_key_value_heads", "num_global_key_value_heads")
-_LEAST_BLOCK = 32  # of a quantized row
+_LEAST_BLOCK = 32  # the smallest block of a quantized row
 
 
 def _planned(model: Any) -> Iterator[tuple[nn.Linear, str]]:
@@ -29,7 +29,7 @@ def _planned(model: Any) -> Iterator[tuple[nn.Linear, str]]:
 
 
 def check_shards(config: Any, count: int) -> None:
-    """From the text model's config alone."""
+    """Refuse a `count` of shards that does not divide the model, judging by the text model's config alone."""
     if count == 1:
         return
     with torch.device("meta"):
@@ -50,7 +50,7 @@ def check_shards(config: Any, count: int) -> None:
 
 @contextmanager
 def shard_of(model: Any, quantized: Table, index: int, count: int) -> Iterator[Table]:
-    """Inside, `model` is that shard. Gives its share of `quantized`, so every split has the very same weights."""
+    """Make `model` shard `index` for the block, and yield its slice of `quantized`, so that all splits round alike."""
     if count == 1:
         yield quantized
         return
@@ -66,7 +66,7 @@ def shard_of(model: Any, quantized: Table, index: int, count: int) -> Iterator[T
 
 
 def _has_plain_experts(module: Any) -> bool:
-    """Whose first matrix is all of the gate's rows, and then the others."""
+    """Whether `module` holds unbiased experts whose first matrix has all the gate's rows and then the others."""
     return hasattr(module, "_apply_gate") and module.has_gate and not (module.has_bias or module.is_transposed)
 
 
@@ -103,7 +103,7 @@ class _Shard:
             self._wrap(module, lambda forward, *args, **kwargs: all_reduce(forward(*args, **kwargs), self._count))
 
     def split_table(self, module: Any) -> None:
-        """A shard gives zeros for the others' tokens."""
+        """Split an embedding table by token. A shard gives zeros for the other shards' tokens."""
         own = self._share(len(module.weight))
         self._keep_rows(module, "weight", own)
         self._set(module, "padding_idx", None)
@@ -115,7 +115,7 @@ class _Shard:
         self._wrap(module, look_up)
 
     def _share(self, size: int) -> range:
-        """The last may pass the end of a vocabulary."""
+        """This shard's range of `size` rows or columns. The last shard's may pass the end of a vocabulary."""
         each = -(-size // self._count)
         return range(self._index * each, (self._index + 1) * each)
 

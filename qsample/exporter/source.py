@@ -25,7 +25,7 @@ MXFP4 = "mxfp4"  # gpt-oss is published in nothing else, so its experts are wide
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """transformers' advice is for people who call it themselves."""
+    """Silence transformers' warnings and progress bars, which are meant for people who call it themselves."""
     log = transformers.utils.logging
     verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -110,7 +110,7 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """None for a checkpoint without one; its bundle then takes token ids only."""
+    """The checkpoint's tokenizer, or None if it has none. Its bundle then takes token ids only."""
     if checkpoint.tokenizer_folder is None:
         return None
     with loading(f"the tokenizer of {checkpoint.name}"), without_adapter(checkpoint) as base:
@@ -129,7 +129,7 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def _text_model(model: Any) -> Any:
-    """Of a multimodal model, the decoder and head as a plain causal LM, with no image handling left to trace."""
+    """A multimodal model's decoder and head as a plain causal LM, with no image handling left to trace."""
     config = model.config.get_text_config()
     if config is model.config or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return model
@@ -163,7 +163,7 @@ def load_mtp(model: Any) -> MtpHead | None:
 
 
 def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
-    """The module that a bundle was exported from."""
+    """Load again the module that a bundle was exported from."""
     model = load_model(find_source(manifest.source), str(manifest.options.dtype))
     model = load_mtp(model) if manifest.kind == MTP else model
     return SamplingLM(

@@ -1,4 +1,4 @@
-"""What is particular to a speech model's export: its options and its rules' tokens."""
+"""The parts of an export that only a speech model has: its limits on options, and its special tokens."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from qsample.nn.speech_rules import Bans
 from qsample.options import OPTIONS, Options
 from qsample.store.checkpoint import Checkpoint
 
-_MULTILINGUAL = 51865  # the least vocabulary of such a model
+_MULTILINGUAL = 51865  # the smallest vocabulary of a multilingual Whisper
 _LATEST_START = 50  # one second, counted in timestamps
 _NOT_FOR_SPEECH = (
     *("speculative_tokens", "batch_size", "prefill_length"),

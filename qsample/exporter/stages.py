@@ -1,4 +1,4 @@
-"""A model's stages: which layers each gets, and its part of the traced graph."""
+"""Split a model into pipeline stages: choose each one's layers, and cut its part out of the traced graph."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from qsample.exporter.repeats import layers_of
 from qsample.signature import STAGE_INPUT, STAGE_OUTPUT
 
 BOUNDARY = "Boundary"  # marks the hidden state on its way into a stage
-MAX_SHARE = 1.275  # of a rank's even share of the weights, that it may hold for the sake of speed
+MAX_SHARE = 1.275  # a stage may hold up to this multiple of an even share of the weights, for the sake of speed
 _LONG_REACH = ("num_kv_shared_layers", "hidden_size_per_layer_input")
 
 
@@ -29,7 +29,7 @@ def check_stages(config: Any, count: int) -> None:
 
 
 def first_layers(model: Any, count: int) -> list[int]:
-    """Of each stage but the first: so that the slowest is as fast as it can be, unless one would then hold too much.
+    """The first layer of each later stage, chosen to make the slowest stage fast unless one would hold too much.
 
     A stage's time goes by the weights that it multiplies by. The first also holds the embedding table.
     """
@@ -69,7 +69,7 @@ def marking_stages(model: Any, firsts: Sequence[int]) -> Iterator[None]:
 
 
 def cut_stage(decoder: ir.Model, stage: int) -> ir.Model:
-    """Its first output is `stage_output`, or in the last stage `logits`. It keeps inputs that it does not read."""
+    """Cut out one stage's graph, unread inputs and all. Its first output is `stage_output`, or the last's `logits`."""
     model = decoder.clone()
     graph, boundaries = model.graph, nodes(model.graph, BOUNDARY)
     count_rows_by_ids(graph)

@@ -11,10 +11,10 @@ from qsample.nn.step import Step, current_step
 from qsample.signature import Cache, CrossAttentionCache
 
 NAME = "qsample"
-# Marks of an Attention node. Its inputs are the query, the keys, the values, the mask, and any sinks.
-WINDOW = "qsample.window"  # or 0
-CHUNKED = "qsample.chunked"  # its window does not slide: a token sees back to the last multiple of it
-ATTEND_ALL = "AttendAll"  # (query, keys, values), where every token sees them all
+# Metadata keys of an Attention node, whose inputs are the query, the keys, the values, the mask, and any sinks.
+WINDOW = "qsample.window"  # the size of the window, or 0 for none
+CHUNKED = "qsample.chunked"  # the window does not slide: a token sees back to the last multiple of its size
+ATTEND_ALL = "AttendAll"  # a marker of (query, keys, values), in which every token sees every key
 # Arguments that models pass along and that do not change the result.
 _HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_attentions", "output_router_logits"})
 
@@ -71,7 +71,7 @@ def cached_attention(
 
 
 def attend_all(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """With the shapes of the attention interface."""
+    """Attention with no mask, in the shapes of transformers' attention interface."""
     if not torch.onnx.is_in_onnx_export():
         return nn.functional.scaled_dot_product_attention(query, keys, values, scale=scale).transpose(1, 2)
     attended = torch.onnx.ops.symbolic(
@@ -94,7 +94,7 @@ def _chunk_size(module: Any, step: Step) -> int | None:
 
 
 def tunes_temperature(module: Any) -> bool:
-    """Llama 4 sharpens the attention of its unrotated layers by position, which it counts for a whole batch at once."""
+    """Whether `module` is one of Llama 4's unrotated layers, which sharpen their attention by position."""
     config = getattr(module, "config", None)
     return bool(getattr(config, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
 

@@ -1,4 +1,4 @@
-"""What the shards of a layer exchange. In a trace these are markers; run eagerly, they only give the right shape."""
+"""The collectives between a layer's shards. In a trace they are markers; run eagerly, they only give the shape."""
 
 import torch
 from torch import Tensor

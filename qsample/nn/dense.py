@@ -1,4 +1,4 @@
-"""The dense path: an exact draw over the whole vocabulary, for the rows that the shortlist cannot vouch for."""
+"""The dense path: an exact draw over the whole vocabulary, for the rows that the shortlist cannot decide."""
 
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ Nest = TypeVar("Nest")
 
 
 class Problem(NamedTuple):
-    """What a draw depends on."""
+    """Everything that a draw depends on."""
 
     logits: Tensor  # [B, T, V]
     history: History
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Some of the B x T positions."""
+    """A selection of the B x T positions that are being sampled."""
 
     flat: Tensor  # [R], counting through B x T
     slots: Tensor  # [R]
@@ -68,7 +68,7 @@ def adjusted(problem: Problem, rows: Rows) -> Tensor:
 
 
 def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
-    """-inf below the k-th largest. A greedy row keeps only its first maximum."""
+    """Forbid the logits below the k-th largest. A greedy row keeps only its first maximum."""
     vocab = logits.shape[-1]
     kth = kth_largest(top(logits, min(max_top_k, vocab))[0], by)
     kept = (logits >= kth) & (~by.greedy | (columns(logits) == logits.argmax(-1, keepdim=True).int()))

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, linear
 from qsample.errors import QsampleError
 
 NAME = "qsample"
-# (x, chosen [N, K], a stack of matrices, any weights [N, K]). x is [N, in], or [N, K, in] if each choice has its own.
+# Inputs: x, chosen [N, K], a stack of matrices, any weights [N, K]. x is [N, in], or [N, K, in] with a row a choice.
 # The result is [N, K, out], or with weights its weighted sum [N, out].
 EXPERTS = "Experts"
 
@@ -29,7 +29,7 @@ class _Experts(NamedTuple):
         return (self._marked if torch.onnx.is_in_onnx_export() else self._each_in_turn)(x, chosen, weights)
 
     def _each_in_turn(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Every expert sees every token, so that the quantizer meets and calibrates them all."""
+        """Run every expert on every token, so that the quantizer meets and calibrates them all."""
 
         def project(x: Tensor, stack: Tensor, bias: Tensor | None, expert: int) -> Tensor:
             matrix = stack[expert].T if self.is_transposed else stack[expert]
@@ -58,7 +58,7 @@ class _Experts(NamedTuple):
 
 
 def _mix(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """transformers' experts interface."""
+    """Run a mixture of experts, with the signature of transformers' experts interface."""
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         raise QsampleError("this model cannot be exported: its experts are not plain gated feed-forward layers")
     biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
@@ -67,7 +67,7 @@ def _mix(module: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor
 
 
 def _mix_weighted_inputs(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """For Llama 4's block, which is outside that interface, and weighs what goes into an expert."""
+    """Run Llama 4's mixture, which bypasses the experts interface and weighs an expert's input, not its output."""
 
     def activate(both: Tensor) -> Tensor:
         gate, up = both.chunk(2, -1)
@@ -93,7 +93,7 @@ def use_experts(model: Any) -> None:
 
 @contextmanager
 def other_mixtures(model: Any) -> Iterator[None]:
-    """Do the same for the blocks that `use_experts` cannot reach."""
+    """Use qsample's experts, for the length of the block, in the mixtures that `use_experts` cannot reach."""
     with ExitStack() as stack:
         for block in (module for module in model.modules() if type(module).__name__ == "Llama4TextMoe"):
             block.forward = partial(_mix_weighted_inputs, block)

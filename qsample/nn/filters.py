@@ -11,7 +11,7 @@ OFF = 1 << 23  # a top_k that no vocabulary reaches
 
 
 class Filters(NamedTuple):
-    """Each field is [B, 1, 1]."""
+    """The temperature and the filters of each slot. Each field is [B, 1, 1]."""
 
     greedy: Tensor
     temperature: Tensor  # a normal float32, so that flushing denormals cannot make 0 / 0
@@ -28,7 +28,7 @@ def normalise(temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, 
 
 
 def weigh(logits: Tensor, peak: Tensor, by: Filters) -> Tensor:
-    """Probabilities up to a factor: 1 at the peak."""
+    """The unnormalised probabilities after temperature, which are 1 at the peak."""
     return ((logits - peak) / by.temperature).exp()
 
 
@@ -40,7 +40,7 @@ def kth_largest(ranked: Tensor, by: Filters) -> Tensor:
 
 
 class Cut(NamedTuple):
-    """Each field is [B, T, 1]."""
+    """Where the filters cut a shortlist. Each field is [B, T, 1]."""
 
     peak: Tensor
     lowest: Tensor  # the smallest logit that the filters keep
@@ -59,7 +59,7 @@ def cut(logits: Tensor, outside: Tensor, by: Filters) -> Cut:
     in_nucleus = mass - weights < by.top_p * mass[..., -1:]
     kept = in_top_k & in_nucleus & (weights >= by.min_p)
     lowest = torch.where(kept, ranked, peak).amin(-1, keepdim=True)
-    # Top-p needs the whole row's mass, so min-p can vouch for a row only without it.
+    # Top-p needs the whole row's mass, so min-p can decide a row only when top-p is off.
     below_min_p = (by.top_p > 1) & (weigh(outside, peak, by) < by.min_p)
     return Cut(peak, lowest, (kth > outside) | below_min_p | (outside <= MASKED))
 

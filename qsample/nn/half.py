@@ -25,14 +25,14 @@ from qsample.nn.shortlist import BLOCK, blocks
 from qsample.nn.split import StepSampler
 from qsample.signature import Status
 
-LIMIT = 512.0  # of a logit's size, and of what biases or penalties add to one
+LIMIT = 512.0  # the largest size of a logit, and of what biases or penalties add to one
 FORBIDDEN = -16 * LIMIT  # the bias that stands for -inf
 FAR = -256.0  # a token this far below the peak cannot win
 COLDEST, HOTTEST = 1 / 64, 8.0  # between these, FAR / temperature fits and outweighs any noise
-MAX_REPETITION = 4.0  # and its reciprocal is the least
+MAX_REPETITION = 4.0  # the largest repetition penalty, whose reciprocal is the smallest
 MAX_COUNT = 1 << 15
 ONE_STEP = 2**-10  # twice the relative error of one rounding
-FEW_STEPS = 2**-8  # that of eight
+FEW_STEPS = 2**-8  # the relative error of eight roundings
 TINY = 2**-20  # more than a subnormal weight's error
 
 
@@ -45,7 +45,7 @@ class _Shortlist(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """Each field is [B, T, 1]."""
+    """Bounds on where the filters cut a shortlist. Each field is [B, T, 1]."""
 
     kept_above: Tensor
     dropped_below: Tensor
@@ -53,7 +53,7 @@ class _Cut(NamedTuple):
 
 
 class HalfSampler(StepSampler):
-    """For static shapes only."""
+    """The step's sampler in float16 arithmetic. It takes static shapes only."""
 
     stop_bias = FORBIDDEN
 
@@ -98,7 +98,7 @@ def _everywhere(flags: Tensor) -> Tensor:
 
 
 def _top(logits: Tensor, k: int) -> Tensors:
-    """As `shortlist.top`, with int32 ids. No TopK sees over 65,536 values, since Qualcomm's counts in 16 bits."""
+    """Like `shortlist.top`, with int32 ids. No TopK sees over 65,536 values, since Qualcomm's counts in 16 bits."""
     if logits.shape[-1] <= 2 * k * BLOCK:
         values, ids = logits.topk(k)
         return values, ids.int()
@@ -140,7 +140,7 @@ def _adjust(problem: dense.Problem, raw: Tensor, ids: Tensor, generated: Tensor)
 
 
 def _bias(problem: dense.Problem, ids: Tensor) -> Tensors:
-    """As `penalties.bias_and_mask`."""
+    """The shortlist's biases and the most that any logit gains, like `penalties.bias_and_mask` with no infinity."""
     by, masks = problem.penalties, problem.masks
     quarters = by.bias_values * 0.25  # a saturated value can be compared again
     values = torch.where(quarters > FORBIDDEN / 4, by.bias_values, FORBIDDEN)
@@ -152,7 +152,7 @@ def _bias(problem: dense.Problem, ids: Tensor) -> Tensors:
 
 
 def _cut(shortlist: _Shortlist, by: Filters) -> _Cut:
-    """As `filters.cut`. Bounds that are sorted apart still bound the value of each rank."""
+    """Filter a shortlist of bounds, like `filters.cut`. Lows and highs sorted apart still bound each rank's value."""
     count = shortlist.logits.low.shape[-1]
     low, high = (bound.topk(count).values for bound in shortlist.logits)
     rank = columns(low)
@@ -196,7 +196,7 @@ def _race(logits: Bounds, gumbel: Bounds, cut: _Cut, by: Filters) -> Tensors:
 
 
 def _logprobs(raw: Tensor, best: Tensor) -> Tensor:
-    """Of the shortlist. The sum is scaled down where that of a flat row would overflow."""
+    """The shortlist's log-probabilities. The sum is scaled down where that of a flat row would overflow."""
     peak, scale = best[..., :1], math.ceil(raw.shape[-1] / MAX_COUNT)
     mass = ((raw - peak).exp() / scale).sum(-1, keepdim=True)  # not by blocks, which Qualcomm's simulator sums wrongly
     return best - peak - (mass.log() + math.log(scale))

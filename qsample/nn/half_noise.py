@@ -15,7 +15,7 @@ from qsample.nn import noise
 ENTRIES = 1 << 12
 STRIDES = (1, 1 << 6, 1 << 12)
 LARGEST = (1 << 24) - 1
-MARGIN = 2**-9  # for the rounding of an entry, and of its sum with a logit
+MARGIN = 2**-9  # allows for the rounding of an entry, and of its sum with a logit
 
 
 class Bounds(NamedTuple):

@@ -44,7 +44,7 @@ class Decoder(nn.Module):
     def forward(
         self, ids: Tensor, start: Tensor, counts: Tensor, sampled: Tensor, state: Sequence[Tensor], **extra: Tensor
     ) -> tuple[Tensor, Step]:
-        """`sampled` [B, T] says which of the S positions get logits. Run eagerly, it updates the caches in place."""
+        """Compute logits at the positions `sampled` [B, T]. Run eagerly, this updates the caches in place."""
         positions = start + torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
         step = Step(start[:, 0].long(), counts, positions, self.max_context, self.capacity, list(state))
 
@@ -105,7 +105,7 @@ def _fixed_rope(kind: Any) -> Any:
 
 
 def context_limit(config: Any, asked: int | None) -> int:
-    """`asked` if the model can serve it, by default 2048 or the model's limit."""
+    """The context length to export: `asked` if the model can serve it, by default 2048 or the model's limit."""
     limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
     rope, usual = getattr(config, "rope_parameters", None) or {}, limit
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

@@ -34,7 +34,7 @@ class MtpHead(nn.Module):
     def forward(
         self, input_ids: Tensor, position_ids: Tensor | None = None, previous_hidden: Tensor | None = None, **rest: Any
     ) -> SimpleNamespace:
-        """`previous_hidden` [B, S, H] is the hidden state that predicted each of `input_ids`; by default zeros."""
+        """Compute logits from `previous_hidden` [B, S, H], the states that predicted `input_ids` (by default zeros)."""
         embedded = self.mtp.embed_tokens(input_ids)
         hidden = torch.zeros_like(embedded) if previous_hidden is None else previous_hidden.to(embedded.dtype)
         if position_ids is None:

@@ -42,7 +42,7 @@ def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
 
 def random_bits(table: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
     """A 24-bit integer for each of `ids` [..., N], under `keys` [..., ROUNDS]."""
-    # Flat, because ONNX Runtime's GatherElements is several times faster at single entries than its Gather.
+    # The lookups are flat, because ONNX Runtime's GatherElements is several times faster than its Gather at this.
     left, right = divide(ids, LIMB), ids % LIMB
     for key in keys.split(1, -1):
         index = right + key

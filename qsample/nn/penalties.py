@@ -12,7 +12,7 @@ FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 class Penalties(NamedTuple):
-    """Each field broadcasts against [B, T, N]."""
+    """The penalties, biases and masks of each slot. Each field broadcasts against [B, T, N]."""
 
     repetition: Tensor  # [B, 1, 1]
     presence: Tensor
@@ -24,7 +24,7 @@ class Penalties(NamedTuple):
 
 
 def penalise(logits: Tensor, seen: History, by: Penalties) -> Tensor:
-    """The three penalties. Arithmetic on purpose: `Where` over a vocabulary is eight times slower on ONNX Runtime."""
+    """Apply the three penalties, by arithmetic: `Where` over a vocabulary is eight times slower on ONNX Runtime."""
     repeated = seen.repetition.float()
     factor = repeated * by.repetition + (1 - repeated)
     logits = logits.clamp(min=0) / factor + logits.clamp(max=0) * factor
@@ -38,7 +38,7 @@ def bias_of(ids: Tensor, by: Penalties) -> Tensor:
 
 
 def with_drafts(seen: History, ids: Tensor, by: Penalties) -> History:
-    """`seen`, the history of `ids`, as it will be if the drafts before each position are kept."""
+    """The history `seen` of `ids`, as it will be if the drafts before each position are accepted."""
     if by.drafts is None:
         return seen
     drafted = (ids.int()[..., None] == by.drafts[:, :, None, :]).float().sum(-1)

@@ -23,13 +23,13 @@ def _recordable(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_recordable
 def branch(condition: Tensor, yes: Callable[[], Tensors], no: Callable[[], Tensors]) -> Tensors:
-    """`If`."""
+    """Return `yes()` if `condition` holds, and otherwise `no()`. It is recorded as ONNX's `If`."""
     return yes() if condition else no()
 
 
 @_recordable
 def while_any(flags: Tensor, carried: Tensors, body: Callable[..., Tensors]) -> Tensors:
-    """`Loop`: `while flags.any(): flags, *carried = body(flags, *carried)`. Returns `carried`."""
+    """Run `while flags.any(): flags, *carried = body(flags, *carried)` as ONNX's `Loop`, and return `carried`."""
     state = (flags, *carried)
     while state[0].any():
         state = body(*state)
@@ -38,7 +38,7 @@ def while_any(flags: Tensor, carried: Tensors, body: Callable[..., Tensors]) -> 
 
 @_recordable
 def columns(x: Tensor) -> Tensor:
-    """0, 1, 2, ... along the last axis of `x`, whose size may be dynamic."""
+    """The indices 0, 1, 2, ... along the last axis of `x`, whose size may be dynamic."""
     return torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
 
 

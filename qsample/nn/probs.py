@@ -7,11 +7,11 @@ from qsample.nn.dense import Problem, adjusted, keep_top_k, rows_at
 from qsample.nn.filters import Cut, weigh
 from qsample.nn.primitives import Tensors, while_any
 
-HALVINGS = 40  # of log-weights from -104 (float32's least) to 0: finer than float32 can tell weights apart
+HALVINGS = 40  # bisections of the log-weights from -104 (float32's least) to 0, which is finer than float32
 
 
 def distribution(problem: Problem, cut: Cut) -> Tensor:
-    """[B, T, V]. A row that the shortlist decided shows the shortlist's own threshold."""
+    """The probabilities [B, T, V]. A row that the shortlist decided uses the shortlist's own threshold."""
     rows = rows_at(problem)
     filters, cut = rows.of((problem.filters, cut))
     logits = adjusted(problem, rows)

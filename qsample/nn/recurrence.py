@@ -21,7 +21,7 @@ RECUR = "Recur"  # (query, key, value, decay, state, any rate), each token's fla
 CONVOLUTION, SCANS = "causal_conv1d_forward", ("torch_chunk_gated_delta_rule", "mamba2_scan_forward")
 
 
-def _begun(step: Step, state: Tensor) -> Tensor:
+def _zeroed_if_fresh(step: Step, state: Tensor) -> Tensor:
     is_fresh = (step.start == 0) & (step.counts[:, 0] > 0)
     return torch.where(is_fresh.view(-1, *[1] * (state.ndim - 1)), 0, state)
 
@@ -32,7 +32,7 @@ def _marked(name: str, given: list[Tensor], result: Tensor, state: Tensor) -> li
 
 
 def _convolve(step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Each channel of `x` [B, S, channels] over its latest inputs."""
+    """Convolve each channel of `x` [B, S, channels] with its latest inputs, which the slot's state holds."""
     channels, _, taps = weight.shape
     at = step.claim(Recurrent("conv_state", (taps - 1, channels)), bias is None)
     if step.is_probing:
@@ -41,7 +41,7 @@ def _convolve(step: Step, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
         given = [x, step.state[at], weight, *([] if bias is None else [bias])]
         result, step.state[at] = _marked(CONVOLVE, given, x, step.state[at])
         return result
-    joined = torch.cat([_begun(step, step.state[at]), x], 1)
+    joined = torch.cat([_zeroed_if_fresh(step, step.state[at]), x], 1)
     latest = step.counts.long() + torch.arange(taps - 1, device=x.device)
     step.state[at] = joined.gather(1, latest[..., None].expand(-1, -1, channels))
     result = (joined.unfold(1, taps, 1) * weight[:, 0].float()).sum(-1)
@@ -64,7 +64,7 @@ def _recur(step: Step, query: Tensor, key: Tensor, value: Tensor, decay: Tensor,
         result, step.state[at] = _marked(RECUR, given, flat[2], step.state[at])
         return result.unflatten(2, (heads, -1))
     query, key = (each.repeat_interleave(heads // key_heads, 2)[..., None] for each in (query, key))
-    matrix, results = _begun(step, step.state[at]), []
+    matrix, results = _zeroed_if_fresh(step, step.state[at]), []
     for token in range(value.shape[1]):
         faded, added = matrix * decay[:, token, :, None, None].exp(), value[:, token, :, None]
         if rate is not None:
@@ -108,14 +108,14 @@ def _state_space(
 
 
 def use_slot_state(model: nn.Module) -> None:
-    """Outside a step, transformers' own functions still run."""
+    """Make the model's recurrences use each slot's state during a step. Outside one, transformers' own still run."""
     ours: dict[str, Callable[..., Any]] = {CONVOLUTION: _convolution, SCANS[0]: _delta_rule, SCANS[1]: _state_space}
     for names in (vars(sys.modules[name]) for name in {type(module).__module__ for module in model.modules()}):
         for name in ours.keys() & names.keys():
             if not isinstance(names[name], functools.partial):
-                names[name] = functools.partial(_during_a_step, ours[name], names[name])
+                names[name] = functools.partial(_dispatch, ours[name], names[name])
 
 
-def _during_a_step(ours: Callable[..., Any], theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(ours: Callable[..., Any], theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     step = current_step()
     return theirs(*args, **kwargs) if step is None else ours(step, *args, **kwargs)

@@ -28,7 +28,7 @@ SHORTLIST = 128
 
 
 class Sampler(nn.Module):
-    """Takes and returns dicts of tensors, named as in `self.signature` (see docs/graph.md).
+    """The whole sampler. It takes and returns dicts of tensors, named as in `self.signature` (see docs/graph.md).
 
     `num_valid` forbids the ids from there on, for a head that is wider than its tokenizer.
     """
@@ -36,7 +36,7 @@ class Sampler(nn.Module):
     key_table: Tensor
     round_table: Tensor
     branches = True  # whether an `If` may skip work that no row needs
-    stop_bias = -INF  # of a stop token before min_tokens
+    stop_bias = -INF  # the bias of a stop token before min_tokens
     _ahead = 0  # added to the position that keys the noise, for a sequence that lacks the request's first tokens
 
     def __init__(
@@ -59,7 +59,7 @@ class Sampler(nn.Module):
 
     @classmethod
     def like(cls, other: "Sampler") -> Self:
-        """This form of the sampler, with `other`'s settings."""
+        """Make a sampler of this class with the settings of `other`."""
         settings = ("num_valid", "max_top_k", "speculative", "return_probs")
         made = cls(other.vocab_size, **{name: getattr(other, name) for name in settings})
         made._ahead = other._ahead
@@ -71,18 +71,18 @@ class Sampler(nn.Module):
 
     @property
     def needs_dense_graph(self) -> bool:
-        """Whether it leaves its dense path to a graph of its own, as a sampler with no control flow must."""
+        """Whether the dense path is left to a graph of its own, as it must be in a sampler with no control flow."""
         return self.has_dense_path and not self.branches
 
     def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
-        """`lanes` rows take the dense path at once. 1 suits a CPU. It changes speed, never results."""
+        """Sample every active row. `lanes` rows take the dense path at once; it changes only speed. 1 suits a CPU."""
         raw = inputs["logits"].float()
         num_drafts = inputs["num_drafts"] if self.speculative else None
         settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
         history = History(inputs["repetition_state"], inputs["presence_state"], inputs["frequency_state"])
         history = self._history(inputs, history, settled)
 
-        position = inputs["start_position"] + settled  # of each token to be sampled: [B, T]
+        position = inputs["start_position"] + settled  # the position of each token to be sampled: [B, T]
         active = self._active(inputs, position, settled)
         drafts = None
         if num_drafts is not None:
@@ -105,7 +105,7 @@ class Sampler(nn.Module):
         return sampler_signature(self.vocab_size, speculative=self.speculative, probs=self.return_probs)
 
     def _history(self, inputs: Mapping[str, Tensor], before: History, settled: Tensor) -> History:
-        """With the first `settled` [B, 1] tokens of this step."""
+        """The history after recording the first `settled` [B, 1] tokens of this step."""
         column = columns(inputs["input_ids"])
         is_output = inputs["start_position"] + column >= inputs["prompt_length"]
         return record(before, inputs["input_ids"], column < settled, is_output, inputs["reset"])
@@ -121,7 +121,7 @@ class Sampler(nn.Module):
         return top(logits, k)
 
     def _resolve(self, problem: dense.Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lanes: int) -> Tensors:
-        """`tokens` and `peak` again, now right where the shortlist left them `pending`."""
+        """Correct `tokens` and `peak` in the rows that the shortlist left `pending`."""
         return dense.sample(problem, pending, tokens, peak, lanes)
 
     def _status(self, active: Tensor, broken: Tensor, peak: Tensor, pending: Tensor | None) -> Tensor:

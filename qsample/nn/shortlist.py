@@ -1,4 +1,4 @@
-"""The true top K of a row, for about one read of it."""
+"""Find the exact top K of a row of logits, at the cost of about one read of the row."""
 
 import torch
 from torch import Tensor
@@ -10,14 +10,14 @@ BLOCK = 64
 
 
 def blocks(row: Tensor, width: int, fill: float) -> Tensor:
-    """[B, T, V] as [B, T, blocks, width]."""
+    """Reshape [B, T, V] as [B, T, blocks, width], padding the last block with `fill`."""
     if spare := -row.shape[-1] % width:
         row = pad(row, (0, spare), value=fill)
     return row.unflatten(-1, (row.shape[-1] // width, width))
 
 
 def has_nan(logits: Tensor) -> Tensor:
-    """[B, T, 1]. A maximum may skip NaN, but a sum cannot. By blocks, so that threads can share one row."""
+    """Whether each row holds NaN, [B, T, 1]. A sum cannot skip one, and summing by blocks lets threads share a row."""
     sums = logits if logits.shape[-1] % BLOCK else blocks(logits, BLOCK, 0).sum(-1)
     return sums.sum(-1, keepdim=True).isnan()
 

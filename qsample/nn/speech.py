@@ -20,7 +20,7 @@ NAME = "qsample-encoder"
 
 
 def decoder_config(whisper: Any) -> SimpleNamespace:
-    """Under the names that a language model's config has."""
+    """The config of Whisper's decoder, under the names that a language model's config has."""
     config = SimpleNamespace(vocab_size=whisper.vocab_size, eos_token_id=whisper.eos_token_id)
     config.num_hidden_layers, config.max_position_embeddings = whisper.decoder_layers, whisper.max_target_positions
     config.bos_token_id, config.get_text_config = whisper.decoder_start_token_id, lambda: config
@@ -28,7 +28,7 @@ def decoder_config(whisper: Any) -> SimpleNamespace:
 
 
 class Listener(nn.Module):
-    """In the shape of a causal LM. Outside a step it is the source model, listening to `features`."""
+    """Whisper with the interface of a causal LM. Outside a step it is the source model, decoding `features`."""
 
     def __init__(self, whisper: Any, speech: Speech, bans: Bans, features: Tensor) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Listener(nn.Module):
 
     @staticmethod
     def is_encoders(parameter: str) -> bool:
-        """Whether the encoder graph is the one that reads it."""
+        """Whether `parameter` belongs to the encoder graph rather than the decoder's."""
         return any(part in parameter for part in (".encoder.", ".encoder_attn.k_proj.", ".encoder_attn.v_proj."))
 
     def forward(self, input_ids: Tensor, **rest: Any) -> SimpleNamespace:
@@ -68,14 +68,14 @@ class Listener(nn.Module):
 
     @contextmanager
     def hearing_nothing(self) -> Iterator[None]:
-        """As a slot is before any audio, with zeros for its fixed state."""
+        """Make cross-attention give zeros, as it does in a slot that has had no audio yet."""
         with ExitStack() as stack:
             for attention in self.cross_attentions:
                 stack.enter_context(attention.v_proj.register_forward_hook(lambda _, __, values: values * 0))
             yield
 
     def encode(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The encoder graph."""
+        """The encoder graph: audio features in, each layer's cross-attention keys and values out."""
         from transformers import AttentionInterface
 
         AttentionInterface.register(NAME, _encoder_attention)
@@ -97,7 +97,8 @@ def _encoder_attention(
 class SpeechLM(SamplingLM):
     def __init__(self, model: Listener, sampler: Sampler, *, max_context: int) -> None:
         super().__init__(model, sampler, max_context=max_context)
-        self.decoder.rules = self._rules = SpeechRules(model.speech, model.bans, sampler.vocab_size)  # traced with it
+        # Traced with the decoder.
+        self.decoder.rules = self._rules = SpeechRules(model.speech, model.bans, sampler.vocab_size)
         self.signature = with_speech_rules(self.signature)
 
     def logits(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

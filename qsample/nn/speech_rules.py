@@ -16,7 +16,7 @@ STATE = "timestamp_state_0"  # whether the row's last token was a timestamp, and
 class Bans(NamedTuple):
     always: Sequence[int]
     at_first: Sequence[int]
-    latest_start: int  # of the first timestamp, counted in timestamps
+    latest_start: int  # the latest that the first timestamp may be, counted in timestamps
 
 
 def _unless(is_forbidden: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _unless(is_forbidden: Tensor) -> Tensor:
 
 
 class SpeechRules(nn.Module):
-    """A row's output is its header, which is forced, and then the text. It is fed back one token a step."""
+    """Applies Whisper's rules to a row's output: a forced header and then the text, fed back one token a step."""
 
     bans: Tensor
     of_languages: Tensor
@@ -41,7 +41,7 @@ class SpeechRules(nn.Module):
         self.register_buffer("of_languages", _unless(~is_language), persistent=False)
 
     def forward(self, raw: Tensor, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`raw` is [B, V]."""
+        """Forbid the tokens of `raw` [B, V] that the rules exclude, and update the timestamp state."""
         end, first = self.speech.end, self.speech.first_timestamp
         special_ids, stamp_ids = (
             torch.arange(*span, dtype=torch.int32) for span in ((end, first), (first, self.vocab_size))

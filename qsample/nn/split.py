@@ -1,6 +1,6 @@
 """The sampler as two graphs, so that a step has no control flow and can be captured or compiled for an NPU.
 
-The step draws what the shortlist can certify. Where it cannot, it reports `Status.PENDING`, and the host runs the
+The step draws what the shortlist can decide. Where it cannot, it reports `Status.PENDING`, and the host runs the
 dense graph on the same inputs and logits, and takes that graph's outputs for those rows. The tokens are `Sampler`'s.
 """
 
@@ -18,7 +18,7 @@ from qsample.signature import STEP_STATUS, Port, Signature, Status
 
 
 def _pending_rows(status: Tensor) -> Tensor:
-    """[B, 1] from [B, T]."""
+    """Whether each row of `status` [B, T] has a pending position, as [B, 1]."""
     return (status == Status.PENDING.value).float().sum(1, keepdim=True) > 0
 
 
@@ -33,12 +33,12 @@ class StepSampler(Sampler):
         return status if pending is None else torch.where(pending, Status.PENDING.value, status)
 
     def _drafts_to_record(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """None in a pending row, which the dense graph samples again from its first position."""
+        """How many drafts to record: none in a pending row, which the dense graph samples again from its start."""
         return torch.where(_pending_rows(outputs["status"]), 0, outputs["num_accepted"])
 
 
 class DenseSampler(Sampler):
-    """It starts from the state that the step left, and changes that only to record drafts."""
+    """The dense graph's sampler. It starts from the state that the step left, and changes it only to record drafts."""
 
     def _signature(self) -> Signature:
         whole = super()._signature()

@@ -1,4 +1,4 @@
-"""What the layers of one forward pass share. Not every model hands its keyword arguments on, so this is a context."""
+"""The state that one forward pass's layers share. It is a context, since not every model passes keywords on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,14 +20,15 @@ class Step:
     context: int
     capacity: int  # C
     state: list[Tensor]  # in the order in which the layers come for it; empty when probing
-    met: list[tuple[LayerState, tuple[object, ...]]] = field(default_factory=list)  # so far, each with its settings
+    # The state claimed so far, each with its layer's settings.
+    met: list[tuple[LayerState, tuple[object, ...]]] = field(default_factory=list)
     cross_attention: dict[nn.Module, CrossAttentionCache] = field(default_factory=dict)  # by the layer's module
     masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
     hidden: list[Tensor] = field(default_factory=list)  # the head's input [B, S, H], once the last layer has run
 
     @property
     def is_probing(self) -> bool:
-        """Then a layer says what state it needs, and any result of the right shape will do."""
+        """Whether this pass only asks each layer what state it needs, so that any result of the right shape will do."""
         return not self.state
 
     @property
@@ -35,7 +36,7 @@ class Step:
         return sum(kind.tensors for kind, _ in self.met)
 
     def claim(self, kind: LayerState, *settings: object) -> int:
-        """Where in `state` the next layer's is."""
+        """Register the next layer's state, and return its index in `state`."""
         self.met.append((kind, settings))
         return self.claimed - kind.tensors
 

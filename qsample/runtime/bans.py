@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-_BASE, _MODULUS = 0x9E3779B97F4A7C15F39CC0605CEDC835, 2**127 - 1  # of the hash that stands for a run of tokens
+_BASE, _MODULUS = 0x9E3779B97F4A7C15F39CC0605CEDC835, 2**127 - 1  # parameters of the rolling hash of an n-gram
 
 
 @dataclass
 class _Ending:
-    """A node of the tree of bad words, which are read from their ends."""
+    """A node of the trie of bad words, which is keyed by each word's tokens from last to first."""
 
     banned: list[int] = field(default_factory=list)
     before: dict[int, "_Ending"] = field(default_factory=dict)
 
 
 class Bans:
-    """The rules, which requests share."""
+    """The rules that ban tokens. Requests with the same parameters share one instance."""
 
     def __init__(
         self,
@@ -42,14 +42,14 @@ class Bans:
 
 
 class History:
-    """One sequence under some bans. A token costs the same however long the sequence is."""
+    """One sequence's tokens, indexed so that finding its banned tokens costs the same at any length."""
 
     def __init__(self, bans: Bans) -> None:
         self._bans = bans
         self.tokens: list[int] = []
-        self._hashes = [0]  # of each beginning of `tokens`
+        self._hashes = [0]  # the hash of each prefix of `tokens`
         self._shift = pow(_BASE, max(0, bans.ngram - 1), _MODULUS)
-        self._followers: dict[int, Counter[int]] = defaultdict(Counter)  # of each run of ngram - 1 tokens
+        self._followers: dict[int, Counter[int]] = defaultdict(Counter)  # the tokens seen after each (n - 1)-gram
 
     def extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -66,7 +66,7 @@ class History:
                 self._followers[run][token] -= 1
 
     def allowed(self) -> np.ndarray:
-        """[V], for the next token."""
+        """A mask [V] that is true for the tokens that may come next."""
         mask, node = self._bans.ever_allowed.copy(), self._bans.words
         for token in reversed(self.tokens):
             if token not in node.before:

@@ -20,7 +20,7 @@ FAILURES: dict[int, str] = {
 }
 _PER_RUN = ("input_ids", "logits", "previous_hidden", "token_masks", "mask_index", "num_drafts")
 _NOTHING: Arrays = {}
-Masks = Mapping[int, Sequence[np.ndarray]]  # by row of a run, then by sampled position
+Masks = Mapping[int, Sequence[np.ndarray]]  # token masks by row, then by sampled position
 
 
 class _Binding(NamedTuple):
@@ -29,7 +29,7 @@ class _Binding(NamedTuple):
     mask_index: np.ndarray  # [rows, T]
     num_drafts: np.ndarray  # [rows, 1]
     targets: np.ndarray  # [rows, S]
-    # [rows]: views of the batch's arrays, made once since a step of the sampler alone takes microseconds
+    # Views [rows] of the batch's arrays. They are made once, since a step of the sampler alone takes microseconds.
     num_tokens: np.ndarray
     start_position: np.ndarray
     reset: np.ndarray
@@ -46,7 +46,7 @@ class Batch:
         ports = {port.name: port for port in manifest.signature.inputs}
         self.ports = {name: port for name, port in ports.items() if name not in _PER_RUN}
         self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
-        # Takes memory only where it is written, and a run binds only the part that it uses.
+        # The masks take memory only where they are written, and a run binds only the part that it uses.
         self._masks = np.zeros((self.slots * (options.speculative_tokens + 1), self.vocab_size), bool)
         self._fewest_masks = len(self._masks) if isinstance(ports["token_masks"].shape[0], int) else 1
         self._static_batch, self._static_width = options.batch_size, options.prefill_length
@@ -80,7 +80,7 @@ class Batch:
         self.backend.copy(source, target, int(self.arrays["start_position"][source, 0]))
 
     def rewind(self, slot: int, tokens: list[int]) -> None:
-        """Go on as if the slot's request had been fed just `tokens`, which its cache must already hold."""
+        """Set a slot's position and penalty state as if it had been fed only `tokens`, which its cache must hold."""
         ids = np.minimum(np.array(tokens, int), self.vocab_size - 1)  # a draft model's head may be the narrower
         seen, counts = np.zeros(self.vocab_size, bool), np.zeros(self.vocab_size, np.int32)
         seen[ids] = True
@@ -100,7 +100,7 @@ class Batch:
     ) -> Arrays:
         """Feed each row its next tokens, or none to leave it idle. The last `drafts[row]` of them are drafts.
 
-        `targets` are tokens to score: one to follow each of a row's first tokens.
+        `targets` holds the tokens to score: for each row, the token that follows each of its first inputs.
         """
         if self._static_batch and len(rows) < self.slots:
             return self._run_all(rows, chunks, moving, drafts, masks, targets)
@@ -143,7 +143,7 @@ class Batch:
         masks: Masks | None,
         targets: Sequence[Sequence[int]] | None,
     ) -> Arrays:
-        """A static batch always runs whole, with the other rows idle."""
+        """Run some rows of a static batch, which always runs whole, by leaving the other rows idle."""
         before, after = rows.start, self.slots - rows.stop
         outputs = self.run(
             range(self.slots),
@@ -156,7 +156,7 @@ class Batch:
         return {name: array[rows.start : rows.stop] for name, array in outputs.items()}
 
     def _binding(self, rows: range, width: int, positions: int, masks: int, scores: bool) -> _Binding:
-        """The binding for runs of this shape. One for no masks keeps the neutral values that it is made with."""
+        """The cached binding for runs of this shape. A binding without masks keeps its neutral `mask_index`."""
         masks = masks and min(1 << (masks - 1).bit_length(), len(self._masks))
         key = (rows, width, positions, masks, scores)
         if key not in self._bindings:
@@ -179,7 +179,7 @@ class Batch:
         return self._bindings[key]
 
     def _write_lists(self, slot: int, **lists: Sequence[float]) -> None:
-        """Fill one row of arrays that share a dynamic width, the ids first. The width is the least power of two."""
+        """Write a slot's lists, ids first, into arrays that share a width, resized to the least power of two."""
         ids, first = next((self.arrays[name], values) for name, values in lists.items())
         needed = max(len(first), 1 if ids.shape[1] == 1 else int((ids >= 0).sum(1).max()), 1)
         width = 1 << (needed - 1).bit_length()

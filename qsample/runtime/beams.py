@@ -34,19 +34,19 @@ class Hypothesis(NamedTuple):
 
     score: float  # after the length penalty
     tokens: list[int]
-    top_logprobs: list[dict[int, float]]  # for each token, those that the beam reported
+    top_logprobs: list[dict[int, float]]  # for each token, the alternatives that its beam reported
 
 
 class Search:
     def __init__(self, requests: list[Request], bans: Bans | None) -> None:
-        """`requests` are the caller's. They take no slot, and are given the best hypotheses at the end."""
+        """Start a search for the caller's `requests`, which take no slot and get the best hypotheses at the end."""
         first = requests[0]
         self.requests = requests
         self.beams = [_new_beam(first, paused=index > 0) for index in range(first.params.num_beams)]
-        self._history = None if bans is None else History(bans)  # it follows each beam in turn
+        self._history = None if bans is None else History(bans)  # moved to each beam in turn
         self._params = first.params
         self._stop_ids = first.stop_ids
-        self._scores = {self.beams[0]: 0.0}  # of the beams that are not paused
+        self._scores = {self.beams[0]: 0.0}  # the score of each beam that is not paused
         self._hypotheses: list[Hypothesis] = []
 
     @property
@@ -158,6 +158,6 @@ def _new_beam(request: Request, paused: bool) -> Request:
         params=_BEAM_PARAMS,
         logprobs=[],
         top_logprobs=[],
-        scores_only=True,
+        is_beam=True,
         paused=paused,
     )

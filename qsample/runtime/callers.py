@@ -17,7 +17,7 @@ class Caller:
 
 
 def remote_caller(cache_salt: str | None, prompt_cache_key: str | None, share_prefixes: bool) -> Caller:
-    """The caller of one request to a server. `share_prefixes` is the server's word that callers trust each other."""
+    """The caller of one request to a server. `share_prefixes` means that its callers trust each other."""
     if cache_salt:
         return Caller(("cache_salt", cache_salt))
     if share_prefixes:

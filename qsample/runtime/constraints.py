@@ -20,7 +20,7 @@ class Constraints:
         self._grammar, self._is_shared = grammar, True
         self._read = prompt_length  # how many of the request's tokens the grammar has read
         self._stop_ids = list(stop_ids)
-        # A grammar that has nothing left to say outranks min_tokens, which the graph could not know.
+        # A finished grammar must be allowed to stop before min_tokens, so the masks apply it in place of the graph.
         self.applies_min_tokens = grammar is not None
         self._least_length = prompt_length + min_tokens * self.applies_min_tokens
 
@@ -29,7 +29,7 @@ class Constraints:
         grammar, history = self._caught_up(tokens), self._history
         masks = [self._mask(grammar, len(tokens))]
         if grammar is not None and drafts:
-            grammar = grammar.copy()  # a draft leaves no trace, not even a limit that it ran into
+            grammar = grammar.copy()  # so that a draft changes nothing, even if it hits one of the grammar's limits
         with suppress(GrammarError):
             for length, draft in enumerate(drafts, len(tokens) + 1):
                 if not masks[-1][draft]:

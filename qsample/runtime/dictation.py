@@ -1,4 +1,4 @@
-"""One recording, a window after another. It runs on a caller's thread, and each window is a job in the shared batch."""
+"""Transcribe one recording window by window, on the caller's thread. Each window is a job in the shared batch."""
 
 import zlib
 from collections.abc import Callable
@@ -22,10 +22,10 @@ from qsample.runtime.runner import Runner
 from qsample.runtime.worker import Job
 from qsample.text.tokenizer import check_text
 
-# Whisper's own. A window is decoded again, hotter, if its text repeats itself or is unlikely.
+# Whisper's own thresholds. A window is decoded again at a higher temperature if its text is repetitive or unlikely.
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 MAX_COMPRESSION, MIN_LOGPROB, MAX_NO_SPEECH = 2.4, -1.0, 0.6
-SHORTEST_WINDOW = 300  # frames. A window whose text does not fit is halved, down to this.
+SHORTEST_WINDOW = 300  # in frames: a window whose text does not fit is halved, down to this length
 FRAME_SECONDS = HOP / SAMPLE_RATE
 
 
@@ -46,16 +46,16 @@ class _Attempt(NamedTuple):
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
-    is_cut: bool  # a good text, which ran out of room before its end
+    is_cut: bool  # the text was acceptable, but ran out of room before its end
 
 
 class Dictation:
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        """Checks the settings."""
+        """Check `settings` against the model, and prepare to transcribe one recording."""
         assert runner.manifest.speech is not None
         self._runner, self._settings, self._speech = runner, settings, runner.manifest.speech
         self._tokenizer = runner.preparation.needs_tokenizer()
-        self._half_context = max(1, runner.manifest.max_context // 2)  # for the prompt, and for a window's text
+        self._half_context = max(1, runner.manifest.max_context // 2)  # the limit on prompt and on output
         self._prompt = self._encode_prompt(settings.prompt)
         make_requests(self._prompt, settings.params, runner.manifest)
         for name, parameter in PARAMETERS.items():
@@ -73,12 +73,12 @@ class Dictation:
         self._is_cancelled = False
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Stop the transcription. Any thread may call this."""
         self._is_cancelled = True
         self._runner.worker.cancel([self._job] if self._job else [])
 
     def run(self, audio: Audio, progress: Callable[[float], None] = lambda _: None) -> Transcript:
-        """`progress` hears of each further share of the recording that is done."""
+        """Transcribe `audio`, calling `progress` with the fraction of the recording that each window adds."""
         segments: list[Segment] = []
         with closing(blocks(audio, self._settings.track, self._settings.max_seconds)) as samples:
             spectrogram = Spectrogram(map(self._unless_cancelled, samples), self._speech.mel_bins)
@@ -105,7 +105,7 @@ class Dictation:
         if attempt is None:
             return [], frames
         parts, reach = split_window(attempt.tokens, self._speech.first_timestamp, frames, attempt.is_cut)
-        if attempt.is_cut and reach >= frames >= 2 * SHORTEST_WINDOW:  # and no timestamp says where to go on from
+        if attempt.is_cut and reach >= frames >= 2 * SHORTEST_WINDOW:  # no timestamp says where to resume
             return self._transcribe_window(spectrogram, start, frames // 2)
         figures = attempt.temperature, attempt.avg_logprob, attempt.compression_ratio, attempt.no_speech_prob
         segments = []
@@ -118,7 +118,7 @@ class Dictation:
         return segments, min(reach, frames)
 
     def _decode(self, features: np.ndarray, start: int) -> _Attempt | None:
-        """None if nothing is said."""
+        """Decode a window at rising temperatures until its text is acceptable. Returns None if it has no speech."""
         params = self._settings.params
         for number, temperature in enumerate(TEMPERATURES if params.temperature is None else [params.temperature]):
             seed = ((params.seed or 0) + start * len(TEMPERATURES) + number) % 2**64
@@ -134,7 +134,7 @@ class Dictation:
         return attempt
 
     def _attempt(self, features: np.ndarray, params: SamplingParams) -> tuple[_Attempt, str | None]:
-        """Decodes a window once. Also returns the code of the language that it was decoded in."""
+        """Decode a window once. Also returns the code of the language that it was decoded in."""
         speech, settings = self._speech, self._settings
         header = speech.header_length(settings.timestamps)
         params = replace(params, max_tokens=(params.max_tokens or self._half_context) + header)
@@ -159,7 +159,7 @@ class Dictation:
         return self._tokenizer.decode([token for token in tokens if token < self._speech.end])
 
     def _encode_prompt(self, text: str | None) -> list[int]:
-        """Only its end is kept, so that it leaves half of the context."""
+        """The ids that start the decoder. A long prompt keeps only its end, to leave half of the context free."""
         if not isinstance(text, str | None):
             raise ParameterError(f"prompt must be a string, got {text!r:.60}", field="prompt")
         if not (text := check_text(text or "", "prompt").strip()):

@@ -1,4 +1,4 @@
-"""The loop: schedule, run, record. Token ids only."""
+"""The engine's loop: schedule, run, record. It deals in token ids, never in text."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -24,18 +24,18 @@ Notify = Callable[[Request], None]
 
 
 class _Flight(NamedTuple):
-    """A run that has been started."""
+    """A run of the graph that has been started, and whose outputs have yet to be recorded."""
 
     rows: range
     requests: list[Request]
     counts: list[int]
-    drafts: list[list[int]] | None  # None if it was no occasion to draft
+    drafts: list[list[int]] | None  # None if the run was not a decode step with speculation
     targets: list[list[int]] | None
     outputs: Arrays
 
 
 class Engine:
-    """One thread drives it. Only `load` may be called from another."""
+    """Runs requests in one batch. A single thread drives it, and only `load` may be called from another."""
 
     def __init__(
         self, backend: str, bundle: Bundle, setup: Setup, prefix_cache: bool = True, drafter: Drafter | None = None
@@ -46,7 +46,7 @@ class Engine:
         # A speech model's cache depends on its audio too, and an MTP head needs every token's hidden state.
         reuses_prefixes = prefix_cache and manifest.speech is None and self._mtp is None
         self.speculation = drafter and Speculation(drafter, manifest.options.speculative_tokens)
-        # Drafts hang on the run before, and a static batch always runs whole.
+        # Pipeline stages cannot overlap runs with drafts, which depend on the run before, or runs of a static batch.
         self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
         self._flights: deque[_Flight] = deque()
         self._scheduler = Scheduler(setup.slots, manifest.max_chunk, groups=self._depth)
@@ -56,7 +56,7 @@ class Engine:
         self._scheduler.waiting.add(request)
 
     def cancel(self, requests: Collection[Request]) -> None:
-        """End those that have not finished. Their slots are free at the next step."""
+        """End those of `requests` that have not finished. Their slots are free at the next step."""
         for request in requests:
             if (request.in_prompt and request.fed) or (request.in_flight and not request.finish_reason):
                 self._placement.discard(self._scheduler.live.index(request))
@@ -83,22 +83,22 @@ class Engine:
         self.batch.move(live.index(source), live.index(target))
 
     def forget_caches(self) -> None:
-        """After a failure of the back end itself, nothing is known about what any slot holds."""
+        """Forget every run in flight and every cached prefix, after the back end itself has failed."""
         self._flights.clear()
         for slot in range(self._scheduler.capacity):
             self._placement.prefixes.hold(slot, None)
 
     def step(self, notify: Notify) -> None:
-        """`notify` hears of each token that a request gains, and of failures. To end one, set its `finish_reason`."""
+        """Run one step, calling `notify` for each new token or failure. It may set `finish_reason` to end a request."""
         self._placement.refill()
-        has_landed = False
+        has_recorded = False
         for rows, counts in self._scheduler.runs():
             self._flights.append(self._start(rows, counts, notify))
             if len(self._flights) == self._depth:
-                self._land(notify)
-                has_landed = True
-        if self._flights and not has_landed:
-            self._land(notify)
+                self._record(notify)
+                has_recorded = True
+        if self._flights and not has_recorded:
+            self._record(notify)
 
     def _start(self, rows: range, counts: list[int], notify: Notify) -> _Flight:
         requests = self._scheduler.live[rows.start : rows.stop]
@@ -116,7 +116,7 @@ class Engine:
             request.in_flight += count
         return _Flight(rows, requests, counts, drafts if speculation else None, targets, outputs)
 
-    def _land(self, notify: Notify) -> None:
+    def _record(self, notify: Notify) -> None:
         """Record the oldest run. Since it began, a request may have been cancelled, or have moved to another slot."""
         rows, requests, counts, drafts, targets, outputs = self._flights.popleft()
         accepted = outputs["num_accepted"][:, 0].tolist() if drafts and any(drafts) else [0] * len(rows)
@@ -137,7 +137,7 @@ class Engine:
                 request.no_speech_prob = float(outputs[NO_SPEECH][row, 0])
             if self._mtp:
                 self._mtp.observe(request, outputs, row, settled)
-            if request.fed < len(request.tokens):  # nothing was drawn, or a token that it had before an eviction
+            if request.fed < len(request.tokens):  # it is still reading its prompt, or its output after an eviction
                 continue
             for position, (token, status) in enumerate(zip(tokens[row], statuses[row], strict=True)):
                 if status == Status.IDLE or request.finish_reason:
@@ -146,7 +146,7 @@ class Engine:
                     self._fail(request, slot, status)
                 elif request.params.logprobs is not None:
                     record_logprobs(request, outputs, row, position)
-                if request.scores_only:
+                if request.is_beam:
                     continue
                 if token >= 0:
                     request.append(token)
@@ -162,7 +162,7 @@ class Engine:
     def _masks(
         self, requests: Sequence[Request], counts: list[int], drafts: list[list[int]], notify: Notify
     ) -> dict[int, list[Mask]]:
-        """By row. Cuts each row's `drafts` where its constraints do, and makes a row idle if its grammar fails."""
+        """The token masks of each row. Trims `drafts` at a forbidden token, and idles a row whose grammar fails."""
         masks = {}
         for row, request in enumerate(requests):
             if request.constraints is not None and counts[row] == request.pending > 0:

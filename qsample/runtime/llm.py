@@ -25,7 +25,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """`model` is a bundle, or anything `export` takes. Calls from several threads or tasks share one batch.
+    """Generates text from `model`: a bundle, or anything `export` takes. All threads and tasks share one batch.
 
     `speculate` is "lookup", "mtp" or a draft model. It changes the speed, and not the tokens.
     `device` is one of OpenVINO's, such as "GPU", for `backend="openvino"`.
@@ -56,7 +56,7 @@ class LLM:
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Completions in the order of `prompts`, `n` in a row for each. `params` is one for all, or one each."""
+        """Complete `prompts`, giving `n` completions for each, in order. `params` is one for all, or one each."""
         with self._runner.running(self._jobs_for_all(prompts, params)) as jobs:
             return [job.result.result() for job in jobs]
 
@@ -116,7 +116,7 @@ class LLM:
 
 
 class Stream(Iterator[str], AbstractContextManager["Stream"]):
-    """Pieces of text. Closing or dropping it cancels the request."""
+    """An iterator over the text of one completion. Closing or dropping it cancels the request."""
 
     def __init__(self, worker: Worker, job: Job) -> None:
         pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
@@ -130,14 +130,14 @@ class Stream(Iterator[str], AbstractContextManager["Stream"]):
         return next(piece.text for piece in self.parts() if piece.text)
 
     def parts(self) -> Iterator[Piece]:
-        """Reasoning and calls too."""
+        """Iterate over the reply's pieces, which hold its reasoning and tool calls as well as its text."""
         yield from iter(self._pieces.get, None)
         self._pieces.put(None)
         self._job.result.result()  # raises if the back end failed
 
     @property
     def completion(self) -> Completion:
-        """Waits for the request to end."""
+        """The finished completion. Reading it waits for the request to end."""
         return self._job.result.result()
 
     def close(self) -> None:

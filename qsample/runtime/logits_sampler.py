@@ -69,7 +69,7 @@ class LogitsSampler:
         self.errors.pop(slot, None)
 
     def step(self, logits: Any) -> np.ndarray:
-        """float32 [slots, V] to int [slots]: -1 for a slot that is idle or has failed."""
+        """Sample a token for each slot from float32 logits [slots, V]. An idle or failed slot gets -1."""
         forks.check_usable(self._batch.backend)
         try:
             logits = np.ascontiguousarray(logits, np.float32)

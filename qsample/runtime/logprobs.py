@@ -1,4 +1,4 @@
-"""From a run's outputs to its requests' log-probabilities: of the tokens drawn, and of their prompts."""
+"""Copy log-probabilities from a run's outputs to its requests, for sampled tokens and for prompt tokens."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from qsample.backends import Arrays
 from qsample.errors import ParameterError
 from qsample.runtime.request import Request, Score
 
-MAX_REPORTED = 1 << 20  # log-probabilities in a server's reply of several choices
+MAX_REPORTED = 1 << 20  # the most log-probabilities in a server's reply of several choices
 
 
 def check_reply_size(requests: Sequence[Request]) -> None:
@@ -36,7 +36,7 @@ def record_logprobs(request: Request, outputs: Arrays, row: int, position: int) 
 
 
 def targets_of(requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]] | None:
-    """By row, the prompt's tokens that a run of `counts` tokens can score. None if no row wants any."""
+    """For each row, the prompt tokens that a run of `counts` tokens can score. None if no row wants scores."""
     if not any(request.lacks_scores for request in requests):
         return None
     targets = [
@@ -47,7 +47,7 @@ def targets_of(requests: Sequence[Request], counts: Sequence[int]) -> list[list[
 
 
 def record_scores(request: Request, outputs: Arrays, row: int, count: int) -> bool:
-    """False if the logits were not valid."""
+    """Record the scores of `count` prompt tokens in the request. Returns False if the logits were not valid."""
     of_targets, wanted = outputs["target_logprobs"][row, :count], request.params.prompt_logprobs
     if np.isnan(of_targets).any():
         return False

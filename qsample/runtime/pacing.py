@@ -7,16 +7,16 @@ from weakref import WeakKeyDictionary
 
 from qsample.runtime.request import Request
 
-PRIOR_WEIGHT = 3  # drafts that a prior counts for
-REQUEST_DECAY, SHARED_DECAY = 0.9, 0.99  # what a tally keeps at each step that could have drafted
-SMOOTHING = 0.2  # of step times
-PRICE_DECAY = 0.997  # of a draft's price at each plain step, so that drafting is tried again in the end
-FIRST_PRICE = 0.3  # of one draft position, in plain steps, before it is measured
-PLAIN_EVERY = 64  # steps: prices are relative to a plain step, so its time must stay fresh
-MARGIN = 1.05  # of expected gain before drafting is worth the risk
-FIRST_READING = 0.05  # plain steps that a drafter takes to read a token that it has missed, before that is measured
-HORIZON = 128  # most tokens that a request is expected to go on for
-# Drafting stops while it has lost more time than this, on balance: some plain steps, and a share of all the rest.
+PRIOR_WEIGHT = 3  # a prior weighs as much as this many measured drafts
+REQUEST_DECAY, SHARED_DECAY = 0.9, 0.99  # the share of its counts that a tally keeps at each decode step
+SMOOTHING = 0.2  # the weight of the latest step in the running averages of time
+PRICE_DECAY = 0.997  # applied to a draft's price at each plain step, so that drafting is tried again in the end
+FIRST_PRICE = 0.3  # the cost of one draft position, in plain steps, until it is measured
+PLAIN_EVERY = 64  # one step in this many has no drafts, since prices are relative to a plain step's time
+MARGIN = 1.05  # the least expected speed-up for which drafting is worth the risk
+FIRST_READING = 0.05  # the cost, in plain steps, of a token that the drafter has yet to read, until it is measured
+HORIZON = 128  # the most tokens that a request is expected to go on for
+# Drafting stops while its net loss of time exceeds FIRST_CREDIT plain steps plus the share RISK of all time since.
 FIRST_CREDIT, RISK = 16, 0.03
 
 
@@ -35,10 +35,10 @@ class Tally:
 
 @dataclass
 class Costs:
-    """Of a step with some number of rows."""
+    """The measured costs of a step with a given number of rows."""
 
     plain: float  # seconds
-    price: float  # of each draft position, drafter included, in plain steps
+    price: float  # the cost of each draft position, drafter included, in plain steps
     since_plain: int = 0
 
 
@@ -52,14 +52,14 @@ class Pacer:
         self._credit = 0.0  # seconds
 
     def chance(self, request: Request, confidence: float) -> float:
-        """That a draft is kept, given that those before it were."""
+        """The probability that a draft is accepted, given that those before it were."""
         if not confidence:
             return 0
         shared_rate = self._shared[confidence].rate(prior=confidence)
         return self._tally(request, confidence).rate(prior=shared_rate)
 
     def choose(self, chances: Sequence[float], limits: Sequence[int], backlog: int = 0, room: int = HORIZON) -> int:
-        """The most drafts for any row. Rows are padded to the widest, so every row pays for that many.
+        """Choose the most drafts that any row gets. Rows are padded to the widest, so every row pays for that many.
 
         The drafter must first read `backlog` tokens, which has to pay off within the requests' `room`.
         """
@@ -82,7 +82,7 @@ class Pacer:
         self._shared[confidence].add(kept, tried, SHARED_DECAY)
 
     def note_time(self, rows: int, count: int, seconds: float, kept: int = 0, backlog: int = 0) -> None:
-        """Of a step in which the rows kept `kept` drafts in all."""
+        """Record the time of a step with up to `count` drafts a row, of which `kept` were accepted in all."""
         if not self._costs:
             self._credit, self._reading = FIRST_CREDIT * seconds, FIRST_READING * seconds
         costs = self._costs.setdefault(rows, Costs(seconds, self._last_price))

@@ -24,7 +24,7 @@ class Placement:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Give each request that waited for another's prompt what the two share."""
+        """Copy the shared prefix to each request whose leader has now finished reading its prompt."""
         if not self._following:
             return
         for request in self._following:
@@ -37,7 +37,7 @@ class Placement:
         self._following = [request for request in self._following if request.leader is not None]
 
     def discard(self, slot: int) -> None:
-        """After its request failed, or was dropped before any logits could show that its cache holds NaN."""
+        """Clear a slot whose cache may hold NaN: its request failed, or was dropped before any logits were seen."""
         self.batch.backend.clear(slot)
         self.prefixes.hold(slot, None)
 

@@ -9,9 +9,9 @@ from qsample.bundle.layout import Layout
 from qsample.runtime.request import Request
 from qsample.runtime.whole_prompts import WholePrompts
 
-MIN_REUSED = 16  # tokens: fewer are not worth a copy
-MIN_OFFLOADED = 64  # tokens that a slot is about to lose before they are worth moving to a free one
-CANDIDATES = 8  # of the slots that begin alike, the oldest and the newest so many are looked at
+MIN_REUSED = 16  # a prefix of fewer tokens is not worth a copy
+MIN_OFFLOADED = 64  # a slot's cache is moved to a free slot only if this many tokens would otherwise be lost
+CANDIDATES = 8  # how many of the oldest, and of the newest, slots with the same prefix are looked at
 
 
 class Match(NamedTuple):
@@ -32,28 +32,29 @@ def _scores_enough(holder: Request, request: Request) -> bool:
 
 
 def _reusable(holder: Request, request: Request, common: int) -> int:
-    """A request that scores its prompt skips only what has been scored, up to the first token that it is fed."""
+    """How many of `common` shared tokens may be skipped. A request that wants scores skips only scored ones."""
     if not request.lacks_scores:
         return common
     return min(common - 1, len(holder.scores)) if _scores_enough(holder, request) else 0
 
 
 def _more_keys(request: Request, keys: list[int], length: int) -> Iterator[int]:
-    """Extend `keys` to `length` tokens. There is one for each beginning of whole blocks, in the caller's scope."""
+    """Extend `keys` to cover `length` tokens. Each key hashes the caller's scope and a prefix of whole blocks."""
     for end in range((len(keys) + 1) * MIN_REUSED, length + 1, MIN_REUSED):
         keys.append(hash((keys[-1] if keys else request.caller.scope, *request.tokens[end - MIN_REUSED : end])))
         yield keys[-1]
 
 
 class Prefixes:
-    """A slot holds the tokens that its last request was fed, and goes on holding them when that request has ended."""
+    """An index of each slot's cached tokens: those that its last request was fed, even after that has ended."""
 
     def __init__(self, slots: int, enabled: bool, layout: Layout) -> None:
         self._layout = layout
         self._holders: list[Request | None] = [None] * slots
         self._enabled = enabled
         self._keys: list[list[int]] = [[] for _ in range(slots)]
-        self._slots: dict[int, dict[int, None]] = {}  # by key, oldest first. It only suggests where to look.
+        # The slots with each key, oldest first; only a hint of where to look.
+        self._slots: dict[int, dict[int, None]] = {}
         self._whole_prompts = WholePrompts()
 
     def hold(self, slot: int, request: Request | None) -> None:
@@ -66,7 +67,7 @@ class Prefixes:
         self.note_tokens(slot)
 
     def note_tokens(self, slot: int) -> None:
-        """Its request may have gained some."""
+        """Index any tokens that the slot's request has gained."""
         holder = self._holders[slot]
         if holder is not None and self._enabled:
             for key in _more_keys(holder, self._keys[slot], len(holder.tokens)):
@@ -77,7 +78,7 @@ class Prefixes:
         self.hold(source, None)
 
     def best(self, request: Request, near: int) -> Match:
-        """The slot that holds most of the prompt, `near` if it can be. The last token is always left to be fed."""
+        """The slot that holds most of the prompt, preferring `near`. The last token is always left to be fed."""
         found, limit = Match(near, 0), len(request.tokens) - 1
         keys = list(_more_keys(request, [], limit)) if self._enabled else []
         for blocks, key in reversed(list(enumerate(keys, 1))):
@@ -105,7 +106,7 @@ class Prefixes:
         return None
 
     def offload_target(self, slot: int, successor: Request, free: range) -> int | None:
-        """One of the `free` slots for what `slot` holds before `successor` takes it, if that is worth keeping."""
+        """The free slot to move the cache of `slot` to before `successor` arrives, if that cache is worth keeping."""
         holder = self._holders[slot]
         if holder is None or not (free and self._enabled):
             return None
@@ -117,7 +118,7 @@ class Prefixes:
         return oldest if self._age(oldest) < holder.arrival else None
 
     def _longer(self, found: Match, slot: int, request: Request, limit: int) -> Match:
-        """What `slot` holds of the request's first `limit` tokens, if that is more than was `found`."""
+        """The longer of `found` and what `slot` holds of the request's first `limit` tokens."""
         holder = self._holders[slot]
         if holder is None or holder is request:
             return found

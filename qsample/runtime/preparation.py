@@ -1,4 +1,4 @@
-"""From a prompt and its parameters to jobs. It runs on the caller's thread, and no step of it is unbounded."""
+"""Turn a prompt and its parameters into jobs. This runs on the caller's thread, and all of its work is bounded."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -57,7 +57,7 @@ class Preparation:
         return Compiler(self.spelling, self.manifest.generation.eos_token_ids)
 
     def encode_record(self, value: Any, as_message: bool, template_kwargs: Any = None) -> list[int]:
-        """What a file holds: text, token ids or messages."""
+        """The token ids of one record of a prompt file, which may be text, token ids or messages."""
         if isinstance(value, str) and as_message:
             value = [{"role": "user", "content": value}]
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -66,7 +66,7 @@ class Preparation:
         return self.encode(value)
 
     def tokenized(self, prompt: Prompt) -> Sequence[int]:
-        """Unchecked."""
+        """The token ids of a prompt, not yet checked against the vocabulary or the context."""
         if not isinstance(prompt, str):
             return prompt
         tokenizer = self.needs_tokenizer("prompt")
@@ -120,7 +120,7 @@ class Preparation:
         return [self.manifest.generation.bos_token_id]
 
     def _grammars(self, requests: list[Request], turn: Turn | None) -> tuple[Grammar | None, Grammar | None]:
-        """That of the whole output, and that of its text. They differ only for a reply that may call tools."""
+        """The grammar of the whole output, and the grammar of its text. They differ only if it may call tools."""
         params = requests[0].params
         field = grammar_field(params)
         try:
@@ -141,7 +141,7 @@ class Preparation:
     def _make_bans(self, suppressed: Sequence[int], words: Sequence[Word], ngram: int) -> Bans:
         vocab_size = self.manifest.vocab_size
         sequences = [check_ids("bad_words", word, vocab_size) for word in words if not isinstance(word, str)]
-        # A word is another token after a space.
+        # A word has different tokens after a space, so both forms are banned.
         forms = {form for word in words if isinstance(word, str) for form in (word, word.lstrip(), f" {word.lstrip()}")}
         if forms:
             encoded = self.needs_tokenizer("bad_words").encode_each(list(forms), "bad_words")
@@ -151,7 +151,7 @@ class Preparation:
 
 
 def _turn_for(prompt: Prompt, params: SamplingParams) -> Turn | None:
-    """A constrained text is the document alone, with no reasoning before it."""
+    """The chat turn of a prompt, if it has one. Under a grammar the reply has no reasoning before the document."""
     if not isinstance(prompt, ChatPrompt):
         return None
     turn, field = prompt.turn, grammar_field(params)

@@ -27,26 +27,26 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = None  # for each token, the likeliest ids, best first
     error: str | None = None
     truncated: bool = False  # whether an old, truncating bundle drew a token from its top max_top_k alone
-    drafted: int = field(default=0, compare=False)  # with speculation: tokens that were guessed,
-    accepted: int = field(default=0, compare=False)  # and how many of the guesses were right
-    reasoning: str | None = None  # of a chat's reply
+    drafted: int = field(default=0, compare=False)  # how many tokens speculation drafted
+    accepted: int = field(default=0, compare=False)  # how many of those drafts were accepted
+    reasoning: str | None = None  # what a chat model thought before its reply
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message holds them
     prompt_logprobs: list[float | None] | None = None  # None for the first token
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 class Score(NamedTuple):
-    """Of a token of the prompt, given those before it."""
+    """The log-probability of a prompt token given those before it, and the likeliest alternatives."""
 
     logprob: float
     top: dict[int, float]
 
 
 class Window(NamedTuple):
-    """Of audio."""
+    """One window of audio for a speech model: its spectrogram, and the settings to decode it with."""
 
     features: np.ndarray
-    inputs: dict[str, int]  # of the graph's rules
+    inputs: dict[str, int]  # the graph inputs that choose the task, the language and timestamps
 
 
 @dataclass(eq=False)
@@ -59,21 +59,21 @@ class Request:
     max_length: int
     arrival: int = field(default_factory=itertools.count().__next__)
     caller: Caller = Caller()  # noqa: RUF009 (unless they are given their own, all requests have this one)
-    conversation: Sequence[bytes] = ()  # as in ChatPrompt
+    conversation: Sequence[bytes] = ()  # a copy of `ChatPrompt.conversation`
     fed: int = 0  # how many of `tokens` the graph has seen
     evicted_at: int = 0  # how many tokens it had when it last lost its slot
-    in_flight: int = 0  # how many more are in a run whose outputs have yet to be read
+    in_flight: int = 0  # how many tokens past `fed` are in a run whose outputs have yet to be read
     leader: "Request | None" = None  # a request with much of the same prompt, whose cache this one waits for
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)  # of the prompt's second token and on, if they were asked for
+    scores: list[Score] = field(default_factory=list)  # for each prompt token but the first, if they were asked for
     reused: int = 0  # tokens of the prompt that came from another request's cache
-    inherited: int = 0  # how far that cache had been written
+    inherited: int = 0  # how many positions the request that it reused had written in that cache
     finish_reason: str | None = None
     failure: QsampleError | None = None
     truncated: bool = False
     constraints: Constraints | None = None
-    scores_only: bool = False  # the engine records log-probabilities and notifies nobody; its owner appends tokens
+    is_beam: bool = False  # the engine only records its log-probabilities, and a `Search` chooses its tokens
     paused: bool = False  # it keeps its slot, and is not run
     drafted: int = 0
     accepted: int = 0
@@ -99,7 +99,7 @@ class Request:
 
     @property
     def room(self) -> int:
-        """How many more tokens it may generate."""
+        """How many more tokens the request may generate."""
         return self.max_length - len(self.tokens)
 
     @property
@@ -114,15 +114,15 @@ class Request:
         self.finish_reason, self.failure = "error", failure
 
     def evict(self) -> None:
-        """Forget what its slot held. It keeps its output, and reads all its tokens again in the next slot."""
+        """Mark the request as having lost its slot. It keeps its output, and is fed all its tokens again later."""
         self.fed, self.inherited, self.leader, self.evicted_at = 0, 0, None, len(self.tokens)
         if self.lacks_scores:
             self.scores = []
-        if self.scores_only:  # it will report its next tokens again
+        if self.is_beam:  # a beam reports its next tokens again
             del self.top_logprobs[self.generated :]
 
     def append(self, token: int) -> None:
-        if self.max_length > self.prompt_length:  # or it ran only to have its prompt scored
+        if self.max_length > self.prompt_length:  # otherwise it ran only to have its prompt scored
             self.tokens.append(token)
         if self.generated and token in self.stop_ids:
             self.finish_reason = "stop"
@@ -171,7 +171,7 @@ def check_ids(name: str, ids: Any, vocab_size: int, *, field: str | None = None)
 
 
 def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manifest) -> list[Request]:
-    """The `params.n` requests for checked prompt ids."""
+    """Make the `params.n` requests for a prompt whose ids have already been checked."""
     if not isinstance(params, SamplingParams):
         raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}", field="params")
     params = with_defaults(params, manifest.generation.defaults)

@@ -15,15 +15,15 @@ from qsample.runtime.preparation import Preparation, Prompt
 from qsample.runtime.worker import Job, Worker
 from qsample.store.locate import Keywords, locate_with_source
 
-TEXT = ("model", ATTACHED)  # the kinds of bundle that take it
+TEXT = ("model", ATTACHED)  # the kinds of bundle that take a text prompt
 DEFAULT_SLOTS = 8
-DEFAULT_DRAFTS = 8  # when speculation is asked of a model that has yet to be exported
+DEFAULT_DRAFTS = 8  # the drafts to export for, when a model is exported on demand to speculate
 
 
 def bundle_for(
     model: str | os.PathLike[str], backend: str, asked: Keywords, speculative: bool = False, kinds: Sequence[str] = TEXT
 ) -> Bundle:
-    """If `model` has yet to be exported, then with the options `asked` for, and so that it can run this way."""
+    """Open the bundle for `model`, exporting it if need be with the options `asked` for and those the run needs."""
     implied = implied_options(backend, speculative)
     return locate_with_source(model, asked, implied=implied, kinds=kinds).bundle.of_kind(*kinds)
 
@@ -71,7 +71,7 @@ class Runner:
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[list[Job]]:
-        """Leaving the block cancels whatever has not finished."""
+        """Run `jobs` while the block lasts. Leaving it cancels whatever has not finished."""
         try:
             self.worker.submit(jobs)
             yield jobs

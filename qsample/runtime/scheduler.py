@@ -10,9 +10,9 @@ from qsample.runtime.callers import Caller
 from qsample.runtime.request import Request
 from qsample.runtime.waiting import Waiting
 
-PREFILL_BUDGET = 512  # prompt tokens in one run, and of short prompts in one step
-SHORT = 256  # tokens that a prompt has left, at most; and those that the longer prompts share in a step
-MAX_PADDING = 0.15  # of a prefill run that is shared by several slots
+PREFILL_BUDGET = 512  # the most prompt tokens in one run, and the most tokens of short prompts in one step
+SHORT = 256  # a prompt with this many tokens left or fewer is short; the long ones share this many a step
+MAX_PADDING = 0.15  # the largest share of padding in a prefill run of several slots
 
 
 class Run(NamedTuple):
@@ -31,11 +31,11 @@ class Scheduler:
     """Keeps the live requests in the lowest slots, so that a run is always a contiguous range of the state buffers."""
 
     def __init__(self, slots: int, max_chunk: int, groups: int = 1) -> None:
-        """The live slots decode in so many `groups`, each in a run of its own."""
+        """`groups` is the number of runs that the live slots are divided among when they decode."""
         self.capacity, self.max_chunk, self.groups = slots, max_chunk, groups
         self.waiting = Waiting()
         self.live: list[Request] = []  # by slot
-        self._long_are_due = False  # they sat out the last step
+        self._long_are_due = False  # the long prompts sat out the last step
         self._oldest_is_next = False
 
     def refill(self) -> Iterator[Change]:
@@ -63,7 +63,7 @@ class Scheduler:
         return Counter(request.caller for request in self.live if not request.finish_reason)
 
     def _make_room(self, held: Counter[Caller]) -> Iterator[Change]:
-        """A caller who has no slot takes one from a caller who has several, and need not wait for a long output."""
+        """Give each caller who has no slot one from a caller who has several, so that nobody waits for long outputs."""
         for request in self.waiting.left_out(held) if max(held.values(), default=0) > 1 else ():
             if (slot := self._slot_to_give_up(held, request)) is not None:
                 evicted, self.live[slot] = self.live[slot], self.waiting.take_from(request.caller)
@@ -72,7 +72,7 @@ class Scheduler:
                 yield Change(slot, request, None, evicted)
 
     def _slot_to_give_up(self, held: Counter[Caller], newcomer: Request) -> int | None:
-        """Among the slots of the caller who has most, the one with the least to compute again.
+        """The slot to evict: among those of the caller who has most, the one with the least to compute again.
 
         So a caller keeps its request that is furthest on, and always advances.
         """
@@ -84,21 +84,22 @@ class Scheduler:
         return max(slots, key=lambda slot: (held[self.live[slot].caller], -self.live[slot].fed), default=None)
 
     def _is_spared(self, request: Request, newcomer: Request) -> bool:
-        """A search stands still while it lacks a beam, so a beam must gain a token between two evictions.
+        """Whether `request` is a beam that has gained no token since its last eviction, and so must keep its slot.
 
+        A search stalls while it lacks a beam, so evicting that beam again and again would starve it.
         The exception is a search that is waiting anyway, for a request that may run longer than the newcomer can.
         """
-        if not request.scores_only or len(request.tokens) > request.evicted_at:
+        if not request.is_beam or len(request.tokens) > request.evicted_at:
             return False
-        longest = max((other.room for other in self.live if not other.scores_only), default=0)
-        return not (newcomer.room < longest and self.waiting.has_a_beam_beside(request))
+        longest = max((other.room for other in self.live if not other.is_beam), default=0)
+        return not (newcomer.room < longest and self.waiting.has_sibling_beam(request))
 
     def spare_slots(self) -> range:
         """The free slots that no waiting request is about to take."""
         return range(len(self.live) + len(self.waiting), self.capacity)
 
     def runs(self) -> Iterator[Run]:
-        """One step: some prefill, then a token for every slot that is ready. Start each run before taking the next."""
+        """The runs of one step: some prefill, then a token for each ready slot. Start each before taking the next."""
         has_short = any(0 < request.pending <= SHORT and not request.generated for request in self.live)
         has_long = any(request.pending > SHORT for request in self.live)
         # A short prompt waits for no more than the chunk in progress, and long ones for no more than a step.
@@ -114,7 +115,7 @@ class Scheduler:
                 yield Run(rows, [int(self.live[slot].pending == 1) for slot in rows])
 
     def _prefill(self, budget: int, room: int, choose: Callable[[], int | None]) -> Iterator[Run]:
-        """Runs until `budget` tokens are read. Slots share a run only within `room`."""
+        """Yield prefill runs until `budget` tokens are read. Slots share a run only within `room` tokens."""
         while budget > 0 and (slot := choose()) is not None:
             run = self._run_from(slot, min(room, PREFILL_BUDGET // self.groups**2))  # stages overlap only between runs
             budget, room = budget - sum(run.counts), room - sum(run.counts)
@@ -125,14 +126,14 @@ class Scheduler:
         return min(short, key=lambda slot: self.live[slot].arrival, default=None)
 
     def _next_long(self) -> int | None:
-        """By turns, the one that has waited longest and the one that is nearest its end."""
+        """The next long prompt's slot: by turns, the one that has waited longest and the one nearest its end."""
         long = {slot: request for slot, request in enumerate(self.live) if request.pending > SHORT}
         self._oldest_is_next = not self._oldest_is_next
         rank = attrgetter("arrival" if self._oldest_is_next else "pending")
         return min(long, key=lambda slot: rank(long[slot]), default=None)
 
     def _run_from(self, first: int, budget: int) -> Run:
-        """A chunk of that slot's prompt, shared with the next slots if that wastes little."""
+        """A run of one chunk of the prompt in slot `first`, shared with the next slots if that adds little padding."""
         counts = [min(self.live[first].pending, self.max_chunk)]
         for request in self.live[first + 1 :]:
             wider = [*counts, min(request.pending, self.max_chunk)]

@@ -13,14 +13,14 @@ class Searches:
         self._searches: dict[Request, Search] = {}  # by beam
 
     def add(self, search: Search) -> None:
-        """Each of a search's `n` jobs brings it, and only the first starts it."""
+        """Start a search, unless it has begun already: each of its `n` jobs adds it."""
         if search.beams[0] not in self._searches:
             for beam in search.beams:
                 self._searches[beam] = search
                 self._engine.add(beam)
 
     def advance(self, notify: Notify) -> None:
-        """After a step of the engine. `notify` hears of each of the callers' requests that this finishes."""
+        """Advance the searches after a step of the engine, calling `notify` for each request that this finishes."""
         if not self._searches:
             return
         finished = []

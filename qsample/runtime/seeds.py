@@ -1,4 +1,4 @@
-"""The seeds of several samples that were asked for with one. The formulas are public, and never change."""
+"""Derive the seeds of several samples from one seed. The formulas are public, and never change."""
 
 import hashlib
 import secrets
@@ -11,7 +11,7 @@ def fresh_seed() -> int:
 
 
 def scattered(seed: int) -> int:
-    """A number to count seeds from. Those of neighbouring seeds are far apart, so their samples are independent."""
+    """Hash `seed` to the base of its samples' seeds, so that neighbouring seeds share no sample."""
     digest = hashlib.sha256((seed % 2**64).to_bytes(8, "little")).digest()
     return int.from_bytes(digest, "little") % 2**SEED_BITS
 

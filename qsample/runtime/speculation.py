@@ -1,4 +1,4 @@
-"""The drafts of one decode step: how many, which, and what came of them."""
+"""Speculative decoding: choose each decode step's drafts, and learn from how many were accepted."""
 
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Speculation:
     def draft(self, rows: range, requests: Sequence[Request]) -> list[list[int]]:
         self._started = time.perf_counter()
         self._confidences = [
-            self.drafter.confidence(request) if request.pending == 1 and not request.scores_only else 0
+            self.drafter.confidence(request) if request.pending == 1 and not request.is_beam else 0
             for request in requests
         ]
         pairs = list(zip(requests, self._confidences, strict=True))
@@ -42,5 +42,5 @@ class Speculation:
 
 
 def _before_any_stop(request: Request, drafts: list[int]) -> list[int]:
-    """Nothing follows a stop token, and the position before it samples it anyway."""
+    """The drafts before the first stop token. The model samples that token itself, and nothing follows it."""
     return list(takewhile(lambda token: token not in request.stop_ids, drafts))

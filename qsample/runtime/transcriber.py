@@ -21,7 +21,7 @@ Recording = str | os.PathLike[str] | np.ndarray
 
 
 class Transcriber:
-    """`model` is a speech bundle, or anything `export` makes one of. Calls from several threads share one batch."""
+    """Transcribes with `model`: a speech bundle, or anything `export` makes one of. All threads share one batch."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Transcriber:
         track: int | None = None,
         progress: bool = False,
     ) -> list[Transcript]:
-        """One for each path or array, in order. A recording that cannot be read has an `error`, and the rest finish."""
+        """Transcribe each path or array, in order. An unreadable recording gets an `error`, and the rest finish."""
         is_one = isinstance(audio, str | os.PathLike | np.ndarray)
         recordings: list[Any] = [audio] if is_one else check_list("audio", audio, 2**31)
         for index, each in enumerate(recordings):
@@ -60,7 +60,7 @@ class Transcriber:
 def transcribe_each(
     runner: Runner, recordings: Sequence[Audio], settings: Settings, progress: bool
 ) -> Iterator[Transcript]:
-    """In order, each as soon as it is done."""
+    """Yield the transcripts of `recordings` in order, each as soon as it is done."""
     Dictation(runner, settings)  # refuses bad settings before any recording is read
     running: set[Dictation] = set()
     is_over = False

@@ -20,7 +20,7 @@ from qsample.text.output import Output
 from qsample.text.reply import Piece
 
 _FORKED = f"this process was forked while the model was running. {forks.ADVICE}"
-_LAST_STEP_SECONDS = 5  # that a fork waits for a thread with no work left
+_LAST_STEP_SECONDS = 5  # how long a fork waits for a thread that has no work left
 
 
 @dataclass(eq=False)
@@ -44,9 +44,9 @@ class Worker:
         self._jobs: dict[Request, Job] = {}  # the worker's thread alone touches these, and the engine
         self._searches = Searches(engine)
         self._closing = False
-        self._is_forked = False  # in the middle of a step, whose thread this process lacks
-        self.step_began: float | None = None  # by time.monotonic, while there is work
-        self.has_failed = False  # in a step, and no request has had a token since
+        self._is_forked = False  # this process was forked in the middle of a step, and lacks the thread
+        self.step_began: float | None = None  # when the current step began, by time.monotonic; None while idle
+        self.has_failed = False  # a step has failed, and no request has had a token since
         _workers.add(self)
         atexit.unregister(_stop_workers)
         atexit.register(_stop_workers)  # last, so that it runs before whatever the back end's libraries do at exit
@@ -79,7 +79,7 @@ class Worker:
             self.step_began = time.monotonic()
             try:
                 self._step(*changes)
-            except BaseException as error:  # such as a library's panic. Callers would wait for ever
+            except BaseException as error:  # even a library's panic, or callers would wait for ever
                 self.has_failed = True
                 self._fail_running(error)
             if self.on_step is not None:
@@ -129,15 +129,15 @@ class Worker:
                     job.on_text(piece)
             if request.finish_reason:
                 completion = request.completion(Piece() if job.text is None else job.text.whole)
-        except BaseException as cause:  # this job's own
+        except BaseException as cause:  # the failure is this job's alone
             _fail(self._jobs.pop(request), _as_error("handling its text failed", cause))
             return
         if request.finish_reason:
-            with suppress(BaseException):  # of a callback, which runs once the result is set
+            with suppress(BaseException):  # raised by a callback, which runs once the result is set
                 self._jobs.pop(request).result.set_result(completion)
 
     def _fail_running(self, cause: BaseException) -> None:
-        """The back end itself failed."""
+        """Fail every running job, after the back end itself has failed."""
         error, jobs, self._jobs = _as_error("the back end failed", cause), self._jobs, {}
         for request in jobs:
             request.fail(error)
@@ -157,7 +157,7 @@ def _as_error(what: str, cause: BaseException) -> QsampleError:
 
 def _fail(job: Job, error: QsampleError) -> None:
     job.request.fail(error)
-    with suppress(BaseException):  # of a callback
+    with suppress(BaseException):  # raised by a callback
         job.result.set_exception(error)
 
 
@@ -186,7 +186,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _stop_workers() -> None:
-    """A thread that is inside the runtime while the interpreter shuts down would abort the process."""
+    """Stop the workers at exit. A thread inside the runtime while Python shuts down would abort the process."""
     for worker in list(_workers):
         worker._closing = True
         if (thread := worker._thread) is not None:

@@ -1,4 +1,4 @@
-"""The measurements."""
+"""Measure how closely a bundle follows its source model, and whether its slots affect each other."""
 
 import itertools
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ LONG, LONG_SCORED = 4608, 32  # past the 4096-token windows that are common
 class Limits(NamedTuple):
     logit_error: float | None
     kl: float | None
-    agreement: float | None  # of the top token, and of sampled tokens
+    agreement: float | None  # the least share of top tokens, and of sampled tokens, that must match
 
 
 LIMITS = {
@@ -111,7 +111,7 @@ def _token_ids(bundle: Bundle, path: str | None) -> list[int]:
 
 @torch.no_grad()
 def _source_logits(model: Any, ids: Sequence[int], first: int) -> torch.Tensor:
-    """From position `first` on, by transformers' own attention and cache."""
+    """The source model's logits from position `first` on, computed with transformers' own attention and cache."""
     cache, parts = None, []
     cuts = sorted({*range(0, len(ids), 256), first, len(ids)})
     for start, end in itertools.pairwise(cuts):
@@ -133,7 +133,7 @@ def _compare(
     limits: Limits,
     notes: list[str],
 ) -> list[Check]:
-    """The source's tokens are drawn from its logits by the eager sampler, with the same seeds, settings and history."""
+    """Compare the bundle with the `expected` logits, and with the eager sampler's draws under the same seeds."""
     manifest, eager = bundle.manifest, eager_sampler(bundle, batch.slots)
     logits = np.zeros((len(spans), 1, manifest.vocab_size), np.float32)
     eager_steps = forced(eager, manifest, ids, spans, {"logits": logits})

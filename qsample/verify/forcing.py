@@ -16,7 +16,7 @@ _SETTINGS: list[dict] = [_CHAT, {"top_p": 0.95}, {}, {"min_p": 0.05, "presence_p
 
 
 def admit(batch: Batch, slot: int, prompt_length: int, variation: int = 0) -> None:
-    """Each slot gets other settings, and neighbouring ones take different paths through the sampler."""
+    """Start a request in `slot`, with settings that take neighbouring slots down different paths of the sampler."""
     params = SamplingParams(logprobs=0, **_SETTINGS[(slot + variation) % len(_SETTINGS)])
     batch.admit(slot, Request([], prompt_length, params, 1000 * variation + slot, frozenset(), 0))
 
@@ -30,7 +30,7 @@ def windows(first: int, last: int, slots: int) -> list[range]:
 def forced(
     batch: Batch, manifest: Manifest, ids: Sequence[int], spans: Sequence[range], moving: Arrays
 ) -> Iterator[tuple[list[int], Arrays]]:
-    """Slot i prefills up to `spans[i]` and decodes through it. Yields each step's positions (-1 if idle) and outputs.
+    """Prefill slot i up to `spans[i]`, and decode through it. Yields each step's positions (-1 if idle) and outputs.
 
     `moving` holds the logits, a row for each span, if the graph is the sampler alone. Refill it between steps.
     """

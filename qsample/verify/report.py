@@ -1,4 +1,4 @@
-"""What was measured, and whether it is within its limit."""
+"""The report of `qsample verify`: each measurement, and whether it is within its limit."""
 
 import json
 import math

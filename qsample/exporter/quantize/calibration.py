@@ -9,11 +9,11 @@ from qsample.errors import QsampleError
 
 SEQUENCES, LENGTH = 48, 128
 MIN_TOKENS = 512
-PIECE = 32 * LENGTH  # characters of a long text that are read for each sequence
+PIECE = 32 * LENGTH  # how many characters of a long text are read for each sequence
 
 
 def from_text(text: str, name: str, tokenizer: Any, context: int) -> Tensor:
-    """Windows spread evenly over `text`."""
+    """Calibration sequences cut from `text` at evenly spread offsets."""
     if tokenizer is None:
         raise QsampleError(f"cannot calibrate on {name}: the checkpoint has no tokenizer")
     start = tokenizer("").input_ids  # BOS, if the model uses one
@@ -30,7 +30,7 @@ def from_text(text: str, name: str, tokenizer: Any, context: int) -> Tensor:
 
 @torch.no_grad()
 def from_model(model: Any, tokenizer: Any, num_valid: int, context: int) -> Tensor:
-    """Each sequence starts from a random token and follows the model's own distribution. Always the same ones."""
+    """Calibration sequences that the model samples itself, each from a random first token, with a fixed seed."""
     generator = torch.Generator().manual_seed(0)
     start = [] if tokenizer is None else tokenizer("").input_ids
     first = torch.randint(num_valid // 2, (SEQUENCES, 1), generator=generator)  # low ids are the common tokens

@@ -18,16 +18,17 @@ from qsample.exporter.quantize.rounding import Inputs, Quantized
 from qsample.nn.experts import other_mixtures, use_experts
 from qsample.options import Options
 
-# The first that divides a row. ONNX Runtime rounds activations by the same blocks, which is most of int8's error.
+# Block sizes, of which the first that divides a row is used.
+# ONNX Runtime rounds activations by the same blocks, which is most of int8's error.
 BLOCKS = {"int8": (32,), "int4": (64, 32), "fp8": (64, 32)}
 _ROUTER = re.compile(r"\.(gate|router)\.")  # a rounding error there picks another expert
 
 
 class Origin(NamedTuple):
-    """Which of a model's matrices."""
+    """Identifies one matrix of a model."""
 
     parameter: str
-    expert: int | None = None  # its index, in a parameter that is a stack of matrices
+    expert: int | None = None  # the matrix's index, in a parameter that is a stack of them
 
 
 Table = dict[Origin, Quantized]  # a tied matrix is there under each of its names
@@ -50,14 +51,14 @@ class _Quantizing(TorchFunctionMode):
             self._visit(args[1], args[0])
         elif function is torch.addmm:  # GPT-2's Conv1D, whose weight is [in, out]
             self._visit(args[2].T, args[1])
-        elif function in (Tensor.matmul, Tensor.__matmul__) and args[1].ndim == 2:  # Falcon's
+        elif function in (Tensor.matmul, Tensor.__matmul__) and args[1].ndim == 2:  # Falcon's projections
             self._visit(args[1].T, args[0])
         elif function is functional.embedding and len(args[1]) >= self.config.vocab_size:
             self._visit(args[1], None)
         return function(*args, **(kwargs or {}))
 
     def origins(self, weight: Tensor) -> list[Origin]:
-        """Its names. There are none for a tensor that is neither a parameter nor one matrix of a stack."""
+        """The names of `weight` in the model: none unless it is a parameter or one matrix of a stack."""
         base = weight if weight._base is None else weight._base
         owners = [(name, each) for name, each in self.parameters if each is weight or each is base]
         if not owners:

@@ -20,7 +20,7 @@ def by_magnitude(weight: Tensor) -> None:
 
 
 def by_error(weight: Tensor, inputs: Inputs) -> None:
-    """Drop what the output misses least, and move its work to the later columns (SparseGPT, Frantar et al., 2023).
+    """Prune what the output misses least, and compensate in the later columns (SparseGPT, Frantar et al., 2023).
 
     `inputs` must be in their own order, so that a group's columns come together.
     """

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 FP8_MAX = 448
-ROWS_BUDGET = 1 << 22  # elements worked on at once
+ROWS_BUDGET = 1 << 22  # the most elements that are worked on at once
 # Fractions of the scale that just fits a block. Clipping its outliers rounds the rest more finely.
 SHRINKS = {4: (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7), 8: (1.0,)}
 DAMPING = 0.02
@@ -17,7 +17,7 @@ class Quantized(NamedTuple):
     values: Tensor  # [out, in] int8 or float8
     scales: Tensor  # [out, blocks], float16, or float32 for float8
     bits: int
-    coarse: "Quantized | None" = None  # of a head: the matrix again, rotated, in 4 bits
+    coarse: "Quantized | None" = None  # for a coarse head: the same matrix, mixed, in 4 bits
 
     @property
     def block(self) -> int:
@@ -72,8 +72,8 @@ def to_nearest(weight: Tensor, bits: int, block: int) -> Quantized:
 class Inputs(NamedTuple):
     """What error compensation needs to know of a projection's inputs."""
 
-    energy: Tensor  # [in]: the mean square of each
-    order: Tensor  # [in]: in which their columns are settled
+    energy: Tensor  # [in]: the mean square of each input
+    order: Tensor  # [in]: the order in which the columns are rounded
     factor: Tensor  # [in, in]: the upper Cholesky factor of the inverse of their second moments, in that order
 
     @classmethod
@@ -112,7 +112,7 @@ def with_compensation(weight: Tensor, bits: int, block: int, inputs: Inputs, kee
 
 
 def compensated(columns: Tensor, factor: Tensor, settle: Callable[[int], Tensor]) -> None:
-    """`settle` gives each of `columns` [in, out] its final value in turn. Its error moves into those still to come."""
+    """Fix each of `columns` [in, out] in turn at the value that `settle` gives, moving its error into the rest."""
     for start in range(0, len(columns), 128):  # errors reach the columns beyond a group in one product
         end = min(start + 128, len(columns))
         for i in range(start, end):

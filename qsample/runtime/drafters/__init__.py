@@ -18,13 +18,13 @@ from qsample.text.tokenizer import Tokenizer
 
 class Drafter(Protocol):
     def confidence(self, request: Request) -> float:
-        """Before any measurement, the chance that its next draft would be kept. 0 if it has none."""
+        """The prior probability that the request's next draft is accepted, or 0 if there is no draft."""
 
     def backlog(self, request: Request) -> int:
-        """Tokens that it would have to read first, if they are enough to cost time."""
+        """How many of the request's tokens the drafter must read first, or 0 if they are too few to cost time."""
 
     def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
-        """Up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
+        """Draft up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
 
 
 def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str, setup: Setup) -> Drafter | None:

@@ -1,4 +1,4 @@
-"""Draft what followed the last time that the request's text ended as it does now."""
+"""Prompt lookup: find an earlier occurrence of a request's last tokens, and draft what followed it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

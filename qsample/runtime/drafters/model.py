@@ -10,7 +10,7 @@ from qsample.runtime.request import Request
 from qsample.runtime.self_test import open_batch
 
 CONFIDENCE = 0.75
-FEW = 8  # tokens, which cost about one step to read
+FEW = 8  # this many tokens cost about one step to read
 
 
 @dataclass
@@ -23,12 +23,13 @@ class DraftSlot:
 
 
 class ModelDrafter:
-    skipped = 0  # of a request's first tokens, which this model is not given
+    skipped = 0  # how many of a request's first tokens this model is not given
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
         self.batch, self.manifest = open_batch(backend, bundle, setup), bundle.manifest
         self.slots: list[DraftSlot | None] = [None] * setup.slots
-        self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # about how far it has got in each
+        # Roughly how many tokens of each request it has read.
+        self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def confidence(self, request: Request) -> float:
         return CONFIDENCE if self.skipped < len(request.tokens) < self.manifest.max_context else 0
@@ -50,7 +51,7 @@ class ModelDrafter:
             for row, token in enumerate(self._run(rows, chunks)):
                 if token >= 0:
                     drafts[row].append(token)
-                elif chunks[row]:  # it failed, and its cache may hold NaN
+                elif chunks[row]:  # the row failed, and its cache may hold NaN
                     self.batch.backend.clear(rows[row])
                     self.slots[rows[row]] = None
                 chunks[row] = [token] if token >= 0 and len(drafts[row]) < limits[row] else []
@@ -74,7 +75,7 @@ class ModelDrafter:
         return outputs["tokens"][:, 0].tolist()
 
     def _catch_up(self, slot: int, request: Request) -> list[int]:
-        """Bring the slot to within two tokens of the request's end, and return those."""
+        """Feed the slot all but the last one or two of the request's tokens, and return those."""
         held = self._follow(slot, request)
         tokens = request.tokens[self.skipped :]
         length = self.reusable(held, tokens)
@@ -90,7 +91,7 @@ class ModelDrafter:
         return tokens[len(held.fed) :]
 
     def _follow(self, slot: int, request: Request) -> DraftSlot:
-        """Follow the request to `slot`, or start it there."""
+        """Move the request's draft state to `slot`, or start it there if it has none."""
         held = self.slots[slot]
         if held is not None and held.request is request:
             return held

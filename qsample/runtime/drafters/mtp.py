@@ -18,8 +18,8 @@ from qsample.runtime.request import Request
 
 @dataclass
 class _States:
-    real: list[np.ndarray] = field(default_factory=list)  # the main model's, by position
-    drafted: np.ndarray | None = None  # the head's latest
+    real: list[np.ndarray] = field(default_factory=list)  # the main model's hidden state at each position
+    drafted: np.ndarray | None = None  # the head's own latest hidden state
 
 
 class MtpDrafter(ModelDrafter):
@@ -36,7 +36,7 @@ class MtpDrafter(ModelDrafter):
         real[request.fed - settled :] = outputs["hidden_states"][row, :settled].copy()  # an evicted request starts over
 
     def reusable(self, held: DraftSlot, tokens: list[int]) -> int:
-        """Even a draft that was kept is fed again, now with the main model's state."""
+        """How much of the slot's cache is right. Accepted drafts are fed again, with the main model's state."""
         return min(held.verified, len(tokens) - 1)
 
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
