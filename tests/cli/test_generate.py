@@ -154,19 +154,16 @@ def test_a_huge_line_is_refused_before_the_model_is_looked_for():
 
 
 def test_output_that_the_terminal_cannot_show_is_escaped(bundle):
-    command = [
-        sys.executable,
-        "-m",
-        "qsample",
-        "generate",
-        "--model",
-        bundle("llama"),
-        "--prompt",
-        "a",
-        "--regex",
-        "é東",
-    ]
-    assert subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}) == b"\xe9\\u6771\n"
+    command = ["generate", "--model", str(bundle("llama")), "--prompt", "a", "--regex", "é東"]
+    assert CliRunner(charset="cp1252").invoke(main, command).stdout_bytes == b"\xe9\\u6771\n"
+
+
+def test_the_hubs_progress_bars_are_off_when_standard_error_is_not_a_terminal(monkeypatch):
+    name, seen = "HF_HUB_DISABLE_PROGRESS_BARS", []
+    monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(main.commands["push"], "callback", lambda **_: seen.append(os.environ.get(name)))
+    CliRunner().invoke(main, ["push", "--model", "any", "any/repo"], catch_exceptions=False)
+    assert seen == ["1"] and name not in os.environ
 
 
 def test_help_imports_nothing_heavy():
