@@ -1,8 +1,8 @@
-"""From a prompt and its parameters to jobs. It runs on the caller's thread, and no step of it is unbounded."""
+"""Turn a prompt and its parameters into jobs. This runs on the caller's thread, and all of its work is bounded."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from qsample.bundle import TOKENIZER, Bundle
@@ -32,7 +32,7 @@ class Preparation:
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
         self.tokenizer = Tokenizer(bundle) if TOKENIZER in self.manifest.files else None
-        self._known_bans: dict[tuple[Any, ...], Bans] = {}
+        self._cached_bans = lru_cache(8)(self._make_bans)  # the prompts of one call usually share their bans
 
     def needs_tokenizer(self, field: str | None = None) -> Tokenizer:
         if self.tokenizer is None:
@@ -57,7 +57,7 @@ class Preparation:
         return Compiler(self.spelling, self.manifest.generation.eos_token_ids)
 
     def encode_record(self, value: Any, as_message: bool, template_kwargs: Any = None) -> list[int]:
-        """What a file holds: text, token ids or messages."""
+        """The token ids of one record of a prompt file, which may be text, token ids or messages."""
         if isinstance(value, str) and as_message:
             value = [{"role": "user", "content": value}]
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -66,7 +66,7 @@ class Preparation:
         return self.encode(value)
 
     def tokenized(self, prompt: Prompt) -> Sequence[int]:
-        """Unchecked."""
+        """The token ids of a prompt, not yet checked against the vocabulary or the context."""
         if not isinstance(prompt, str):
             return prompt
         tokenizer = self.needs_tokenizer("prompt")
@@ -95,10 +95,9 @@ class Preparation:
         bans, (grammar, of_text) = self._bans(params), self._grammars(requests, turn)
         search = Search(requests, bans) if params.num_beams > 1 else None
         jobs = [Job(request, None, search=search) for request in requests]
-        for job in jobs:
-            if search is None and (bans or grammar):
-                request, least = job.request, job.request.params.min_tokens or 0
-                request.constraints = Constraints(bans, grammar, request.prompt_length, request.stop_ids, least)
+        if search is None and (bans or grammar):
+            for request in requests:
+                request.constraints = Constraints(bans, grammar, len(ids), request.stop_ids, params.min_tokens or 0)
         if self.tokenizer is not None:
             continues = turn.continues if turn else not self.tokenizer.special_ids.issuperset(ids)
             for job in jobs:
@@ -121,7 +120,7 @@ class Preparation:
         return [self.manifest.generation.bos_token_id]
 
     def _grammars(self, requests: list[Request], turn: Turn | None) -> tuple[Grammar | None, Grammar | None]:
-        """That of the whole output, and that of its text. They differ only for a reply that may call tools."""
+        """The grammar of the whole output, and the grammar of its text. They differ only if it may call tools."""
         params = requests[0].params
         field = grammar_field(params)
         try:
@@ -136,19 +135,13 @@ class Preparation:
             raise
 
     def _bans(self, params: SamplingParams) -> Bans | None:
-        """The latest are kept, for the other prompts of the same call."""
         key = (params.suppress_tokens or (), params.bad_words or (), params.no_repeat_ngram_size or 0)
-        if not any(key):
-            return None
-        if (bans := self._known_bans.get(key)) is None:
-            bans = self._make_bans(*key)
-            self._known_bans = dict([*list(self._known_bans.items())[-7:], (key, bans)])
-        return bans
+        return self._cached_bans(*key) if any(key) else None
 
     def _make_bans(self, suppressed: Sequence[int], words: Sequence[Word], ngram: int) -> Bans:
         vocab_size = self.manifest.vocab_size
         sequences = [check_ids("bad_words", word, vocab_size) for word in words if not isinstance(word, str)]
-        # A word is another token after a space.
+        # A word has different tokens after a space, so both forms are banned.
         forms = {form for word in words if isinstance(word, str) for form in (word, word.lstrip(), f" {word.lstrip()}")}
         if forms:
             encoded = self.needs_tokenizer("bad_words").encode_each(list(forms), "bad_words")
@@ -158,7 +151,7 @@ class Preparation:
 
 
 def _turn_for(prompt: Prompt, params: SamplingParams) -> Turn | None:
-    """A constrained text is the document alone, with no reasoning before it."""
+    """The chat turn of a prompt, if it has one. Under a grammar the reply has no reasoning before the document."""
     if not isinstance(prompt, ChatPrompt):
         return None
     turn, field = prompt.turn, grammar_field(params)

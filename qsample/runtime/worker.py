@@ -20,7 +20,7 @@ from qsample.text.output import Output
 from qsample.text.reply import Piece
 
 _FORKED = f"this process was forked while the model was running. {forks.ADVICE}"
-_LAST_STEP_SECONDS = 5  # that a fork waits for a thread with no work left
+_LAST_STEP_SECONDS = 5  # how long a fork waits for a thread that has no work left
 
 
 @dataclass(eq=False)
@@ -44,9 +44,9 @@ class Worker:
         self._jobs: dict[Request, Job] = {}  # the worker's thread alone touches these, and the engine
         self._searches = Searches(engine)
         self._closing = False
-        self._is_forked = False  # in the middle of a step, whose thread this process lacks
-        self.step_began: float | None = None  # by time.monotonic, while there is work
-        self.has_failed = False  # in a step, and no request has had a token since
+        self._is_forked = False  # this process was forked in the middle of a step, and lacks the thread
+        self.step_began: float | None = None  # when the current step began, by time.monotonic; None while idle
+        self.has_failed = False  # a step has failed, and no request has had a token since
         _workers.add(self)
         atexit.unregister(_stop_workers)
         atexit.register(_stop_workers)  # last, so that it runs before whatever the back end's libraries do at exit
@@ -79,7 +79,7 @@ class Worker:
             self.step_began = time.monotonic()
             try:
                 self._step(*changes)
-            except BaseException as error:  # such as a library's panic. Callers would wait for ever
+            except BaseException as error:  # even a library's panic, or callers would wait for ever
                 self.has_failed = True
                 self._fail_running(error)
             if self.on_step is not None:
@@ -99,19 +99,16 @@ class Worker:
 
     def _step(self, arrived: list[Job], cancelled: list[Job]) -> None:
         for job in arrived:
-            self._start(job)
+            if job.request.finish_reason:  # it failed while it was being prepared
+                self._advance(job.request)
+            elif job.search is not None:
+                self._searches.add(job.search)
+            else:
+                self.engine.add(job.request)
         if cancelled:
             self._stop(cancelled)
         self.engine.step(self._advance)
         self._searches.advance(self._advance)
-
-    def _start(self, job: Job) -> None:
-        if job.request.finish_reason:  # it failed while it was being prepared
-            self._advance(job.request)
-        elif job.search is not None:
-            self._searches.add(job.search)
-        else:
-            self.engine.add(job.request)
 
     def _stop(self, jobs: list[Job]) -> None:
         # A job may have been cancelled twice, or have finished since.
@@ -132,15 +129,15 @@ class Worker:
                     job.on_text(piece)
             if request.finish_reason:
                 completion = request.completion(Piece() if job.text is None else job.text.whole)
-        except BaseException as cause:  # this job's own
+        except BaseException as cause:  # the failure is this job's alone
             _fail(self._jobs.pop(request), _as_error("handling its text failed", cause))
             return
         if request.finish_reason:
-            with suppress(BaseException):  # of a callback, which runs once the result is set
+            with suppress(BaseException):  # raised by a callback, which runs once the result is set
                 self._jobs.pop(request).result.set_result(completion)
 
     def _fail_running(self, cause: BaseException) -> None:
-        """The back end itself failed."""
+        """Fail every running job, after the back end itself has failed."""
         error, jobs, self._jobs = _as_error("the back end failed", cause), self._jobs, {}
         for request in jobs:
             request.fail(error)
@@ -148,19 +145,6 @@ class Worker:
         self.engine.forget_caches()
         for job in jobs.values():
             _fail(job, error)
-
-    def _before_fork(self) -> None:
-        """A caller has its last result a moment before the thread ends."""
-        thread = self._thread
-        if thread and thread is not threading.current_thread() and not (self._arrived or self._jobs):
-            thread.join(_LAST_STEP_SECONDS)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        if self._thread is not None:
-            self._thread, self._is_forked = None, True
-            for job in [*self._arrived, *self._jobs.values()]:
-                _fail(job, QsampleError(_FORKED))
 
 
 def _as_error(what: str, cause: BaseException) -> QsampleError:
@@ -173,7 +157,7 @@ def _as_error(what: str, cause: BaseException) -> QsampleError:
 
 def _fail(job: Job, error: QsampleError) -> None:
     job.request.fail(error)
-    with suppress(BaseException):  # of a callback
+    with suppress(BaseException):  # raised by a callback
         job.result.set_exception(error)
 
 
@@ -181,13 +165,20 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 
 
 def _before_fork() -> None:
+    """Wait for threads that have no work left: a caller gets its last result a moment before the thread ends."""
     for worker in list(_workers):
-        worker._before_fork()
+        thread = worker._thread
+        if thread and thread is not threading.current_thread() and not (worker._arrived or worker._jobs):
+            thread.join(_LAST_STEP_SECONDS)
 
 
 def _after_fork() -> None:
     for worker in _workers:
-        worker._after_fork()
+        worker._lock = threading.RLock()
+        if worker._thread is not None:
+            worker._thread, worker._is_forked = None, True
+            for job in [*worker._arrived, *worker._jobs.values()]:
+                _fail(job, QsampleError(_FORKED))
 
 
 if hasattr(os, "register_at_fork"):
@@ -195,7 +186,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _stop_workers() -> None:
-    """A thread that is inside the runtime while the interpreter shuts down would abort the process."""
+    """Stop the workers at exit. A thread inside the runtime while Python shuts down would abort the process."""
     for worker in list(_workers):
         worker._closing = True
         if (thread := worker._thread) is not None:
