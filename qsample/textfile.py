@@ -1,5 +1,6 @@
 """Read a text file as people really save it."""
 
+import io
 import json
 import re
 import sys
@@ -7,38 +8,26 @@ from pathlib import Path
 
 from qsample.errors import QsampleError
 
-_END_OF_FILE = "\x1a"  # Ctrl-Z, which Windows' `copy` appends
+# A NUL is from a binary file. Joining files leaves a byte-order mark at each seam, and on Windows a Ctrl-Z at the end.
+_NOT_TEXT = {r"\x00": "a NUL character", r"\ufeff(?<![^\n]\ufeff)": "a second byte-order mark", r"\x1a\Z": "a Ctrl-Z"}
 
 
 def read_text(path: str | Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, without byte-order marks and with "\\n" for every line ending. "-" is standard input.
-
-    UTF-16 and UTF-32 need a byte-order mark, unless they begin with an ASCII character.
-    """
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with "\\n" for every line ending. "-" is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise QsampleError(f"cannot read {path}: {error.strerror}") from error
-    try:
-        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = _line_after(error.object[: error.start].decode(error.encoding))
-        raise QsampleError(
-            f"{path}, line {line}: not valid {error.encoding.upper()}. Save the file as UTF-8."
-        ) from None
-    if "\0" in text:
-        line = _line_after(text[: text.index("\0")])
-        raise QsampleError(f"{path}, line {line}: a NUL character. If this is a text file, save it as UTF-8.")
-    text = _with_newlines(text)
-    if "\ufeff" in text:
-        text = re.sub(r"(?m)^\ufeff+", "", text)  # joined files have a mark at each seam
-    return text.removesuffix(_END_OF_FILE)
+        before = error.object[: error.start].decode(error.encoding)
+        raise _refusal(path, before, f"not valid {error.encoding.upper()}. Save the file as UTF-8.") from None
+    for pattern, name in _NOT_TEXT.items():
+        if found := re.search(pattern, text):
+            raise _refusal(path, text[: found.start()], f"{name}. Remove it, or save the file as UTF-8.")
+    return text
 
 
-def _with_newlines(text: str) -> str:
-    return re.sub(r"\r(?<!\r\r)\r*+\n", "\n", text).replace("\r", "\n") if "\r" in text else text
-
-
-def _line_after(text: str) -> int:
-    """The number of the line on which whatever follows `text` stands."""
-    return _with_newlines(text).count("\n") + 1
+def _refusal(path: str | Path, text_before: str, reason: str) -> QsampleError:
+    line = len(re.split(r"\r\n?|\n", text_before))
+    return QsampleError(f"{path}, line {line}: {reason}")

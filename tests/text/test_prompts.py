@@ -61,6 +61,8 @@ def test_parquet_gives_text_ids_or_messages(tmp_path):
         ("lines", '{"question": "Why?"}', "no column named prompt.*'question'"),
         ("array", '[\n"a",\n"b"', "line 3: not valid JSON"),
         ("a.txt", "Hello there\0How are you\0", "line 1: a NUL character"),
+        ("a.txt", "\ufeffHello\n\ufeffHow are you", "line 2: a second byte-order mark"),
+        ("a.txt", "Hello\r\nHow are you\r\n\x1a", "line 3: a Ctrl-Z"),
         ("a.csv", 'id,prompt\n1,"two\nlines"\n2,Hi, you', "line 4: 3 fields under a header of 2"),
         ("a.csv", 'id,prompt\n1,"open\n2,Hi', "line 2: unexpected end"),
         ("a.csv", "id,prompt\n1,", "line 2: a prompt must be"),
@@ -93,6 +95,8 @@ def test_a_bad_file_is_refused_with_the_place(tmp_path, name, content, message):
         ("a.csv", "prompt\nHi\nTotal", ["Hi", "Total"]),
         ("a.csv", "Why is it so?\nHow is it done?", ["Why is it so?", "How is it done?"]),
         ("a.txt", '{"a": 1}\n[INST] Hi', ['{"a": 1}', "[INST] Hi"]),
+        ("a.txt", "zero\ufeffwidth", ["zero\ufeffwidth"]),
+        ("a.csv", 'id,prompt\r\r\n1,"two\r\nlines"\r\r\n2,Hi\r\r\n', ["two\nlines", "Hi"]),
         ("prompts", "[INST] Hi\n[1]", ["[INST] Hi", "[1]"]),
     ],
 )
