@@ -44,7 +44,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def needing_the_full_install(job: str) -> Iterator[None]:
-    """Wraps imports that the small install, which only runs bundles, does not have."""
+    """Explain a failed import of a package that the small install, which only runs bundles, does not have."""
     try:
         yield
     except ModuleNotFoundError as error:

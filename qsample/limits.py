@@ -2,6 +2,6 @@
 
 TOP_LOGPROBS = 20
 MAX_LIST = 1024  # most entries in logit_bias, and in stop_token_ids
-MAX_CHARACTERS = 1 << 24  # of a prompt, whatever the context
+MAX_CHARACTERS = 1 << 24  # most characters in a prompt, whatever the context
 MAX_VOCAB = 1 << 22
 MAX_POSITION = 1 << 24  # integers above this are inexact on OpenVINO

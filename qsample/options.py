@@ -15,23 +15,23 @@ from qsample.support import DTYPES, QUANTIZATIONS, SUPPORT
 
 TARGETS = tuple(SUPPORT)
 PORTABLE, ONNXRUNTIME = TARGETS[:2]
-NATIVE = "native"  # not asked for by name: it comes with ONNXRUNTIME
+NATIVE = "native"  # a target that nobody asks for by name: it comes with ONNXRUNTIME
 MAX_CONTEXT = MAX_POSITION // 2
 MAX_RANKS = 64
 
-# What an option applies to. Each includes those before it.
+# The commands that take options: attach, export-sampler and export. Each also takes the options of those before it.
 ATTACH, SAMPLER, MODEL = range(3)
 
 
 class Declared(NamedTuple):
     help: str
-    scope: int = MODEL  # the least of ATTACH, SAMPLER and MODEL that takes it
+    scope: int = MODEL  # the first of ATTACH, SAMPLER and MODEL that takes the option
     choices: tuple[Any, ...] = ()
-    span: tuple[int, int] | None = None  # of an integer
-    metavar: str | None = None  # of a name or a path
+    span: tuple[int, int] | None = None  # the least and greatest value, if the option is an integer
+    metavar: str | None = None  # the placeholder in --help, if the option is a name or a path
     repeatable: bool = False
-    stored: bool = True  # in the manifest
-    changes_tokens: bool = False  # so that a dataset cannot be resumed with another value
+    stored: bool = True  # whether the manifest records the option
+    changes_tokens: bool = False  # if so, a dataset cannot be resumed with another value
 
 
 def _option(default: Any, help: str, **facts: Any) -> Any:
@@ -94,18 +94,18 @@ class Options:
 
     @property
     def ranks(self) -> int:
-        """Rank r is shard `r % tensor_parallel` of stage `r // tensor_parallel`."""
+        """The number of ranks. Rank r is shard `r % tensor_parallel` of stage `r // tensor_parallel`."""
         return self.pipeline_parallel * self.tensor_parallel
 
     @property
     def targets(self) -> tuple[str, ...]:
-        """Those asked for, or else the default ones."""
+        """The targets that were asked for, or else the default ones."""
         is_static = self.batch_size or self.prefill_length
         return self.target or ((PORTABLE,) if is_static else (PORTABLE, ONNXRUNTIME))
 
     @property
     def decode_length(self) -> int:
-        """Beside a static sequence axis: the length of the decode graph, and the positions that a step samples."""
+        """The positions that a step samples. With a static sequence axis, this is the decode graph's length."""
         return self.speculative_tokens + 1
 
 
@@ -114,7 +114,7 @@ class Option(NamedTuple):
 
     name: str
     keyword: str
-    default: Any  # of the keyword
+    default: Any  # the keyword's default, which for `no_NAME` is the opposite of the field's
     declared: Declared
 
     @classmethod
@@ -150,7 +150,7 @@ def options_for(scope: int) -> dict[str, Option]:
 
 
 def read_options(keywords: Mapping[str, Any], scope: int = MODEL) -> Options:
-    """Check each keyword on its own. One that is None is left at its default."""
+    """The options that `export`'s keywords give, each checked on its own. None leaves one at its default."""
     known, values = options_for(scope), {}
     for keyword, value in keywords.items():
         if keyword not in known:
@@ -166,8 +166,7 @@ def stored(options: Options) -> dict[str, Any]:
 
 def identity(options: Options) -> dict[str, Any]:
     """The options that decide which tokens a bundle draws."""
-    names = [option.name for option in OPTIONS.values() if option.declared.changes_tokens]
-    return {name: getattr(options, name) for name in names}
+    return {each.name: getattr(options, each.name) for each in OPTIONS.values() if each.declared.changes_tokens}
 
 
 def check_combination(options: Options) -> None:

@@ -22,7 +22,7 @@ MASKS = "num_masks"
 
 STEP_STATUS = "step_status"  # the input by which a dense graph learns which rows are PENDING
 TARGET_IDS = "target_ids"  # the input of a scoring graph that is not one of the step's tensors
-FEATURES, NO_SPEECH = "features", "no_speech_prob"  # a speech model's: the encoder's input, and an output of a step
+FEATURES, NO_SPEECH = "features", "no_speech_prob"  # a speech encoder's input, and an output of a speech step
 STAGE_INPUT, STAGE_OUTPUT = "stage_input", "stage_output"  # the hidden state between two stages of a split model
 COLLECTIVE = "DistCollective"  # the operator by which a stage's shards exchange a tensor
 
@@ -57,22 +57,22 @@ class Port:
     dtype: str
     shape: tuple[int | str, ...]
     doc: str = ""
-    neutral: float | None = None
+    neutral: int | float | None = None
     output: str | None = None  # retained state: the output that becomes this input, unless it is only read
     alias: str | None = None  # "required" or "cpu": where that pair shares one buffer
     role: str | None = None  # retained state: a Role
-    time_axis: int | None = None  # of a cache: the axis that counts positions
-    window: int | None = None  # of a cache: how many of the latest positions are read, if not all
-    time_step: int = 1  # of a cache: the positions at each index of its time axis
-    ring: int | None = None  # of a cache whose time axis wraps round: how many positions a slot can go back
+    time_axis: int | None = None  # a cache's axis that counts positions
+    window: int | None = None  # how many of a cache's latest positions are read, if not all
+    time_step: int = 1  # the positions at each index of a cache's time axis
+    ring: int | None = None  # how many positions a slot can go back, if its cache's time axis wraps round
 
 
 class Cache(NamedTuple):
-    """One layer's keys, and its values."""
+    """The shape of one attention layer's key cache, and of its value cache."""
 
     heads: int
     length: int
-    size: int  # of a head
+    size: int  # the size of a head
     window: int | None = None
 
     @property
@@ -81,10 +81,10 @@ class Cache(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """What one layer has made of all the positions so far."""
+    """The state in which a recurrent layer summarises all the positions so far."""
 
     name: str
-    shape: tuple[int, ...]  # of a slot's
+    shape: tuple[int, ...]  # the shape of one slot's state
 
     @property
     def tensors(self) -> int:
@@ -154,7 +154,7 @@ def _per_slot(name: str, dtype: str, neutral: float, doc: str) -> Port:
 
 
 def _parameter_ports() -> list[Port]:
-    """The seed, then those of one value a slot, then the lists."""
+    """The sampling parameters' inputs: the seed, then those with one value for each slot, then the lists."""
     ordered = sorted(PORTS.values(), key=lambda port: (isinstance(port.width, str), port.name != "seed"))
     return [Port(port.name, port.dtype, (BATCH, port.width), port.doc, port.neutral) for port in ordered]
 
@@ -180,7 +180,7 @@ def _cross_attention(kind: str, layer: int, dtype: str, shape: CrossAttentionCac
 
 
 def sampler_signature(vocab: int, *, speculative: bool = False, probs: bool = False) -> Signature:
-    """The sampler alone: logits in, tokens out."""
+    """The signature of the sampler alone: logits in, tokens out."""
     sampled = (BATCH, POSITIONS if speculative else 1)
     inputs = [
         Port("logits", "float32", (*sampled, vocab), "The model's output for the positions to sample.", 0),
@@ -228,7 +228,7 @@ def scorer_signature(vocab: int) -> Signature:
 
 
 def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signature:
-    """For a model that has a multi-token-prediction head, and (`as_input`) for that head."""
+    """Add the hidden states that a multi-token-prediction head needs. The head also takes them, `as_input`."""
     shape = (BATCH, SEQUENCE, width)
     given = Port("previous_hidden", "float32", shape, "The hidden state that predicted each of `input_ids`.", 0)
     made = Port("hidden_states", "float32", shape, "The last hidden state at each of `input_ids`.")
@@ -236,7 +236,7 @@ def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signa
 
 
 def stage_signature(model: Signature, kept: Container[str], width: int) -> Signature:
-    """A stage's part of `model`. `kept` names the inputs and outputs that its graph has."""
+    """The signature of one pipeline stage of `model`. `kept` names the inputs and outputs that its graph has."""
     shape = (BATCH, SEQUENCE, width)
     inputs = (*model.inputs, Port(STAGE_INPUT, "float32", shape, "The `stage_output` of the stage before.", 0))
     outputs = (*model.outputs, Port(STAGE_OUTPUT, "float32", shape, "The hidden state after the stage's layers."))
@@ -255,23 +255,22 @@ def with_speech_rules(model: Signature) -> Signature:
 
 
 def encoder_signature(step: Signature, features: tuple[int, int]) -> Signature:
-    """For one slot of this step."""
+    """The signature of the encoder graph, which fills one slot's fixed state for this step."""
     given = Port(FEATURES, "float32", (1, *features), "A window's log-mel spectrogram.", 0)
     fixed = (port for port in step.state if port.role == Role.FIXED)
     return Signature((given,), (), tuple(Port(port.name, port.dtype, (1, *port.shape[1:])) for port in fixed))
 
 
 def model_signature(sampler: Signature, states: Sequence[LayerState], dtype: str) -> Signature:
-    """A model with these layers, followed by `sampler`. Each kind of state is numbered from 0."""
+    """The signature of a model with these layers, followed by `sampler`. Each kind of state is numbered from 0."""
     ports: list[Port] = []
     numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
     for state in states:
         if isinstance(state, Cache):
             ports += [_cache(kind, next(numbers[kind]), dtype, state) for kind in ("key", "value")]
         elif isinstance(state, CrossAttentionCache):
-            ports += [
-                _cross_attention(kind, next(numbers[f"encoder {kind}"]), dtype, state) for kind in ("key", "value")
-            ]
+            layer = next(numbers["encoder"])
+            ports += [_cross_attention(kind, layer, dtype, state) for kind in ("key", "value")]
         else:
             ports.append(_recurrent(next(numbers[state.name]), state))
     inputs = tuple(port for port in sampler.inputs if port.name != "logits")

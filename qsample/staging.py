@@ -26,14 +26,14 @@ def staged_file(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_folder(target: Path) -> Iterator[Path]:
-    """An empty folder that replaces `target` if the block succeeds. Leftovers of a killed run are cleared first."""
+    """Yields an empty folder that replaces `target` if the block succeeds. A killed run's leftovers are cleared."""
     target = target.resolve()
     partial, previous, lock = (target.with_name(f".{target.name}.{end}") for end in ("partial", "previous", "lock"))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock, timeout=0):
             try:
-                _settle(target, partial, previous)
+                _clean_up(target, partial, previous)
                 partial.mkdir()
                 yield partial
                 for file in partial.rglob("*"):
@@ -42,7 +42,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
                     target.rename(previous)
                 partial.rename(target)
             finally:
-                _settle(target, partial, previous)
+                _clean_up(target, partial, previous)
                 if os.name == "posix":  # Windows removes it on release
                     lock.unlink(missing_ok=True)
     except Timeout:
@@ -51,7 +51,7 @@ def staged_folder(target: Path) -> Iterator[Path]:
         raise QsampleError(f"cannot write {target}: {error.strerror or error}") from error
 
 
-def _settle(target: Path, partial: Path, previous: Path) -> None:
+def _clean_up(target: Path, partial: Path, previous: Path) -> None:
     if previous.exists() and not target.exists():
         previous.rename(target)
     for leftover in (partial, previous):

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
-from qsample.bundle import Bundle, write_manifest
+from qsample.bundle import FORMAT_VERSION, Bundle, write_manifest
 
 
 @pytest.fixture
@@ -20,6 +20,10 @@ def copy(bundle, tmp_path):
 def test_a_moved_bundle_gives_the_same_tokens(llm, copy):
     params = SamplingParams(seed=1, max_tokens=12)
     assert LLM(copy).generate("Hello", params) == llm.generate("Hello", params)
+
+
+def test_an_export_is_in_the_latest_format(bundle):
+    assert json.loads((bundle("llama") / "qsample.json").read_text())["format_version"] == FORMAT_VERSION == 3
 
 
 def flip_a_bit(path):
@@ -46,10 +50,11 @@ def test_a_damaged_file_is_named(copy, name, spoil, reason):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m | {"format_version": 3, "kind": ["new", "shape"]}, "format version 3.*Upgrade"),
-        (lambda m: m | {"vocab_size": "many"}, "damaged.*vocab_size must be int"),
-        (lambda m: {k: v for k, v in m.items() if k != "signature"}, "damaged.*lacks signature"),
+        (lambda m: m | {"format_version": 4, "kind": ["new", "shape"]}, "format version 4.*Upgrade"),
+        (lambda m: m | {"vocab_size": "many"}, "damaged.*Expected `int`, got `str`.*vocab_size"),
+        (lambda m: {k: v for k, v in m.items() if k != "signature"}, "damaged.*missing required field `signature`"),
         (lambda m: m | {"graphs": {"portable": ["../model.onnx"]}}, "damaged.*not a plain file name"),
+        (lambda m: m | {"options": {"max_top_k": 1.5}}, "damaged.*got `float`.*options.max_top_k"),
         (lambda m: [m], "damaged"),
     ],
 )

@@ -1,5 +1,6 @@
 """The exported folder: its manifest, its files and the layout of its state (see docs/bundles.md)."""
 
+# ruff: noqa: F401
 from qsample.bundle.folder import (
     ATTACHED,
     CHAT_TEMPLATE,
@@ -14,36 +15,4 @@ from qsample.bundle.folder import (
     Runtime,
     is_bundle,
 )
-from qsample.bundle.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    File,
-    Generation,
-    Manifest,
-    Source,
-    checksum,
-    write_manifest,
-)
-
-__all__ = [
-    "ATTACHED",
-    "CHAT_TEMPLATE",
-    "FORMAT_VERSION",
-    "MANIFEST",
-    "MODEL",
-    "MTP",
-    "QNN_CONTEXT",
-    "RANK",
-    "SPEECH",
-    "TOKENIZER",
-    "Bundle",
-    "File",
-    "Generation",
-    "Manifest",
-    "Runnable",
-    "Runtime",
-    "Source",
-    "checksum",
-    "is_bundle",
-    "write_manifest",
-]
+from qsample.bundle.manifest import FORMAT_VERSION, MANIFEST, Generation, Manifest, Source, checksum, write_manifest

@@ -11,16 +11,8 @@ import xxhash
 from packaging.version import InvalidVersion, Version
 
 from qsample.bundle.graph_files import external_files, input_shapes
-from qsample.bundle.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STEP,
-    File,
-    Manifest,
-    NewerFormat,
-    checksum,
-    read_manifest,
-)
+from qsample.bundle.manifest import FORMAT_VERSION, MANIFEST, STEP, File, Manifest, checksum
+from qsample.bundle.reading import NewerFormat, read_manifest
 from qsample.errors import QsampleError, first_line
 from qsample.options import PORTABLE
 from qsample.signature import Signature
@@ -31,7 +23,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 MTP = "mtp"  # the folder, and the kind, of the bundle within a bundle that holds a multi-token-prediction head
 ATTACHED = "attached"  # the kind of a bundle from `qsample attach`
 SPEECH = "speech"
-RANK = "rank"  # the kind of the bundles within a split model's, and with its number the folder of each
+RANK = "rank"  # the kind of each bundle within a split model's. Their folders are rank0, rank1 and so on
 QNN_CONTEXT = "model.qnn"  # a folder of Qualcomm's machine code. No manifest can list a folder, so it is never shared
 DAMAGED = "damaged_bundle"  # the code of an error that a fresh copy or export would mend
 _KINDS = {
@@ -45,11 +37,11 @@ _KINDS = {
 
 
 class Runtime(NamedTuple):
-    """What a back end runs graphs with."""
+    """The library that a back end runs graphs with."""
 
-    name: str  # as a graph's `requires` has it
+    name: str  # the runtime's key in a graph's `requires`
     version: str
-    target: str  # the one to export for it
+    target: str  # the target to export for this runtime
 
 
 class Runnable(NamedTuple):
@@ -123,7 +115,7 @@ class Bundle:
 
     @property
     def ranks(self) -> list["Bundle"]:
-        """The bundles that hold its graphs: a split model's ranks, or else itself."""
+        """The bundles that hold the graphs: a split model's ranks, or else this bundle alone."""
         if self.manifest.ranks and not self.opened_ranks:
             self.opened_ranks = [self._open_rank(*each) for each in enumerate(self.manifest.ranks)]
         return self.opened_ranks or [self]
@@ -146,14 +138,14 @@ class Bundle:
         return path
 
     def check_files(self) -> None:
-        """Check every file now, those of the bundles within it too."""
+        """Check every file now, including those of the bundles within this one."""
         head = [Bundle(self.path / MTP)] if MTP in self.inner_folders else []
         for part in dict.fromkeys([self, *self.ranks, *head]):
             for name in part.manifest.files:
                 part.file(name)
 
     def best_graph(self, runtime: Runtime) -> Runnable:
-        """Of the steps that `runtime` can run, the one that was made for the fewest others."""
+        """The most specialised step graph that `runtime` can run: the one that the fewest other runtimes can."""
         details, targets = self.manifest.graph_details, ", ".join(self.manifest.options.targets)
         steps = [name for name, graph in details.items() if graph.purpose == STEP and runtime.name in graph.requires]
         if not steps:
@@ -167,15 +159,13 @@ class Bundle:
         usable = [name for name in steps if needs[name] <= found]
         if not usable:
             raise QsampleError(f"{self.path} needs {runtime.name} {min(needs.values())} or later, and this is {found}")
-        best = min(usable, key=lambda name: len(details[name].requires))
-        return self._runnable(best)
+        return self._runnable(min(usable, key=lambda name: len(details[name].requires)))
 
     def best_graphs(self, runtime: Runtime) -> dict[str, Runnable]:
-        """By purpose: the best step, and the graphs that go with it."""
+        """The best step graph for `runtime` and the other graphs of the same target, keyed by purpose."""
         details = self.manifest.graph_details
         target = details[self.best_graph(runtime).name].target
-        own = {name: graph for name, graph in details.items() if graph.target == target}
-        return {graph.purpose: self._runnable(name) for name, graph in own.items()}
+        return {graph.purpose: self._runnable(name) for name, graph in details.items() if graph.target == target}
 
     def graph(self, name: str = PORTABLE) -> Path:
         """A graph's file, once it and the files that it reads have been checked."""
@@ -198,7 +188,7 @@ class Bundle:
 
     @contextmanager
     def _reading(self, graph: Path) -> Iterator[None]:
-        """The file has matched its checksum, so an error of the system's, such as a lack of memory, is no damage."""
+        """Explain errors in reading a graph that matched its checksum. A lack of memory, say, is not damage."""
         try:
             yield
         except OSError as error:
@@ -207,7 +197,7 @@ class Bundle:
             raise self.damaged(f"{graph.name}: {first_line(error)}") from error
 
     def _runnable(self, name: str) -> Runnable:
-        """A back end allocates the state by the signature, so that must be the graph's own."""
+        """A graph and its signature, checked against each other because back ends allocate state by the signature."""
         path, signature = self.graph(name), self.manifest.graph_details[name].signature
         with self._reading(path):
             declared = input_shapes(path) if signature.state else {}

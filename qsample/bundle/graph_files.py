@@ -1,4 +1,4 @@
-"""What an ONNX graph reads, its files and its inputs, from protobuf's wire format so as not to need onnx."""
+"""List an ONNX graph's external files and input shapes from protobuf's wire format, so that onnx is not needed."""
 
 import mmap
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _COMPILED = b"EPContext"  # ONNX Runtime's operator that loads a compiled engine
 
 
 def external_files(graph: Path) -> set[str]:
-    """Every external data location, as it is written. ValueError if the file is not a plain ONNX graph."""
+    """Every external data location that a graph names. Raises ValueError if the file is not a plain ONNX graph."""
     found: set[str] = set()
     with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if graph.suffix != ".onnx" or data[4:8] == b"ORTM":  # runtimes would read it as another format
@@ -48,7 +48,7 @@ def external_files(graph: Path) -> set[str]:
 
 
 def input_shapes(graph: Path) -> dict[str, tuple[int | None, ...]]:
-    """By the input's name, with None for a dynamic axis. ValueError if the file is malformed."""
+    """The shape of each of a graph's inputs, with None for a dynamic axis. Raises ValueError if it is malformed."""
     shapes = {}
     with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for start, end in _along(data, 0, len(data), _INPUTS):

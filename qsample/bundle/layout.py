@@ -12,7 +12,7 @@ _ITEM_BYTES = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4,
 
 
 def row_shape(port: Port) -> tuple[int, ...]:
-    """Of one slot's part of a tensor."""
+    """The shape of one slot's part of a tensor."""
     return tuple(int(size) for size in port.shape[1:])
 
 
@@ -21,12 +21,12 @@ def row_bytes(port: Port) -> int:
 
 
 def cache_length(max_context: int) -> int:
-    """Room for a whole padded chunk after the last real token, so that no write can run past the end."""
+    """The positions in a cache: the context, and room after it for a padded chunk so that no write overruns."""
     return max_context + min(max_context, MAX_CHUNK) - 1
 
 
 def ring_length(window: int, granule: int) -> int:
-    """Room for a window, a chunk and drafts, in whole granules."""
+    """The positions in a ring cache: a window, a chunk and drafts, rounded up to a multiple of `granule`."""
     return -(-(window + MAX_CHUNK + MAX_DRAFTS) // granule) * granule
 
 
@@ -38,18 +38,18 @@ class Span(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """Its length along the time axis."""
+        """The span's length along the time axis."""
         return min(-(-self.length // self.port.time_step), int(self.port.shape[self.port.time_axis or 0]))
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """An index into the row."""
+        """The index that selects the span from a slot's row."""
         axis = self.port.time_axis
         return () if axis is None else (*[slice(None)] * (axis - 1), slice(self.steps))
 
     @property
     def extent(self) -> int:
-        """Bytes from the row's start to the span's end. On a device one long copy beats one for each head."""
+        """The bytes from the row's start to the span's end. On a device one long copy beats one for each head."""
         port = self.port
         if port.time_axis is None:
             return row_bytes(port)
@@ -63,7 +63,7 @@ class Layout:
         self.history = tuple(port for port in ports if port.role == Role.HISTORY)
 
     def live(self, length: int) -> list[Span]:
-        """What a slot holds after `length` tokens. A window hides nothing here, since a slot may be rewound."""
+        """The state that a slot holds after `length` tokens, even outside a window, since the slot may be rewound."""
         return [Span(port, length) for port in self.ports if length or port.time_axis is None]
 
     @property
@@ -80,7 +80,7 @@ class Layout:
 
     @property
     def logits_bytes(self) -> int:
-        """Of one position. A stage before the last has none."""
+        """The size of one position's logits. It is 0 for a pipeline stage before the last."""
         return row_shape(self.history[0])[0] * _ITEM_BYTES["float32"] if self.history else 0
 
     @property
@@ -88,7 +88,7 @@ class Layout:
         return sum(map(row_bytes, self.ports)) + SCRATCH_ROWS * self.logits_bytes
 
     def check_fits(self, slots: int, free: int, where: str, copies: Sequence[Port] = ()) -> None:
-        """`copies` are the tensors that a back end holds again, once for each time that they are listed."""
+        """Refuse more slots than fit in `free` bytes. `copies` lists each extra copy that the back end keeps."""
         each = self.slot_bytes + sum(map(row_bytes, copies))
         if slots * each > free:
             raise QsampleError(

@@ -7,10 +7,10 @@ NAME, ID, ARGUMENTS = "$name", "$id", "$arguments"
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A reply's calls are `before`, then each `call` with `between` between them, then `after`."""
+    """How a model writes tool calls: `before`, then each `call` with `between` between them, then `after`."""
 
-    call: str  # with NAME, then ARGUMENTS, and perhaps an ID between the two
-    opening: str  # the beginning of all that: once a model has written it, a call must follow
+    call: str  # one call's text, with NAME, then ARGUMENTS, and perhaps an ID between the two
+    opening: str  # how the first call begins: once a model has written this, a call must follow
     before: str = ""
     between: str | None = None  # None if a reply has one call at most
     after: str = ""

@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import msgspec
+
 from qsample.bundle.folder import Bundle
-from qsample.bundle.manifest import parse
 from qsample.errors import first_line
 
 SELF_TEST = "self_test.json"
@@ -13,7 +14,7 @@ SELF_TEST = "self_test.json"
 
 @dataclass(frozen=True)
 class Logits:
-    """A row that is `rest` everywhere but at `ids`."""
+    """A row of logits that is `rest` everywhere but at `ids`."""
 
     rest: float
     ids: tuple[int, ...]
@@ -22,10 +23,10 @@ class Logits:
 
 @dataclass(frozen=True)
 class Case:
-    """One step. An input that it does not name takes its neutral value."""
+    """One step of the self-test. An input that it does not name takes its neutral value."""
 
-    inputs: dict[str, tuple[float, ...]]  # the slot's row of each
-    logits: Logits | None  # for the sampler alone
+    inputs: dict[str, tuple[int | float, ...]]  # the slot's row of each input
+    logits: Logits | None  # given only to a bundle of the sampler alone
     token: int
 
 
@@ -42,8 +43,7 @@ def write_self_test(folder: Path, test: SelfTest) -> None:
 def read_self_test(bundle: Bundle) -> SelfTest | None:
     if SELF_TEST not in bundle.manifest.files:
         return None
-    content = bundle.file(SELF_TEST).read_bytes()
     try:
-        return parse(SelfTest, json.loads(content), "")
+        return msgspec.convert(json.loads(bundle.file(SELF_TEST).read_bytes()), SelfTest)
     except (ValueError, RecursionError) as error:
         raise bundle.damaged(f"{SELF_TEST}: {first_line(error)}") from error

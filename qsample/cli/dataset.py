@@ -1,8 +1,8 @@
-"""`qsample dataset`."""
+"""The command `qsample dataset`, which samples a corpus from a model."""
 
 import math
 import warnings
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,12 @@ DEFAULT_SLOTS = 32
 
 
 def _count(_context: click.Context, _option: click.Parameter, value: str | None) -> int | None:
-    try:
-        number = None if value is None else float(value)
-    except ValueError:
-        number = math.nan
-    if number is not None and not (1 <= number <= 1e15 and number.is_integer()):
-        raise click.BadParameter(f"expected a whole number from 1 to 1e15, such as 500000 or 1e8, got {value!r}")
-    return None if number is None else int(number)
+    if value is None:
+        return None
+    with suppress(ValueError):
+        if 1 <= (number := float(value)) <= 1e15 and number.is_integer():
+            return int(number)
+    raise click.BadParameter(f"expected a whole number from 1 to 1e15, such as 500000 or 1e8, got {value!r}")
 
 
 @click.command()
@@ -101,12 +100,12 @@ def dataset(
         if value and not given:
             raise click.UsageError(f"{flag} needs {needed}")
     params = SamplingParams(**sampling)
-    local_device = None if address and backend == "openvino" else device  # a worker knows its own
+    local_device = None if address and backend == "openvino" else device  # each Ray worker checks its own device
     check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads, local_device)
     if not find_spec("pyarrow"):
         raise QsampleError("this command needs pyarrow: install the extra `dataset`")
 
-    from qsample.dataset import folder, job, plan, pools, resuming, shards
+    from qsample.dataset import earlier_formats, folder, job, plan, pools, shards
     from qsample.runtime.runner import bundle_for
 
     if repo:
@@ -116,7 +115,7 @@ def dataset(
         check_repo(repo)
     output = output.expanduser()
     begun = folder.stored(output)
-    if not resuming.takes_parameters(begun):
+    if not earlier_formats.takes_parameters(begun.format_version):
         if parameters:
             raise QsampleError(f"{output} was begun by a release that ignored such columns: leave out --parameters")
         parameters = []
@@ -135,7 +134,7 @@ def dataset(
         from qsample.dataset.ray_pool import RayPool
 
         name = str(bundle.path) if address == "local" or Path(model).expanduser().exists() else model
-        return RayPool(address, workers, name, export_options, plan.describe_model(bundle), **engine)
+        return RayPool(address, workers, name, plan.describe_model(bundle), export_options=export_options, **engine)
 
     with folder.claim(output, planned.settings) as format_version:
         schema = shards.schema_of(format_version, with_prompts=bool(path))

@@ -1,8 +1,8 @@
 """The dataset card, which also tells `datasets.load_dataset` where the shards are."""
 
 import json
+from typing import Any
 
-from qsample.dataset.resuming import Settings
 from qsample.store.hub.card import as_code, dataset_card
 
 _TEXT = """\
@@ -20,7 +20,7 @@ Each row was drawn with its own `seed`, and starts from {start}. `token_ids` and
 """
 
 
-def card(settings: Settings, data_files: str) -> str:
+def card(settings: dict[str, Any], data_files: str) -> str:
     start = "prompt number `prompt_index`" if "prompts" in settings else "the BOS token"
     rows = "\n".join(
         f"| {name} | {as_code(json.dumps(value, ensure_ascii=False))} |" for name, value in settings.items()

@@ -6,30 +6,48 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
 
+from qsample.bundle.earlier_formats import RETIRED_DEFAULTS
 from qsample.dataset.card import card
-from qsample.dataset.resuming import FORMAT_VERSION, Settings, Stored
 from qsample.errors import QsampleError, first_line
 from qsample.options import Options, identity
 from qsample.staging import staged_file
 from qsample.store.hub.card import CARD
 
+FORMAT_VERSION = 3
 SETTINGS = "qsample-dataset.json"
 DATA = "data"
+Settings = dict[str, Any]
 
 
-def stored(folder: Path) -> Stored | None:
-    """What a job that has begun in `folder` was begun with."""
+class Stored(msgspec.Struct):
+    """The content of a dataset's settings file."""
+
+    format_version: int
+    settings: Settings
+
+
+def stored(folder: Path) -> Stored:
+    """The format and settings that the dataset in `folder` was begun with. A new dataset has no settings yet."""
+    path = folder / SETTINGS
     try:
-        return _read(folder / SETTINGS) if (folder / SETTINGS).exists() else None
+        content = msgspec.convert(json.loads(path.read_bytes()), dict)
+        if content.get("format_version", 0) > FORMAT_VERSION:
+            raise QsampleError(f"{path} has format version {content['format_version']}. Upgrade qsample to add to it.")
+        return msgspec.convert(content, Stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return Stored(FORMAT_VERSION, {})
     except OSError as error:
-        raise QsampleError(f"cannot read {folder / SETTINGS}: {error.strerror}") from error
+        raise QsampleError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise QsampleError(f"{path} is damaged: {first_line(error)}") from error
 
 
 @contextmanager
 def claim(folder: Path, settings: Settings) -> Iterator[int]:
-    """Make `folder` a dataset with these settings, or check that it is one, and hold it. Gives its format."""
+    """Make `folder` a dataset with these settings, or check that it is one, and lock it. Yields its format."""
     try:
         if not (folder / SETTINGS).exists() and any(not path.name.startswith(".") for path in folder.glob("*")):
             raise QsampleError(
@@ -37,15 +55,15 @@ def claim(folder: Path, settings: Settings) -> Iterator[int]:
             )
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
-            _settle(folder, json.loads(json.dumps(settings)))
-            yield _read(folder / SETTINGS).format_version
+            _prepare(folder, json.loads(json.dumps(settings)))
+            yield stored(folder).format_version
     except Timeout:
         raise QsampleError(f"another job is writing {folder}") from None
     except OSError as error:
         raise QsampleError(f"cannot write to {folder}: {error.strerror or first_line(error)}") from error
 
 
-def _settle(folder: Path, settings: Settings) -> None:
+def _prepare(folder: Path, settings: Settings) -> None:
     if (folder / SETTINGS).exists():
         _check_unchanged(folder, settings)
     content = json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=1) + "\n"
@@ -59,11 +77,12 @@ def _settle(folder: Path, settings: Settings) -> None:
 
 
 def _check_unchanged(folder: Path, settings: Settings) -> None:
-    before = identity(Options()) | _read(folder / SETTINGS).settings  # an option added since was at its default
+    defaults = identity(Options()) | RETIRED_DEFAULTS  # for an option that one of the two releases does not record
+    before, now = defaults | stored(folder).settings, defaults | settings
     changes = [
-        f"{name} was {_show(before.get(name))} and is now {_show(settings.get(name))}"
-        for name in before | settings
-        if before.get(name) != settings.get(name)
+        f"{name} was {_show(before.get(name))} and is now {_show(now.get(name))}"
+        for name in before | now
+        if before.get(name) != now.get(name)
     ]
     if changes:
         raise QsampleError(f"{folder} was made with other settings: {'; '.join(changes)}")
@@ -71,13 +90,3 @@ def _check_unchanged(folder: Path, settings: Settings) -> None:
 
 def _show(value: Any) -> str:
     return "unset" if value is None else f"{value!r:.100}"
-
-
-def _read(path: Path) -> Stored:
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format_version"] > FORMAT_VERSION:
-            raise QsampleError(f"{path} has format version {content['format_version']}. Upgrade qsample to add to it.")
-        return Stored(content["format_version"], dict(content["settings"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise QsampleError(f"{path} is damaged: {first_line(error)}") from error

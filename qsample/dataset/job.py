@@ -12,15 +12,16 @@ from qsample.dataset.plan import Plan
 from qsample.dataset.pools import Pool
 from qsample.dataset.shards import Row, Shards
 from qsample.errors import QsampleError
+from qsample.progress import progress_bar
 from qsample.runtime.request import Completion
 
-REFRESH, STALL = 0.5, 10.0  # seconds
-FIRST_ROWS = 100  # a share of failures is of this many rows at least
-MARGIN = 0.95  # of the tokens expected from samples in flight: falling short would leave a last one to run alone
+REFRESH, STALL = 0.5, 10.0  # seconds between updates of the bar, and without a sample before the pool is told
+FIRST_ROWS = 100  # the share of failures is measured against at least this many rows
+MARGIN = 0.95  # discounts the tokens expected of samples in flight, so that a last sample need not run alone
 
 
 class Goal(NamedTuple):
-    """Reached at either."""
+    """The size at which a job stops: this many tokens or this many rows, whichever comes first."""
 
     tokens: float
     rows: float
@@ -31,7 +32,7 @@ class Goal(NamedTuple):
 
 def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool, max_failed: float) -> None:
     total = int(goal.tokens) if goal.tokens < float("inf") else None
-    with tqdm(total=total, initial=shards.tokens, unit=" tokens", unit_scale=True, smoothing=0.02) as bar:
+    with progress_bar(total=total, initial=shards.tokens, unit=" tokens", unit_scale=True, smoothing=0.02) as bar:
         for row in _rows(shards.rows, shards.tokens, goal, plan, pool, bar):
             shards.add(row)
             shards.seal()
@@ -46,12 +47,12 @@ def fill(shards: Shards, goal: Goal, plan: Plan, pool: Pool, max_failed: float) 
 
 
 def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm) -> Iterator[Row]:
-    """From the id `first` on. `tokens` counts those of every sample that has finished."""
+    """Yield rows in order, from the id `first` on. `tokens` counts the tokens of every finished sample."""
     arrivals: queue.SimpleQueue[tuple[int, Future[Completion]]] = queue.SimpleQueue()
-    early: dict[int, Completion] = {}  # waiting for a lower id
+    early: dict[int, Completion] = {}  # finished samples that wait for a lower id
     longest = max(start.params.max_tokens or 1 for start in plan.starts)
     due, started, finished, early_tokens = first, first, first, 0
-    shown = heard = time.monotonic()
+    shown = last_arrival = time.monotonic()
     while True:
         while started < goal.rows and (flying := started - finished) < pool.capacity:
             # A sample that will probably lie past the total waits, and so does any while a low id holds up many.
@@ -66,11 +67,11 @@ def _rows(first: int, tokens: int, goal: Goal, plan: Plan, pool: Pool, bar: tqdm
         try:
             index, future = arrivals.get(timeout=REFRESH)
         except queue.Empty:
-            if now - heard > STALL:
+            if now - last_arrival > STALL:
                 pool.stalled()
-                heard = now
+                last_arrival = now
             continue
-        early[index], heard = future.result(), now
+        early[index], last_arrival = future.result(), now
         count = len(early[index].token_ids)
         finished, tokens, early_tokens = finished + 1, tokens + count, early_tokens + count
         while due in early:

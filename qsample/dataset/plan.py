@@ -1,4 +1,4 @@
-"""What a dataset's rows are: sample i is a function of the model, the parameters, the prompts and i alone."""
+"""The plan of a dataset's rows: sample i is a function of the model, the parameters, the prompts and i alone."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import xxhash
 
 from qsample.bundle import Bundle, Manifest
-from qsample.dataset.resuming import Settings, Stored, as_begun, first_seed
+from qsample.bundle.earlier_formats import truncates, with_retired_options
+from qsample.dataset.earlier_formats import scatters_seeds, with_clipped_top_k
+from qsample.dataset.folder import Settings, Stored
 from qsample.errors import QsampleError, at
 from qsample.options import identity
 from qsample.params import NEUTRAL_DEFAULTS, PARAMETERS, SamplingParams, check_int, updated, with_defaults
 from qsample.params.merging import NEUTRAL_RULES
 from qsample.runtime.preparation import Preparation
 from qsample.runtime.request import make_requests
-from qsample.runtime.seeds import fresh_seed, sample_seed
+from qsample.runtime.seeds import fresh_seed, sample_seed, scattered
 from qsample.text.prompts import Record
 from qsample.text.turn import ChatPrompt
 
@@ -25,7 +27,7 @@ _NOT_IN_A_ROW = ("logprobs", "prompt_logprobs", "num_beams")
 
 
 class Start(NamedTuple):
-    """One of a prompt's `n` samples."""
+    """The prompt and parameters that a row starts from: one of that prompt's `n` samples."""
 
     prompt_index: int
     prompt: list[int]  # empty to start from BOS
@@ -35,8 +37,8 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    starts: Sequence[Start]  # taken in turn
-    first_seed: int
+    starts: Sequence[Start]  # the rows take these in turn
+    first_seed: int  # the seed of row 0. Later rows count up from it
     settings: Settings  # everything that decides the rows
 
     def start(self, index: int) -> Start:
@@ -51,23 +53,19 @@ class Plan:
 
 
 def make_plan(
-    bundle: Bundle,
-    params: SamplingParams,
-    records: Sequence[Record],
-    chat: bool,
-    template_kwargs: Any,
-    begun: Stored | None,
+    bundle: Bundle, params: SamplingParams, records: Sequence[Record], chat: bool, template_kwargs: Any, begun: Stored
 ) -> Plan:
-    """Refuses what the bundle cannot do, before any folder is made. `begun` is for a job that goes on."""
-    manifest, seed = bundle.manifest, params.seed
-    if seed is None:
-        seed = fresh_seed() if begun is None else begun.settings.get("seed")
+    """Plan the rows, and refuse what the bundle cannot do before any folder is made. `begun` is from the folder."""
+    manifest = bundle.manifest
+    seed = begun.settings.get("seed", fresh_seed()) if params.seed is None else params.seed
     seed = check_int("seed", seed, 0, MAX_SEED)
     params = with_defaults(replace(params, seed=seed), NEUTRAL_DEFAULTS)
     unset = asdict(SamplingParams())
     settings = describe_model(bundle) | {name: value for name, value in asdict(params).items() if value != unset[name]}
 
-    params = as_begun(with_defaults(replace(params, seed=None), NEUTRAL_RULES), manifest, begun)
+    params = with_clipped_top_k(
+        with_defaults(replace(params, seed=None), NEUTRAL_RULES), manifest, begun.format_version
+    )
     _check([0], params, bundle)
     if records:
         starts, digest = _starts(bundle, params, records, chat, template_kwargs)
@@ -79,13 +77,14 @@ def make_plan(
     rooms = ((manifest.max_context - max(1, len(each.prompt)), each.params.max_tokens or 0) for each in starts)
     if room := min((room for room, wanted in rooms if room < wanted), default=0):
         warnings.warn(f"the context of {manifest.max_context} ends some samples after {room} tokens", stacklevel=2)
-    return Plan(starts, first_seed(seed, begun), settings)
+    first_seed = scattered(seed) if seed and scatters_seeds(begun.format_version) else seed
+    return Plan(starts, first_seed, settings)
 
 
 def _starts(
     bundle: Bundle, base: SamplingParams, records: Sequence[Record], chat: bool, template_kwargs: Any
 ) -> tuple[list[Start], str]:
-    """With a checksum of the prompts and their own parameters."""
+    """The start of each prompt's samples, and a checksum of the prompts and their own parameters."""
     preparation, starts, digest = Preparation(bundle), [], xxhash.xxh3_128()
     for index, (where, value, own) in enumerate(records):
         with at(where):
@@ -107,10 +106,10 @@ def _starts(
 
 
 def _check(prompt: list[int], params: SamplingParams, bundle: Bundle) -> None:
-    options = bundle.manifest.options
-    if not options.control_flow and not 0 < (params.top_k or 0) <= options.max_top_k:
+    if truncates(bundle.manifest) and not 0 < (params.top_k or 0) <= bundle.manifest.options.max_top_k:
         raise QsampleError(
-            f"{bundle.path} was exported with --no-control-flow, so it would clip the distribution's tail"
+            f"{bundle.path} was exported with --no-control-flow by an earlier release, so it would clip the "
+            "distribution's tail. Export it again."
         )
     if params.seed is not None:
         check_int("seed", params.seed, -MAX_SEED, MAX_SEED)
@@ -125,7 +124,7 @@ def describe_model(bundle: Bundle) -> Settings:
         checksums = " ".join(_checksums_of_weights(rank.manifest) for rank in bundle.ranks)
         digest = xxhash.xxh3_64_hexdigest(checksums.encode())
         found = {"model": Path(source.model).name, "revision": f"weights {digest}"}
-    return found | identity(manifest.options)
+    return found | with_retired_options(identity(manifest.options), manifest)
 
 
 def _checksums_of_weights(manifest: Manifest) -> str:

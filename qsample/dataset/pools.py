@@ -1,4 +1,4 @@
-"""Where samples are drawn."""
+"""The pool that draws a dataset's samples: its interface, and the one that runs on this machine."""
 
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -15,10 +15,11 @@ class Pool(Protocol):
     def submit(self, prompt: list[int], params: SamplingParams) -> Future[Completion]: ...
 
     def unfinished_tokens(self) -> int:
-        """What the samples in flight have generated, if that is known."""
+        """The number of tokens that the samples in flight have generated, or 0 if that is unknown."""
+        return 0
 
     def stalled(self) -> None:
-        """Nothing has finished for a while."""
+        """Called when no sample has finished for a while."""
 
     def close(self) -> None:
         """Abandon the samples in flight."""
@@ -28,7 +29,7 @@ def with_backlog(slots: int) -> int:
     return 2 * slots  # every slot may finish at one step
 
 
-class LocalPool:
+class LocalPool(Pool):
     def __init__(self, model: str, **options: Any) -> None:
         self._runner = Runner(model, **options)
         self.bundle, self.capacity = self._runner.bundle, with_backlog(self._runner.slots)
@@ -45,9 +46,6 @@ class LocalPool:
 
     def unfinished_tokens(self) -> int:
         return sum(job.request.generated for job in self._jobs.copy())
-
-    def stalled(self) -> None:
-        pass
 
     def close(self) -> None:
         self._runner.worker.cancel(self._jobs.copy())

@@ -7,28 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from qsample.backends.split import cluster
+from qsample.dataset.folder import Settings
 from qsample.dataset.plan import describe_model
-from qsample.dataset.pools import LocalPool, with_backlog
-from qsample.dataset.resuming import Settings
+from qsample.dataset.pools import LocalPool, Pool, with_backlog
 from qsample.errors import QsampleError, first_line
 from qsample.params import SamplingParams
 from qsample.runtime.request import Completion
-from qsample.store.locate import Keywords
 
-RETRIES = 8  # of a sample whose actor died
+RETRIES = 8  # times that a sample is tried again after its actor died
 
 
 class Drawer:
-    """Runs in an actor. It loads the model at the first sample, so that a failure to load is that sample's error."""
+    """The Ray actor. It loads the model at the first sample, so that a failure to load is that sample's error."""
 
-    def __init__(self, model: str, export_options: Keywords, expected: Settings, options: dict[str, Any]) -> None:
+    def __init__(self, model: str, expected: Settings, options: dict[str, Any]) -> None:
         self._model, self._expected, self._options = model, expected, options
-        self._export_options = export_options
         self._pool: LocalPool | None = None
 
     async def draw(self, prompt: list[int], params: SamplingParams) -> Completion:
         if self._pool is None:
-            pool = LocalPool(self._model, export_options=self._export_options, **self._options)
+            pool = LocalPool(self._model, **self._options)
             if describe_model(pool.bundle) != self._expected:
                 raise QsampleError(f"on one of the cluster's machines, {self._model} is another model")
             self._pool = pool
@@ -41,16 +39,9 @@ class _Actor:
     load: int = 0
 
 
-class RayPool:
-    def __init__(
-        self,
-        address: str,
-        workers: int | None,
-        model: str,
-        export_options: Keywords,
-        expected: Settings,
-        **options: Any,
-    ) -> None:
+class RayPool(Pool):
+    def __init__(self, address: str, workers: int | None, model: str, expected: Settings, **options: Any) -> None:
+        """`expected` describes the model that every worker must find. `options` are those of each worker's engine."""
         self._ray = ray = cluster.connect(address)
         uses_gpus = options["backend"] in ("auto", *cluster.ON_NVIDIA)
         workers, share, gpu_share = cluster.shares(cluster.machines(ray), workers, uses_gpus)
@@ -63,7 +54,7 @@ class RayPool:
             max_task_retries=RETRIES,
             max_concurrency=with_backlog(options["slots"]),
         )
-        self._actors = [_Actor(actor.remote(model, export_options, expected, options)) for _ in range(workers)]
+        self._actors = [_Actor(actor.remote(model, expected, options)) for _ in range(workers)]
         self._lock = threading.RLock()  # results arrive on Ray's threads
         self._open: dict[Future[Completion], tuple[list[int], SamplingParams]] = {}  # oldest first
 
@@ -74,11 +65,8 @@ class RayPool:
             self._send(min(self._actors, key=lambda actor: actor.load), result)
         return result
 
-    def unfinished_tokens(self) -> int:
-        return 0
-
     def stalled(self) -> None:
-        """An actor whose machine is gone waits for another, maybe for ever. Let an idle one repeat the oldest work."""
+        """Give the oldest samples to an idle actor too: one whose machine is gone may wait for another for ever."""
         with self._lock:
             if idle := next((actor for actor in self._actors if not actor.load), None):
                 for result in list(self._open)[: self.capacity // len(self._actors)]:

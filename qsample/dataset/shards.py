@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from qsample.dataset.earlier_formats import has_error_column
 from qsample.dataset.folder import DATA
 from qsample.errors import QsampleError, first_line
 from qsample.staging import staged_file
@@ -33,20 +34,20 @@ Row = dict[str, Any]
 
 
 def schema_of(format_version: int, with_prompts: bool) -> Any:
-    more = {"error": pa.string()} if format_version > 1 else {}
+    more = {"error": pa.string()} if has_error_column(format_version) else {}
     return pa.schema(COLUMNS | more | ({"prompt_index": pa.int64()} if with_prompts else {}))
 
 
 class Shards:
     def __init__(self, folder: Path, shard_tokens: int, schema: Any, on_shard: Callable[[Path], None]) -> None:
-        """`on_shard` hears of every whole shard, those already there included."""
+        """`on_shard` is called with every whole shard, including those that the folder already has."""
         self._folder, self._shard_tokens, self._on_shard = folder, shard_tokens, on_shard
         self._schema = schema
-        self.rows = self.tokens = self.failures = 0  # in the shards and the journal
+        self.rows = self.tokens = self.failures = 0  # totals of the shards and the journal
         for path in sorted((folder / DATA).glob("train-*.parquet")):
             self._count(path)
             on_shard(path)
-        self._first, self._sealed_tokens = self.rows, self.tokens  # of the shard to come; in the shards before it
+        self._first, self._sealed_tokens = self.rows, self.tokens  # the next shard's first id; tokens before it
         (folder / JOURNAL).touch()
         self._journal = (folder / JOURNAL).open("r+b", buffering=0)
 
@@ -74,7 +75,7 @@ class Shards:
         self.failures += row["finish_reason"] == "error"
 
     def seal(self, even_if_short: bool = False) -> None:
-        """Turn the journal into a shard, if it holds enough."""
+        """Turn the journal into a shard, if it holds enough tokens."""
         if self.rows == self._first or (not even_if_short and self.tokens - self._sealed_tokens < self._shard_tokens):
             return
         path = self._path(self._first)

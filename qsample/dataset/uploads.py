@@ -8,6 +8,8 @@ import warnings
 from collections import deque
 from pathlib import Path
 
+import msgspec
+
 from qsample.dataset.folder import DATA, SETTINGS
 from qsample.errors import QsampleError, first_line
 from qsample.staging import staged_file
@@ -15,15 +17,15 @@ from qsample.store.hub.card import CARD
 from qsample.store.hub.dataset import DatasetRepo, asked_to_wait
 
 RECORD = ".uploaded"
-FIRST_WAIT, LONGEST_WAIT = 2.0, 600.0  # seconds after a failure, doubling
-LAST_TRIES = 3  # in a row, once sampling has ended. The Hub's rate limit is waited out, and uses up none
-FILES_A_COMMIT = 100
+FIRST_WAIT, LONGEST_WAIT = 2.0, 600.0  # seconds to wait after a failure. Each failure doubles the wait
+LAST_TRIES = 3  # failures in a row that end the uploads once sampling is over. A rate limit does not count
+FILES_PER_COMMIT = 100
 
 
 class Uploads:
     def __init__(self, folder: Path, repo: str, private: bool) -> None:
         self._folder, self._repo_name, self._private = folder, repo, private
-        self._repo: DatasetRepo | None = None  # until the Hub has answered
+        self._repo: DatasetRepo | None = None  # None until the Hub has answered
         self._record = _read_record(folder / RECORD)
         self._done = self._record.setdefault(repo, [])
         self._waiting: deque[str] = deque()
@@ -59,7 +61,7 @@ class Uploads:
                 self._changed.clear()
                 continue
             try:
-                self._upload(list(self._waiting.copy())[:FILES_A_COMMIT])
+                self._upload(list(self._waiting.copy())[:FILES_PER_COMMIT])
                 wait, tries = FIRST_WAIT, LAST_TRIES
             except Exception as error:
                 self._problem = first_line(error)
@@ -81,7 +83,7 @@ class Uploads:
             partial.write_text(json.dumps(self._record), encoding="utf-8")
 
     def _open_repo(self) -> DatasetRepo:
-        """Never write over, or in among, another dataset."""
+        """Open the dataset's repo, and refuse one that holds another dataset."""
         repo = DatasetRepo(self._repo_name, private=self._private)
         same_settings = repo.holds(SETTINGS, (self._folder / SETTINGS).read_bytes())
         shards = [name for name in repo.files if name.startswith(f"{DATA}/")]
@@ -93,9 +95,8 @@ class Uploads:
 
 
 def _read_record(path: Path) -> dict[str, list[str]]:
-    """The files that each repo has been sent. Without it, everything is uploaded again."""
+    """The files that each repo has been sent. Without that record, everything is uploaded again."""
     try:
-        record = dict(json.loads(path.read_bytes()))
-        return {repo: list(files) for repo, files in record.items()}
-    except (OSError, ValueError, TypeError):
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, list[str]])
+    except (OSError, ValueError):
         return {}

@@ -1,40 +1,17 @@
 """Sampling parameters, validated on the host before a request gets a slot. `sampling.py` declares them."""
 
-from qsample.params.checks import check_choice, check_float, check_int, check_list, unknown_name
+# ruff: noqa: F401
+from qsample.params.checks import check_choice, check_int, check_list, unknown_name
 from qsample.params.merging import updated, with_defaults
 from qsample.params.ports import PORTS, check_ports, port_values
 from qsample.params.sampling import BIAS_AXIS, GRAMMARS, PARAMETERS, STOP_AXIS, SamplingParams
 
-__all__ = [
-    "BIAS_AXIS",
-    "DEFAULT_NAMES",
-    "GRAMMARS",
-    "NAMES",
-    "NEUTRAL_DEFAULTS",
-    "PARAMETERS",
-    "PORTS",
-    "SPEECH_NAMES",
-    "STOP_AXIS",
-    "TRANSFORMERS_NAMES",
-    "SamplingParams",
-    "check_choice",
-    "check_float",
-    "check_int",
-    "check_list",
-    "check_ports",
-    "grammar_field",
-    "port_values",
-    "unknown_name",
-    "updated",
-    "with_defaults",
-]
-
 NAMES = tuple(PARAMETERS)
-# Those that a checkpoint or a recipe may give a default.
+# The parameters that a checkpoint or a recipe may give a default.
 DEFAULT_NAMES = tuple(name for name in NAMES if PARAMETERS[name].from_checkpoint)
-# Stated outright, these leave a checkpoint no default that would change the distribution.
+# The values that override every default by which a checkpoint could change the distribution.
 NEUTRAL_DEFAULTS = {name: PARAMETERS[name].neutral for name in DEFAULT_NAMES if PARAMETERS[name].neutral is not None}
-# Only where transformers' name differs from ours.
+# transformers' name for each parameter that it names differently.
 TRANSFORMERS_NAMES = {name: each.transformers_name for name, each in PARAMETERS.items() if each.transformers_name}
 
 
@@ -42,7 +19,7 @@ def grammar_field(params: SamplingParams) -> str | None:
     return next((name for name in GRAMMARS if getattr(params, name) is not None), None)
 
 
-# Those that a speech model takes. The rest concern a text's end, its constraints or its reports.
+# The parameters that a speech model takes. The rest concern a text's end, its constraints or its reports.
 SPEECH_NAMES = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("seed", "max_tokens", "logit_bias"),

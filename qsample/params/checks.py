@@ -10,7 +10,7 @@ from qsample.errors import ParameterError
 
 
 def check_int(name: str, value: Any, low: int, high: int, *, field: str | None = None) -> int:
-    """`field` is for a `name` that describes only a part of one, such as "an id in bad_words"."""
+    """Check an integer. Give `field` if `name` describes only a part of one, as "an id in bad_words" does."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ParameterError(f"{name} must be an integer, got {value!r:.60}", field=field or name)
     if not low <= int(value) <= high:

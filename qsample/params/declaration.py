@@ -1,4 +1,4 @@
-"""What there is to say about a sampling parameter. `SamplingParams` says it once for each."""
+"""The declaration of a sampling parameter. Each field of `SamplingParams` has one."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,16 +20,16 @@ class Input:
 @dataclass(frozen=True)
 class Parameter:
     kind: Kind
-    help: str  # of its flag
+    help: str  # the help text of the parameter's flag
     default: Any = None  # None leaves it unset
     neutral: Any = None  # the value that changes nothing, if any does
     also_neutral: tuple[Any, ...] = ()
-    inputs: tuple[Input, ...] = ()  # the ports that are its own
-    shared_inputs: tuple[str, ...] = ()  # other ports that it cannot work without
-    transformers_name: str | None = None  # where that differs
+    inputs: tuple[Input, ...] = ()  # the graph's inputs that carry this parameter alone
+    shared_inputs: tuple[str, ...] = ()  # other inputs that the parameter needs
+    transformers_name: str | None = None  # transformers' name for the parameter, if that differs
     from_checkpoint: bool = False  # whether a checkpoint or a recipe may give it a default
-    with_beams: bool = True  # if not, beam search takes only its neutral value,
-    beam_value: Any = None  # or only this one, if there is one
+    with_beams: bool = True  # whether beam search takes any value of the parameter
+    beam_value: Any = None  # if not, the one value that it takes. None means the neutral value
     needs_llm: bool = False  # a LogitsSampler cannot honour it
     is_grammar: bool = False
 
@@ -42,7 +42,7 @@ class Parameter:
         return self.is_neutral(value) if self.beam_value is None else value == self.beam_value
 
     def named_inputs(self, name: str) -> list[Input]:
-        """Its own ports, with what they take from the parameter `name` filled in."""
+        """The parameter's inputs, with its `name` and neutral value filled in where they have none."""
         return [
             replace(port, name=port.name or name, neutral=self.neutral if port.neutral is None else port.neutral)
             for port in self.inputs

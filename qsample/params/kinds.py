@@ -9,15 +9,15 @@ from qsample.limits import MAX_LIST, MAX_VOCAB
 from qsample.params.checks import check_float, check_int, check_list
 
 MAX_STOP_STRINGS = 64
-MAX_STRING_LENGTH = 1024  # of a stop string or a bad word
-MAX_WORDS = 4096  # in choices, and in bad_words
+MAX_STRING_LENGTH = 1024  # most characters in a stop string or a bad word
+MAX_WORDS = 4096  # most entries in choices, and in bad_words
 MAX_WORDS_LENGTH = 1 << 17
 
 
 class Kind(NamedTuple):
-    check: Callable[[str, Any], Any]  # from a parameter's name and a value, to the value as it is stored
+    check: Callable[[str, Any], Any]  # takes a parameter's name and a value, and returns the value to store
     flag_type: type
-    is_list: bool = False  # its flag is then repeatable
+    is_list: bool = False  # a list's flag is repeatable
 
 
 def number(low: float, high: float) -> Kind:
@@ -43,25 +43,15 @@ def _refusal(name: str, rule: str, value: Any) -> ParameterError:
     return ParameterError(f"{name} must {rule}, got {value!r:.60}", field=name)
 
 
-def _boolean(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise _refusal(name, "be true or false", value)
-    return value
-
-
-def _string(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise _refusal(name, "be a string", value)
+def _instance(kind: type, rule: str, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise _refusal(name, rule, value)
     return value
 
 
 def _schema(name: str, value: Any) -> dict[str, Any] | str:
-    """Only its type. Whether a grammar is valid shows when it is compiled."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if not isinstance(value, str):
-        raise _refusal(name, "be an object or its JSON text", value)
-    return value
+    """Check only a schema's type. Whether it is valid shows when it is compiled."""
+    return dict(value) if isinstance(value, Mapping) else _instance(str, "be an object or its JSON text", name, value)
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
@@ -107,8 +97,8 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     return biases
 
 
-BOOLEAN = Kind(_boolean, bool)
-STRING = Kind(_string, str)
+BOOLEAN = Kind(partial(_instance, bool, "be true or false"), bool)
+STRING = Kind(partial(_instance, str, "be a string"), str)
 SCHEMA = Kind(_schema, str)
 STRINGS = Kind(_strings, str, is_list=True)
 STOP_STRINGS = Kind(_stop_strings, str, is_list=True)

@@ -10,9 +10,9 @@ from qsample.params.sampling import GRAMMARS, PARAMETERS, SamplingParams
 
 # The bans, biases and stop strings that a checkpoint may bring, beside its filters, penalties and limits.
 RULES = ("suppress_tokens", "bad_words", "no_repeat_ngram_size", "logit_bias", "stop")
-# Stated outright, these switch off a checkpoint's rules.
+# The values that switch off a checkpoint's rules.
 NEUTRAL_RULES = {name: PARAMETERS[name].neutral for name in RULES}
-_BREAK_A_DOCUMENT = ("no_repeat_ngram_size", "stop")  # one would forbid its repeated syntax, and one cut it short
+_NOT_WITH_A_GRAMMAR = ("no_repeat_ngram_size", "stop")  # these would forbid its repeated syntax, or cut it short
 
 
 def updated(params: SamplingParams, values: Mapping[str, Any]) -> SamplingParams:
@@ -35,7 +35,7 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> Sampli
     if params.num_beams > 1:
         unset = {name: value for name, value in unset.items() if PARAMETERS[name].with_beams}
     if any(getattr(params, name) is not None for name in GRAMMARS):
-        unset = {name: value for name, value in unset.items() if name not in _BREAK_A_DOCUMENT}
+        unset = {name: value for name, value in unset.items() if name not in _NOT_WITH_A_GRAMMAR}
     if "min_tokens" in unset and params.max_tokens is not None:
         unset["min_tokens"] = min(unset["min_tokens"], params.max_tokens)
     if "max_tokens" in unset and params.min_tokens is not None:

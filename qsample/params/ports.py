@@ -15,7 +15,7 @@ _NEEDED = {
 
 
 def port_values(params: SamplingParams, vocab_size: int) -> dict[str, float]:
-    """What each port with one value a slot takes. A parameter that is unset gives its port's neutral value."""
+    """The value for each input that holds one number for each slot. An unset parameter gives the neutral value."""
     values: dict[str, Any] = {}
     for name in _SCALARS:
         value = getattr(params, name)

@@ -17,6 +17,13 @@ BIAS_AXIS = "num_biases"
 _MASKS = ("token_masks", "mask_index")
 
 
+def _filter(kind: Kind, help: str, neutral: float, input_doc: str, **facts: Any) -> Any:
+    """A parameter that reshapes the distribution, through one input of the graph. A checkpoint may set its default."""
+    inputs = (Input("int32" if kind.flag_type is int else "float32", input_doc),)
+    parameter = Parameter(kind, help, neutral=neutral, inputs=inputs, from_checkpoint=True, with_beams=False, **facts)
+    return parameter.as_field()
+
+
 def _grammar(kind: Kind, help: str) -> Any:
     return Parameter(kind, help, shared_inputs=_MASKS, with_beams=False, needs_llm=True, is_grammar=True).as_field()
 
@@ -25,64 +32,46 @@ def _grammar(kind: Kind, help: str) -> Any:
 class SamplingParams:
     """How to sample one request. A field left as None takes the checkpoint's default, or else is neutral."""
 
-    temperature: float | None = Parameter(
-        number(0, 1e30),
-        "0 is greedy.",
-        neutral=1.0,
-        inputs=(Input("float32", "0 is greedy."),),
-        from_checkpoint=True,
-        with_beams=False,
-        beam_value=0,
-    ).as_field()
-    top_k: int | None = Parameter(
+    temperature: float | None = _filter(
+        number(0, 1e30), "0 is greedy.", neutral=1.0, input_doc="0 is greedy.", beam_value=0
+    )
+    top_k: int | None = _filter(
         integer(-1),
         "Keep the k likeliest tokens. 0 is off.",
         neutral=0,
+        input_doc="0, -1 or at least the vocabulary size is off. 1 is greedy.",
         also_neutral=(-1,),
-        inputs=(Input("int32", "0, -1 or at least the vocabulary size is off. 1 is greedy."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
-    top_p: float | None = Parameter(
+    )
+    top_p: float | None = _filter(
         number(0, 1),
         "Keep the likeliest tokens that hold this much probability.",
         neutral=1.0,
-        inputs=(Input("float32", "0 is greedy."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
-    min_p: float | None = Parameter(
+        input_doc="0 is greedy.",
+    )
+    min_p: float | None = _filter(
         number(0, 1),
         "Keep tokens at least this likely, relative to the likeliest.",
         neutral=0.0,
-        inputs=(Input("float32", "Relative to the most likely token."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
-    repetition_penalty: float | None = Parameter(
+        input_doc="Relative to the most likely token.",
+    )
+    repetition_penalty: float | None = _filter(
         number(1e-6, 1e6),
         "Above 1 discourages tokens of the prompt and the output.",
         neutral=1.0,
-        inputs=(Input("float32", "Applies to prompt and output tokens."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
-    presence_penalty: float | None = Parameter(
+        input_doc="Applies to prompt and output tokens.",
+    )
+    presence_penalty: float | None = _filter(
         number(-1e6, 1e6),
         "Subtracted once from each token already generated.",
         neutral=0.0,
-        inputs=(Input("float32", "Applies to output tokens, once."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
-    frequency_penalty: float | None = Parameter(
+        input_doc="Applies to output tokens, once.",
+    )
+    frequency_penalty: float | None = _filter(
         number(-1e6, 1e6),
         "Subtracted for each time a token was generated.",
         neutral=0.0,
-        inputs=(Input("float32", "Applies to output tokens, for each occurrence."),),
-        from_checkpoint=True,
-        with_beams=False,
-    ).as_field()
+        input_doc="Applies to output tokens, for each occurrence.",
+    )
     seed: int | None = Parameter(
         integer(-(2**63), 2**64 - 1),
         "[default: a fresh one for each request]",

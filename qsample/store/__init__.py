@@ -1,1 +1,1 @@
-"""From a name to a bundle or a checkpoint: recipes, the cache and the Hub."""
+"""Find the bundle or checkpoint that a name stands for, through recipes, the cache and the Hub."""

@@ -1,4 +1,4 @@
-"""The user's cache: where an entry lies, and filling it once."""
+"""The user's cache of bundles: where each entry lies, and how it is filled only once."""
 
 import hashlib
 import os
@@ -26,12 +26,12 @@ def key_of(identity: object) -> str:
 
 def filled(folder: Path, doing: str, make: Callable[[], object]) -> Bundle:
     """The bundle in an entry. If that is missing or damaged, `make` must put a whole one there, by a rename."""
-    if bundle := _sound(folder):
+    if bundle := _intact(folder):
         return bundle
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{folder.name}.filling")):  # a second process waits, then finds it done
-            if bundle := _sound(folder):
+            if bundle := _intact(folder):
                 return bundle
             why = "again, since the cached copy is damaged" if folder.exists() else "once"
             print(f"{doing} {why}, into {folder}", file=sys.stderr)
@@ -41,7 +41,7 @@ def filled(folder: Path, doing: str, make: Callable[[], object]) -> Bundle:
     return Bundle(folder)
 
 
-def _sound(folder: Path) -> Bundle | None:
+def _intact(folder: Path) -> Bundle | None:
     try:
         bundle = Bundle(folder)
         bundle.check_files()

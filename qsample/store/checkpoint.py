@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from qsample.bundle import MANIFEST
 from qsample.errors import QsampleError, first_line
 from qsample.store import recipe as recipes
@@ -14,7 +16,7 @@ from qsample.store.recipe import Recipe
 
 LICENSES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
 _WANTED = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt", "vocab.txt", "README.md", *LICENSES]
-# Of its folders, only templates are wanted. "consolidated" is a second copy of the weights, in Mistral's own layout.
+# Only templates are wanted from subfolders. "consolidated" is a second copy of the weights, in Mistral's own layout.
 _SKIPPED = [*(f"*/{pattern}" for pattern in _WANTED if pattern != "*.jinja"), "consolidated*"]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
@@ -35,7 +37,7 @@ class Checkpoint:
 
     @property
     def folders(self) -> list[Path]:
-        """The one whose files count first, first."""
+        """The checkpoint's folders. An adapter's comes first, because its files override its base's."""
         return list(dict.fromkeys(filter(None, [self.adapter, self.folder])))
 
     @property
@@ -43,7 +45,7 @@ class Checkpoint:
         return next((each for each in self.folders if any((each / name).is_file() for name in _TOKENIZERS)), None)
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """One of the checkpoint's files, or {} if it has none."""
+        """The content of one of the checkpoint's JSON files, or {} if it lacks that file."""
         return next(filter(None, (_read_json(folder / name) for folder in self.folders)), {})
 
 
@@ -126,12 +128,7 @@ def _gguf_refusal(name: str) -> QsampleError:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
     try:
-        content = json.loads(path.read_bytes())
+        return msgspec.convert(json.loads(path.read_bytes()), dict[str, Any]) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise QsampleError(f"cannot read {path}: {first_line(error)}") from error
-    if not isinstance(content, dict):
-        raise QsampleError(f"{path} must hold a JSON object")
-    return content

@@ -1,4 +1,4 @@
-"""From whatever `--model` names to a bundle, which is exported or downloaded into the user's cache on first use."""
+"""Find the bundle that `--model` names. On first use it is exported or downloaded into the user's cache."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from qsample.store.checkpoint import Checkpoint, fetch, identify
 from qsample.store.hub.download import download_bundle
 from qsample.store.sources import remember
 
-Keywords = Mapping[str, Any]  # of `export`
+Keywords = Mapping[str, Any]  # the keyword arguments of `export`
 
 
 class Located(NamedTuple):
@@ -27,16 +27,16 @@ class Located(NamedTuple):
 
 
 def locate(model: str | os.PathLike[str], **keywords: Any) -> Bundle:
-    """`keywords` are those of `export`. They are ignored if `model` is a bundle already."""
+    """The bundle for `model`. `keywords` are those of `export`, and are ignored if `model` is a bundle already."""
     return locate_with_source(model, {}, implied=keywords).bundle
 
 
 def locate_with_source(
     model: str | os.PathLike[str], asked: Keywords, *, implied: Keywords | None = None, kinds: Sequence[str] = ()
 ) -> Located:
-    """A bundle must agree with the export options that were `asked` for. Those `implied` shape a new export only.
+    """The bundle for `model`, which must agree with the options `asked` for. Those `implied` shape a new export only.
 
-    Given `kinds`, a checkpoint whose bundle would be of another is refused before it is exported.
+    A checkpoint whose bundle would not be of one of the given `kinds` is refused before it is exported.
     """
     if not isinstance(model, str | os.PathLike):
         raise ParameterError(f"model must be a name or a path, got {model!r:.60}", field="model")
@@ -60,7 +60,7 @@ def locate_with_source(
 
 def _agreeing(bundle: Bundle, asked: Keywords) -> Bundle:
     wanted, actual = read_options(asked), bundle.manifest.options
-    if wanted.calibration is not None:  # as the manifest has it
+    if wanted.calibration is not None:  # a manifest records only the file's name
         wanted = replace(wanted, calibration=None if wanted.calibration == "none" else Path(wanted.calibration).name)
     for keyword, value in asked.items():
         name = OPTIONS[keyword].name
@@ -103,7 +103,7 @@ def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords
 
 
 def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
-    """Spelling out a default changes nothing, and a file counts by what it holds."""
+    """The options as a cache key. Spelling out a default changes nothing, and a file counts by its content."""
     key = stored(options) | {"target": options.targets, "has_kernels": kernels.library() is not None}
     if options.targets == replace(options, target=()).targets:  # other targets have types of their own
         key["dtype"] = options.dtype or checkpoint.recipe.dtype or "float32"

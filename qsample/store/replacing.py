@@ -1,4 +1,4 @@
-"""What may be replaced where a bundle lies: the files that a true manifest lists, unchanged, and no others."""
+"""Decide which files an export or a push may replace: only those that a manifest lists, if they are unchanged."""
 
 import filecmp
 import os
@@ -8,12 +8,16 @@ from pathlib import Path
 
 from qsample.backends.tensorrt.plan import PLAN_RECORD, PLANS, RUNTIME_CACHE
 from qsample.bundle import MANIFEST, QNN_CONTEXT, Bundle
-from qsample.bundle.edits import GENERATION
 from qsample.bundle.folder import difference, inner_folders
-from qsample.bundle.manifest import NewerFormat, read_edited_manifest
+from qsample.bundle.reading import GENERATION, NewerFormat, read_edited_manifest
 from qsample.errors import QsampleError, first_line
 
-_COMPILED = (*PLANS.values(), PLAN_RECORD, RUNTIME_CACHE, QNN_CONTEXT)  # made from the graphs, and stale without them
+_COMPILED = (
+    *PLANS.values(),
+    PLAN_RECORD,
+    RUNTIME_CACHE,
+    QNN_CONTEXT,
+)  # compiled from the graphs, so replaced with them
 
 
 def replaceable(
@@ -64,7 +68,7 @@ def would_lose(where: object, name: str) -> QsampleError:
 
 
 def replaceable_in(folder: Path, prefix: str = "") -> set[str]:
-    """`replaceable`, of a folder."""
+    """The files in `folder` that belong to its bundle, as `replaceable` finds them."""
     try:
         return replaceable(folder, set(_names(folder)), folder.joinpath, prefix=prefix)
     except OSError as error:
@@ -88,7 +92,7 @@ def keep_the_rest(old: Path, new: Path, ours: Collection[str]) -> None:
 
 
 def _names(folder: Path) -> list[str]:
-    """Of every file, link and empty folder within. A link is not followed."""
+    """The relative path of every file, link and empty folder within `folder`. A link is not followed."""
     if not folder.is_dir():
         return []
     names = []

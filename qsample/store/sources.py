@@ -1,4 +1,4 @@
-"""From a bundle back to its checkpoint. A folder's path is private, so only this machine has a note of it."""
+"""Find the checkpoint that a bundle came from. A folder's path is private, so only this machine has a note of it."""
 
 import os
 from contextlib import suppress
@@ -47,11 +47,11 @@ def find_source(source: Source | None) -> Checkpoint:
 
 
 def _folder_key(checkpoint: Checkpoint) -> str:
-    """The weights' times, to the nanosecond, keep anyone from checking a guess of the path against it."""
+    """A hash of the folder's path, salted with the weights' times so that nobody can check a guess of the path."""
     weights = sorted(path for folder in checkpoint.folders for path in folder.glob("*.safetensors"))
     return key_of((checkpoint.name, [path.stat().st_mtime_ns for path in weights]))
 
 
 def _note(folder_key: str) -> Path:
-    """Not in the cache, which may be cleared. The key is hashed again, since a manifest may be anyone's."""
+    """The file that notes a folder's path. It outlives the cache, and its key is hashed since it may be anyone's."""
     return platformdirs.user_state_path("qsample") / f"source-{key_of(folder_key)}"

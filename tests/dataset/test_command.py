@@ -25,6 +25,7 @@ from tests.exporter.test_families import eager_logprobs
 from tests.hub import stand_in_hub
 
 TOTAL = 12000
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +167,7 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
     message = run(undisturbed, "--top-p", 0.9, "--seed", 8, status=1).output
     assert "top_p was 1.0 and is now 0.9; seed was 7 and is now 8" in message
     assert "model was 'checkpoint-llama'" in run(undisturbed, model=bundle("scripted"), status=1).output
-    assert "clip the distribution's tail" in run(tmp_path, model=bundle("llama", no_control_flow=True), status=1).output
+    assert "clip the distribution's tail" in run(tmp_path, model=STORED / "format-2-truncating", status=1).output
     assert "whole number" in run(tmp_path, total="1.5", status=2).output
     assert "9 slots would fit" in run(tmp_path / "big", "--slots", 11, status=1).output
     (tmp_path / "mine.txt").touch()
@@ -176,6 +177,29 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
     assert "is missing" in run(copy, status=1).output
     sorted(copy.glob("data/*"))[0].write_bytes(b"PAR1")
     assert "is damaged" in run(copy, status=1).output
+
+
+def test_a_new_bundle_without_control_flow_is_exact_and_gives_the_same_rows(run, bundle, undisturbed, tmp_path):
+    run(tmp_path, model=bundle("llama", no_control_flow=True), total=300)
+    assert rows(tmp_path) == rows(undisturbed)[: len(rows(tmp_path))] != []
+
+
+def test_a_log_gets_no_frames_of_the_progress_bar(run, tmp_path):
+    assert run(tmp_path, total=300).stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 4, "settings": []}', "has format version 4. Upgrade"),
+        ('{"format_version": 3}', "is damaged: Object missing required field `settings`"),
+        ('{"format_version": "3", "settings": {}}', "is damaged"),
+        ("[", "is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_settings_file_is_refused(run, tmp_path, content, message):
+    (tmp_path / "qsample-dataset.json").write_text(content)
+    assert message in run(tmp_path, status=1).output
 
 
 def test_prompts_are_taken_in_turn(run, bundle, llm, tmp_path):
@@ -245,10 +269,9 @@ def test_only_a_bare_card_is_written_over(run, tmp_path, monkeypatch, card, stat
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_folder_of_each_format_is_extended(tmp_path, version):
-    stored = Path(__file__).parents[1] / "stored"
-    folder = shutil.copytree(stored / f"dataset-{version}", tmp_path / "dataset")
+    folder = shutil.copytree(STORED / f"dataset-{version}", tmp_path / "dataset")
     before, journal = rows(folder), (folder / shards.JOURNAL).read_text().splitlines()
-    command = ["dataset", "--model", stored / "format-1", "-o", folder, "--max-tokens", 8, "--total-tokens", 200]
+    command = ["dataset", "--model", STORED / "format-1", "-o", folder, "--max-tokens", 8, "--total-tokens", 200]
     assert CliRunner().invoke(main, list(map(str, command)), catch_exceptions=False).exit_code == 0
     assert rows(folder)[: len(before) + len(journal)] == before + [json.loads(line) for line in journal]
     assert [row["id"] for row in rows(folder)] == list(range(len(rows(folder))))

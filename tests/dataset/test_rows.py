@@ -2,16 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from qsample import LLM, SamplingParams
 from qsample.cli import main
-from tests.dataset.test_command import rows
-
-STORED = Path(__file__).parents[1] / "stored"
+from tests.dataset.test_command import STORED, rows
 
 
 @pytest.fixture

@@ -105,6 +105,12 @@ def test_the_card_gives_the_licence_the_source_and_the_options(hub, copy):
     assert locate(REPO).manifest.source.model == "owner/base"
 
 
+def test_a_download_writes_no_frames_into_a_log(hub, exports, checkpoint, capfd):
+    hub.repos[KEY] = files_of(checkpoint("llama"))
+    locate(REPO)
+    assert "\r" not in capfd.readouterr().err
+
+
 def test_a_head_travels_with_its_bundle_and_goes_when_that_is_replaced(hub, copy, bundle):
     manifest = Bundle(copy).manifest
     write_manifest(shutil.copytree(bundle("llama"), copy / "mtp"), replace(manifest, kind="mtp"))

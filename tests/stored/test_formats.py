@@ -27,7 +27,9 @@ def stored_tokens(name):
     return json.loads((HERE / f"{name}.json").read_text())
 
 
-@pytest.mark.parametrize(("version", "backend"), [*ON_THE_CPU, pytest.param(1, "openvino", marks=pytest.mark.openvino)])
+@pytest.mark.parametrize(
+    ("version", "backend"), [*ON_THE_CPU, (3, "native"), pytest.param(1, "openvino", marks=pytest.mark.openvino)]
+)
 def test_a_stored_bundle_still_gives_its_tokens(version, backend):
     assert generate(f"format-{version}", backend) == stored_tokens(f"format-{version}")
 

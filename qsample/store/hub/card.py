@@ -1,4 +1,4 @@
-"""The cards of what we publish."""
+"""The model card of a published bundle, and the front matter of a dataset's card."""
 
 import re
 from urllib.parse import quote
@@ -6,6 +6,7 @@ from urllib.parse import quote
 from huggingface_hub import DatasetCard, DatasetCardData, ModelCard, ModelCardData, RepoCard
 
 from qsample.bundle import Manifest
+from qsample.bundle.earlier_formats import with_retired_options
 from qsample.options import stored
 from qsample.store.hub.contents import hub_id
 
@@ -23,7 +24,7 @@ def is_bare(card: str) -> bool:
 
 
 def dataset_card(text: str, data_files: str) -> str:
-    """`data_files` is the pattern by which `datasets.load_dataset` finds the rows."""
+    """A dataset's card. `data_files` is the pattern by which `datasets.load_dataset` finds the rows."""
     config = {"config_name": "default", "data_files": [{"split": "train", "path": data_files}]}
     data = DatasetCardData(configs=[config], tags=["synthetic"])
     return str(DatasetCard.from_template(data, template_str=_TEMPLATE, text=text))
@@ -69,8 +70,8 @@ def _usage(manifest: Manifest, repo: str) -> list[str]:
 
 
 def _options(manifest: Manifest) -> list[str]:
-    options = stored(manifest.options) | {"target": ", ".join(manifest.options.targets)}
-    options |= {"vocab_size": manifest.vocab_size}
+    options = with_retired_options(stored(manifest.options), manifest)
+    options |= {"target": ", ".join(manifest.options.targets), "vocab_size": manifest.vocab_size}
     rows = [f"| `{name}` | {as_code(str(value))} |" for name, value in options.items() if value is not None]
     return ["## Export options", "", "| Option | Value |", "|---|---|", *rows]
 

@@ -1,4 +1,4 @@
-"""What of a bundle is shared. The same rules hold for one that we send and one that we receive."""
+"""The files of a bundle that are shared. The same rules hold when it is saved, uploaded or downloaded."""
 
 import json
 import re
@@ -10,25 +10,25 @@ from pathlib import Path
 import xxhash
 
 from qsample.backends.tensorrt.plan import PLAN
-from qsample.bundle import MANIFEST, Bundle, File, Source
-from qsample.bundle.edits import with_key_checksums
+from qsample.bundle import MANIFEST, Bundle, Source
+from qsample.bundle.manifest import File, encode_manifest
 
-Contents = dict[str, Path | bytes]  # by path within the bundle
+Contents = dict[str, Path | bytes]  # each file or its bytes, keyed by its path within the bundle
 
 
 def shared_names(bundle: Bundle) -> list[str]:
-    """The listed files, less any TensorRT plan, which is machine code. Some file systems ignore case."""
+    """The manifest's files, less any TensorRT plan, which is machine code. Some file systems ignore case."""
     return [name for name in bundle.manifest.files if not name.lower().startswith((PLAN, MANIFEST))]
 
 
 def hub_id(source: Source | None) -> str | None:
-    """None for a checkpoint that was a folder."""
+    """The Hub id of a bundle's checkpoint, or None if that was a folder."""
     named = source and source.revision and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model)
     return named[0] if named else None
 
 
 def short_name(path: str) -> str:
-    """Only the last name of a path. The "./" keeps it from being taken for somebody's hub id."""
+    """The last name of a path. The "./" keeps it from being taken for somebody's hub id."""
     last = re.split(r"[/\\]", path.rstrip("/\\"))[-1]
     return f"./{last if last.strip('.') else 'checkpoint'}"
 
@@ -55,10 +55,10 @@ def write_contents(files: Contents, folder: Path) -> None:
 
 
 def _manifest(bundle: Bundle, added: Mapping[str, bytes]) -> bytes:
-    content = json.loads((bundle.path / MANIFEST).read_bytes())  # as stored, to keep a later release's keys
+    content = json.loads((bundle.path / MANIFEST).read_bytes())  # keeps its format, and other releases' keys
     files = {name: bundle.manifest.files[name] for name in shared_names(bundle)}
     files |= {name: File(len(data), xxhash.xxh3_128_hexdigest(data)) for name, data in added.items()}
     content["files"] = {name: asdict(file) for name, file in files.items()}
     if (source := bundle.manifest.source) and not hub_id(source):  # an older bundle, or a stranger's, may hold a path
         content["source"] |= {"model": short_name(source.model), "revision": None}
-    return (json.dumps(with_key_checksums(content), indent=1) + "\n").encode()
+    return encode_manifest(content)

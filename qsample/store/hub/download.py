@@ -19,7 +19,7 @@ _access: ContextVar[Mapping[str, Any]] = ContextVar("access", default=MappingPro
 
 @contextmanager
 def hub_access(access: Mapping[str, Any]) -> Iterator[None]:
-    """The client's `token` and `local_files_only`, for every download within: a model's, its base's, its drafter's."""
+    """Pass `token` and `local_files_only` to every download inside the block, including a base's or a drafter's."""
     before = _access.set(access)
     try:
         yield
@@ -101,7 +101,7 @@ def is_published(repo: str, revision: str | None) -> bool:
 
 
 def download_bundle(repo: str, commit: str, target: Path) -> None:
-    """As plain files: the Hub's own cache is made of links, which runtimes refuse to follow to external data."""
+    """Download a bundle as plain files. The Hub's cache is made of links, which runtimes refuse as external data."""
     from huggingface_hub import hf_hub_download
 
     def get(name: str) -> None:
@@ -124,7 +124,7 @@ def download_bundle(repo: str, commit: str, target: Path) -> None:
                 get_bundle(f"{inner}/")
             checked = contents(bundle, {})
         except QsampleError as error:
-            raise QsampleError(str(error).replace(str(folder), repo)) from error  # the folder is about to go
+            raise QsampleError(str(error).replace(str(folder), repo)) from error  # that folder is temporary
         for name, content in checked.items():
             if isinstance(content, bytes):
                 (folder / name).write_bytes(content)

@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from huggingface_hub.utils import validate_repo_id
 
 from qsample.bundle import MANIFEST, Bundle
-from qsample.bundle.manifest import read_edited_manifest
+from qsample.bundle.reading import read_edited_manifest
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.store.hub.card import CARD, is_bare, model_card
 from qsample.store.hub.contents import contents
@@ -20,14 +20,14 @@ _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
 
 
 def check_repo(name: str) -> None:
-    """The name of a model's repo or a dataset's."""
+    """Refuse a name that no model or dataset on the Hub can have."""
     try:
         validate_repo_id(name)
     except errors.HFValidationError as error:
         raise ParameterError(f"the repo must be named OWNER/NAME: {first_line(error)}") from error
 
 
-class _Held(NamedTuple):
+class _RepoState(NamedTuple):
     """What a repo holds at its latest commit."""
 
     commit: str | None
@@ -53,7 +53,7 @@ class Repo:
                 self._inspect()
 
     def push(self, bundle: Bundle, added: Mapping[str, bytes] | None = None, message: str | None = None) -> str:
-        """Returns the repo's address. `added` files join the bundle."""
+        """Upload the bundle, with the `added` files, and return the repo's address."""
         files = contents(bundle, added or {})
         with self._explained():
             url = self._api.create_repo(self.name, private=not self._public, exist_ok=True)
@@ -75,7 +75,7 @@ class Repo:
         print(f"Pushed to {self.name}, which is {'private' if held.is_private else 'public'}.{kept}", file=sys.stderr)
         return str(url)
 
-    def _inspect(self) -> _Held:
+    def _inspect(self) -> _RepoState:
         info = self._api.model_info(self.name)
         names = {file.rfilename for file in info.siblings or ()} - {".gitattributes"}
         if not (info.private or self._public):
@@ -97,10 +97,10 @@ class Repo:
                 f"{self.name} holds something other than a bundle ({min(foreign)}), so it is left alone. "
                 "Choose another repo."
             )
-        ours = replaceable(self.name, names, fetch, read_graphs=False)  # which would take a download of gigabytes
+        ours = replaceable(self.name, names, fetch, read_graphs=False)  # reading them would download gigabytes
         if is_bare(card) or card == model_card(read_edited_manifest(fetch(MANIFEST).read_bytes())[0], self.name):
             ours |= {CARD} & names
-        return _Held(info.sha, bool(info.private), ours, names - ours)
+        return _RepoState(info.sha, bool(info.private), ours, names - ours)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ __all__ = ["Prompt", "PromptFile", "Record", "read_prompts"]
 
 
 def read_prompts(path: str, column: str | None = None) -> PromptFile:
-    """The path "-" is standard input."""
+    """Read the prompts in a file. The path "-" is standard input."""
     found = _read(path, column)
     if not found.prompts:
         raise QsampleError(f"{path} holds no prompts")

@@ -13,12 +13,12 @@ _OBJECT, _ARRAY = re.compile(r'\s*(\[\s*)?\{\s*"'), re.compile(r'\s*\[\s*["\[]')
 
 
 def is_json(text: str, column: str | None, is_named_text: bool) -> bool:
-    """For a file whose name does not say. Lines of JSON with no prompt in them are text only in a file named so."""
+    """Whether a file without a JSON suffix holds JSON. In a .txt file, objects that have no prompt count as text."""
     if not (_OBJECT.match(text) or _ARRAY.match(text)):
         return False
     try:
         first = _DECODER.raw_decode(text.lstrip())[0]
-    except (ValueError, RecursionError):  # then the error is wanted, if it was meant to be JSON
+    except (ValueError, RecursionError):  # broken JSON must be reported, and not be read as text
         return not is_named_text or any(f'"{name}"' in text.lstrip().partition("\n")[0] for name in COLUMNS)
     return not (is_named_text and isinstance(first, dict)) or find_column(first, column, "line 1") is not None
 

@@ -14,8 +14,8 @@ from qsample.params import NAMES, PARAMETERS, unknown_name
 
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,3})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,'’\s])[0-9]{3}(\1[0-9]{3})*")
-_DECIMAL = re.compile(r"0([.,])[0-9]+|[0-9]+([.,])[0-9]{1,2}")  # in which the mark cannot part thousands
-_TWO_WAYS = re.compile(r"[1-9][0-9]{0,2}([.,])000")  # a whole number, whichever its mark is
+_DECIMAL = re.compile(r"0([.,])[0-9]+|[0-9]+([.,])[0-9]{1,2}")  # a number whose mark cannot separate thousands
+_TWO_WAYS = re.compile(r"[1-9][0-9]{0,2}([.,])000")  # a number that is whole whichever way its mark is read
 _MOST_DIGITS = 30  # no parameter's range goes further
 _MISSING = ("", "null", "na", "n/a", "#n/a")
 _WORDS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
@@ -36,13 +36,13 @@ def parameter_of(column: str) -> str | None:
 
 @cache
 def is_meant_as_a_parameter(column: str) -> bool:
-    """A misspelt one must be refused, and not ignored."""
+    """Whether a column is named for a parameter, or nearly: a misspelt one must be refused, and not ignored."""
     is_close = len(column) > 2 and get_close_matches(column.lower(), NAMES, cutoff=0.8)
     return bool(parameter_of(column) or is_close)
 
 
 def thousands_marks(records: Sequence[Mapping[str, Any]], column: str) -> set[str]:
-    """The marks that the rest of a file shows to be no decimal marks in `column`, which tells 2,000 from 2."""
+    """The marks that separate thousands in `column`, as the rest of the file shows. This tells 2,000 from 2."""
     if not any(_TWO_WAYS.fullmatch(str(record.get(column)).strip()) for record in records):
         return set()
     if any(str(record.get(column)).strip().isdecimal() for record in records):  # it is not written with decimals
@@ -74,7 +74,7 @@ def could_number_rows(values: Sequence[Any]) -> bool:
 
 
 def _from_text(name: str, text: str, marks: Container[str]) -> Any:
-    """Text that is no value of the parameter's kind comes back as it is, for the parameter's own check to refuse."""
+    """A parameter's value from its text. Text that is no such value is returned, for the parameter to refuse."""
     kind, word = PARAMETERS[name].kind, unicodedata.normalize("NFKC", text).strip().casefold()
     if kind.is_list or kind.flag_type is str:
         return text

@@ -1,12 +1,12 @@
-"""What a file's reader gives, and which of a record's columns is its prompt."""
+"""The records that a prompt file's reader returns, and the choice of the column that holds the prompt."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from qsample.errors import QsampleError
 
-COLUMNS = ("prompt", "messages", "text")  # the first that a file has
-NO_COLUMN = "no_column"  # the code of that error
+COLUMNS = ("prompt", "messages", "text")  # the prompt is in the first of these that a file has
+NO_COLUMN = "no_column"  # the code of the error for a file that has none of them
 
 
 class Prompt(NamedTuple):
@@ -25,8 +25,8 @@ class Record(NamedTuple):
 
 class PromptFile(NamedTuple):
     prompts: list[Prompt]
-    source: str  # where in the file they were found, in words
-    text: str | None = None  # all of a file that is plain text
+    source: str  # where in the file the prompts were found, in words
+    text: str | None = None  # the whole file, if it is plain text
 
     def __str__(self) -> str:
         return f"Read {len(self.prompts):,} prompt{'s' * (len(self.prompts) != 1)} from {self.source}."

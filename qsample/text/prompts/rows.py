@@ -20,11 +20,11 @@ class Row(NamedTuple):
 
 
 class BadRow(Exception):
-    """Its arguments are the line, and what is wrong."""
+    """A row cannot be read. The exception's arguments are its line, and what is wrong."""
 
 
 def split(text: str, delimiter: str, *, spaced: bool = False, is_tsv: bool = False) -> Iterator[Row]:
-    """If it is `spaced`, a space after a delimiter is layout."""
+    """Split a table into rows. If it is `spaced`, spaces after a delimiter are not part of a cell."""
     if delimiter == TAB or is_tsv:
         yield from _with_tabs(text)
         return
@@ -39,7 +39,7 @@ def split(text: str, delimiter: str, *, spaced: bool = False, is_tsv: bool = Fal
 
 
 def _with_tabs(text: str) -> Iterator[Row]:
-    """Spreadsheets quote a cell of a TSV file, and other programs do not. Only quotes around a whole cell count."""
+    """Split a TSV file. Only quotes around a whole cell count, since spreadsheets quote and other programs do not."""
     at, line, width = 0, 1, 1
     while at < len(text):
         cells, end = _cells(text, at)

@@ -15,9 +15,9 @@ from qsample.text.prompts.records import NO_COLUMN, Prompt, PromptFile, each_lin
 from qsample.text.prompts.rows import NO_DELIMITER, TAB, BadRow, Row, split
 
 DELIMITERS = (",", ";", TAB, "|")
-SAMPLE, SAMPLE_CHARACTERS = 100, 1 << 20  # rows, and what they may hold, that the shape is judged by
+SAMPLE, SAMPLE_CHARACTERS = 100, 1 << 20  # the most rows and characters that a table's shape is judged by
 MAX_TITLE = 3  # lines above the header of a single column
-_DECLARED = re.compile(r"\s*sep=(.)[,;\t]*\n")  # Excel's
+_DECLARED = re.compile(r"\s*sep=(.)[,;\t]*\n")  # the line by which Excel declares a delimiter
 _TOTALS = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 
 
@@ -56,7 +56,7 @@ def _sample(text: str, delimiter: str) -> list[Row]:
 
 
 def _table(text: str, delimiters: Iterable[str]) -> Shape | None:
-    """Of several columns: by the delimiter under which most rows are as wide as their header."""
+    """The shape of a table of several columns. Its delimiter is the one that fits most rows to their header."""
     found = []
     for delimiter in delimiters:
         rows = _sample(text, delimiter)
@@ -81,7 +81,7 @@ def _header(rows: list[Row]) -> Row | None:
 
 
 def _single_column(text: str) -> list[Shape]:
-    """The header is the first line, or follows a title and an empty line. Empty cells may stand beside it."""
+    """The shapes that a table of one column could have: its header is first, or follows a title and an empty line."""
     rows = _sample(text, NO_DELIMITER)
     filled = [row for row in rows if "".join(row.cells).strip(" ,;\t")]
     after_gap = [row for before, row in pairwise(filled[: MAX_TITLE + 1]) if row.line > before.line + 1]
@@ -132,7 +132,7 @@ def _as_prompt(column: str, cell: str) -> Any:
 
 
 def _as_parameter(column: str, cell: str) -> Any:
-    """Lists and objects are written in JSON, and text may be, for its escapes. Numbers are left to `parameters`."""
+    """A parameter's cell, parsed if it is a list, an object or a string in JSON. `parameters` reads the numbers."""
     name = parameter_of(column)
     if name is None:
         return cell
@@ -148,7 +148,7 @@ def _as_json(cell: str, *types: type) -> Any:
 
 
 def _without_header(path: str, text: str, column: str | None) -> PromptFile:
-    """A list of prompts, unless a header that is not ours could be among its first lines."""
+    """Read every line as a prompt, unless one of the first lines could be a header with another name."""
     lines = each_line(path, text)
     for where, line, _ in lines.prompts[: MAX_TITLE + 1]:
         is_one_word = len(line.split()) == 1 and line.strip(' ,;\t"').isidentifier()
