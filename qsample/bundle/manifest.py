@@ -107,7 +107,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Finish a bundle: record every file that is in `folder` now."""
     paths = (path for path in sorted(folder.iterdir()) if path.name != MANIFEST and path.is_file())
     files = {path.name: checksum(path) for path in paths}
-    content = {"format_version": manifest.format_version} | asdict(replace(manifest, files=files))
+    content: dict[str, Any] = {"format_version": manifest.format_version} | asdict(replace(manifest, files=files))
     content["options"] = stored(manifest.options) | content.pop("retired_options")
     (folder / MANIFEST).write_bytes(encode_manifest(content))
 

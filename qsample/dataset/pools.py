@@ -20,6 +20,7 @@ class Pool(Protocol):
 
     def stalled(self) -> None:
         """Called when no sample has finished for a while."""
+        return
 
     def close(self) -> None:
         """Abandon the samples in flight."""
