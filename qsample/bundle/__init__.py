@@ -1,4 +1,4 @@
-"""The exported folder: its manifest, its files and the layout of its state (see docs/bundles.md)."""
+"""The exported folder: its manifest, its files and the layout of its state (see docs/reference/bundles.md)."""
 
 # ruff: noqa: F401
 from qsample.bundle.folder import (

@@ -1,4 +1,4 @@
-"""What a bundle's manifest, `qsample.json`, holds, and how it is written (see docs/bundles.md)."""
+"""What a bundle's manifest, `qsample.json`, holds, and how it is written (see docs/reference/bundles.md)."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""`self_test.json`: a few steps of one slot, and the tokens that they must give (see docs/npu.md)."""
+"""`self_test.json`: a few steps of one slot, and the tokens that they must give (see docs/reference/bundles.md)."""
 
 import json
 from dataclasses import asdict, dataclass

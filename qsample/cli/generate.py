@@ -94,7 +94,7 @@ def generate(
         drafted, accepted = sum(job.request.drafted for job in jobs), sum(job.request.accepted for job in jobs)
         click.echo(f"Accepted {accepted} of {drafted} drafted tokens ({accepted / max(drafted, 1):.0%}).", err=True)
     if any(job.request.truncated for job in jobs):
-        warnings.warn("this bundle has no control flow, so it sampled from its top --max-top-k only", stacklevel=1)
+        warnings.warn("this bundle of an earlier release sampled from its top --max-top-k only", stacklevel=1)
     if failed := [(where, job.request.error) for where, job in zip(places, jobs, strict=True) if job.request.error]:
         with at(failed[0][0]):
             raise QsampleError(f"{failed[0][1]} ({len(failed)} of {count} requests failed)")

@@ -1,1 +1,1 @@
-"""The interface of transformers and optimum-nvidia, over `LLM` (see docs/transformers.md)."""
+"""The interface of transformers and optimum-nvidia, over `LLM` (see docs/guide/transformers.md)."""

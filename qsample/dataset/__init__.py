@@ -1,1 +1,1 @@
-"""`qsample dataset`: a corpus sampled from a model, as Parquet shards (see docs/dataset.md)."""
+"""`qsample dataset`: a corpus sampled from a model, as Parquet shards (see docs/guide/dataset.md)."""

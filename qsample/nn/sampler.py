@@ -28,7 +28,7 @@ SHORTLIST = 128
 
 
 class Sampler(nn.Module):
-    """The whole sampler. It takes and returns dicts of tensors, named as in `self.signature` (see docs/graph.md).
+    """The whole sampler. It takes and returns dicts of tensors, named as in `self.signature` (see docs/reference/graph.md).
 
     `num_valid` forbids the ids from there on, for a head that is wider than its tokenizer.
     """

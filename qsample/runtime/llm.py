@@ -76,7 +76,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[Completion]:
-        """`generate` for one conversation, or a list of them. docs/chat.md has the keywords."""
+        """`generate` for one conversation, or a list of them. docs/guide/chat.md has the keywords."""
         first = messages[0] if isinstance(messages, Sequence) and messages else None
         conversations: Any = messages if isinstance(first, Sequence) and not isinstance(first, str) else [messages]
         options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from qsample.audio.samples import Audio
 from qsample.audio.transcript import Transcript
@@ -14,6 +13,7 @@ from qsample.bundle import SPEECH
 from qsample.bundle.speech import TRANSCRIBE
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, check_list
+from qsample.progress import progress_bar
 from qsample.runtime.dictation import Dictation, Settings
 from qsample.runtime.runner import Runner
 
@@ -82,7 +82,7 @@ def transcribe_each(
         bar.update(min(share, len(recordings) - bar.n))
 
     layout = "transcribe {percentage:3.0f}% |{bar:20}| [{elapsed}<{remaining}]"
-    with tqdm(total=len(recordings), disable=None if progress else True, bar_format=layout, leave=False) as bar:
+    with progress_bar(progress, total=len(recordings), bar_format=layout, leave=False) as bar:
         pool = ThreadPoolExecutor(runner.slots)
         try:
             yield from pool.map(one, range(len(recordings)), recordings)

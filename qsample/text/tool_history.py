@@ -1,4 +1,4 @@
-"""Rewrites earlier tool calls and results for a chat template, or in the generic form (see docs/chat.md)."""
+"""Rewrites earlier tool calls and results for a chat template, or in the generic form (see docs/guide/chat.md)."""
 
 import json
 import re

@@ -1,1 +1,1 @@
-"""A model repository for Triton Inference Server's Python back end (see docs/triton.md)."""
+"""A model repository for Triton Inference Server's Python back end (see docs/guide/triton.md)."""

@@ -1,4 +1,4 @@
-/* Hide AVX-512 and VNNI from a process, for the AVX2 figures in docs/speed.md. It needs Linux's `cpuid_fault`.
+/* Hide AVX-512 and VNNI from a process, for the AVX2 figures in docs/reference/figures.md. It needs Linux's `cpuid_fault`.
  *
  *   cc -shared -fPIC tests/bench/avx2_only.c -o avx2_only.so && LD_PRELOAD=$PWD/avx2_only.so qsample bench
  */

@@ -84,7 +84,7 @@ def test_each_field_is_honoured_or_refused_by_name(ours, theirs, tokenizer, batc
     else:
         with pytest.raises(QsampleError, match=f"^{field} is not supported"):
             ours.generate(**batch, num_beams=2, **{field: 3})
-    assert f"`{field}`" in (ROOT / "docs/transformers.md").read_text()
+    assert f"`{field}`" in (ROOT / "docs/guide/transformers.md").read_text()
 
 
 def test_keywords_outrank_a_config_which_outranks_the_models(ours, batch, plain, monkeypatch):

@@ -49,7 +49,7 @@ def test_the_gemma_alias_exports_from_the_hub_cache(checkpoint, bundle, tmp_path
         ("[defaults]\nseed = 1", "unknown key in .defaults. 'seed'"),
         ("[defaults]\ntop_p = 3", "top_p must be between"),
         ('dtype = "half"', "must be one of"),
-        ('unsafe_dtypes = "float16"', "must be a list"),
+        ('unsafe_dtypes = "float16"', "Expected `array`, got `str`.*unsafe_dtypes"),
         ("\nhub_id = ", "line 2|end of document"),
     ],
 )

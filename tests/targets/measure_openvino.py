@@ -1,4 +1,4 @@
-"""The speeds in docs/openvino.md: `python tests/targets/measure_openvino.py --help`.
+"""The speeds in docs/reference/figures.md: `python tests/targets/measure_openvino.py --help`.
 
 Each contender has a process of its own, since OpenVINO GenAI pins its own release of OpenVINO. They take turns.
 """

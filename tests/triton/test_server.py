@@ -181,7 +181,7 @@ def test_eight_share_the_batch_and_a_cancelled_one_frees_its_slot(server):
 
 
 def test_the_request_in_the_docs_streams(server):
-    page = (Path(__file__).parents[2] / "docs/triton.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/triton.md").read_text()
     route, body = re.search(r"curl localhost:8000(\S+) -d '(.*)'", page).groups()
     headers = {"Content-Type": "application/x-www-form-urlencoded"}  # as curl sends it
     reply = httpx.post(f"http://{server.http}{route}", content=body, headers=headers, trust_env=False, timeout=DEADLINE)

@@ -1,4 +1,4 @@
-/* qsample.Chain: steps that follow each other in a model, as one node (see docs/native.md).
+/* qsample.Chain: steps that follow each other in a model, as one node (see docs/targets/native.md).
  *
  * With one token a step, a node of its own would cost more than most steps' arithmetic. Within a chain the threads
  * stay awake. */

@@ -1,4 +1,4 @@
-/* qsample.Sampler: all of docs/sampling.md. `qsample.nn.Sampler` is the definition, and the names here are its names.
+/* qsample.Sampler: all of docs/guide/sampling.md. `qsample.nn.Sampler` is the definition, and the names here are its names.
  *
  * The shortlist and the dense path draw with different noise, so a row must take the path that the module takes. */
 #pragma once

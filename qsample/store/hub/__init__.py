@@ -1,1 +1,1 @@
-"""Every call to the Hugging Face Hub: checkpoints, bundles (see docs/hub.md) and datasets."""
+"""Every call to the Hugging Face Hub: checkpoints, bundles (see docs/guide/hub.md) and datasets."""

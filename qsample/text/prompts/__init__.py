@@ -1,4 +1,4 @@
-"""The one reader of prompt files: text, JSON, JSON Lines, CSV, TSV and Parquet (see docs/prompts.md)."""
+"""The one reader of prompt files: text, JSON, JSON Lines, CSV, TSV and Parquet (see docs/guide/prompts.md)."""
 
 from pathlib import Path
 

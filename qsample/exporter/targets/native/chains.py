@@ -1,4 +1,4 @@
-"""The operations of the native kernels, and the `Chain` nodes that run them (see docs/native.md)."""
+"""The operations of the native kernels, and the `Chain` nodes that run them (see docs/targets/native.md)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
