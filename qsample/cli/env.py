@@ -1,4 +1,4 @@
-"""`qsample env`."""
+"""The command `qsample env`, which describes the installation and the machine."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ PACKAGES = (
     "numpy onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx cuda-bindings torch "
     "transformers tokenizers"
 )
-# Title: (the module that must be installed, code that prints what it finds).
+# For each line's title: the module that must be installed, and the code that prints the line.
 PROBES = {
     "native kernels": ("qsample", "import qsample.kernels as k; print(k.instruction_set(), k.library(), sep=', ')"),
     "ONNX Runtime providers": ("onnxruntime", "import onnxruntime as o; print(', '.join(o.get_available_providers()))"),
@@ -28,7 +28,7 @@ PROBES = {
     "NVIDIA GPUs": (
         "qsample",
         "from qsample.backends.cuda.driver import Driver; d = Driver(); v = d('cuDriverGetVersion'); "
-        "print(*(f'{g}, {g.memory / 2**30:.1f} GiB' for g in d.gpus()), "
+        "print(*(f'{g}, {g.memory / 2**30:.1f} GiB' for g in map(d.gpu, range(d('cuDeviceGetCount')))), "
         "f'driver for CUDA {v // 1000}.{v % 1000 // 10}', sep='; ')",
     ),
 }
@@ -62,7 +62,7 @@ def _line(title: str, value: str) -> None:
 
 
 def _probe(module: str, code: str) -> str:
-    """Ask in a child process: this command is for broken installs, where an import may crash or hang."""
+    """Run `code` in a child process and return what it prints. In a broken install, an import may crash or hang."""
     try:
         if importlib.util.find_spec(module) is None:
             return f"{module} is not installed"

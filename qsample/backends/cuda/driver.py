@@ -15,14 +15,14 @@ from qsample.errors import QsampleError, first_line
 class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
-    memory: int
+    memory: int  # in bytes
 
     def __str__(self) -> str:
         return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
 
 class Driver:
-    """Calls by name that raise on failure. Making one fails unless there is a GPU."""
+    """Calls the driver's functions by name, and raises when one fails. It cannot be made without a GPU."""
 
     def __init__(self) -> None:
         try:
@@ -44,11 +44,8 @@ class Driver:
             raise QsampleError(f"{name} failed with {status.name}")
         return results[0] if len(results) == 1 else results
 
-    def gpus(self) -> list[Gpu]:
-        return [self._describe(self("cuDeviceGet", index)) for index in range(self("cuDeviceGetCount"))]
-
-    def _describe(self, device: Any) -> Gpu:
-        attributes = self.api.CUdevice_attribute
+    def gpu(self, index: int = 0) -> Gpu:
+        device, attributes = self("cuDeviceGet", index), self.api.CUdevice_attribute
         major = self("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = self("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         name = self("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
@@ -56,7 +53,7 @@ class Driver:
 
 
 class Device:
-    """Owns what it allocates until it is collected. Use it inside `current()`. All work goes to one stream."""
+    """The first GPU and one stream on it, for use inside `current()`. Its memory is freed when it is collected."""
 
     has_offsets = True
 
@@ -72,7 +69,7 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """A context is current per thread, and any thread may call."""
+        """Make the GPU's context current in the calling thread, which may be any thread."""
         self._call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -83,14 +80,14 @@ class Device:
         return self._call("cuMemGetInfo")[0]
 
     def allocate(self, size: int) -> int:
-        """Zeroed device memory, on a 256-byte boundary."""
+        """Allocate zeroed device memory, on a 256-byte boundary."""
         address = int(self._call("cuMemAlloc", max(1, size)))
         self._owned.append(("cuMemFree", address))
         self.zero(address, max(1, size))
         return address
 
     def allocate_pinned(self, size: int) -> np.ndarray:
-        """Host bytes that the GPU can copy to and from on its own. They must not outlive this object."""
+        """Allocate host bytes that the GPU can copy to and from on its own. They must not outlive this object."""
         address = int(self._call("cuMemAllocHost", size))
         self._owned.append(("cuMemFreeHost", address))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
@@ -111,7 +108,7 @@ class Device:
         self._call("cuStreamSynchronize", self._stream)
 
     def capture(self, enqueue: Callable[[], bool]) -> Any | None:
-        """Record what `enqueue` puts on the stream, without running it. None if it cannot be recorded."""
+        """Record what `enqueue` puts on the stream, without running it. Returns None if CUDA cannot record it."""
         mode = self._call.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads are unaffected
         graph = executable = None
         with suppress(QsampleError):

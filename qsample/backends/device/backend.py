@@ -23,15 +23,15 @@ from qsample.bundle.layout import Layout, Span, row_bytes, row_shape
 from qsample.bundle.manifest import ENCODER, STEP
 from qsample.signature import BATCH, FEATURES, TARGET_IDS, Port, Role
 
-MAX_STAGED = 4  # rows of the caches, on a device that binds only from slot 0
+MAX_STAGED = 4  # the most cache rows that are staged at once, on a device that binds only from slot 0
 
 DeviceType = TypeVar("DeviceType", bound=Memory)
-_Copy = tuple[int, int, int]  # on the device: target, source, size
+_Copy = tuple[int, int, int]  # a copy on the device: target address, source address, size
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """Where one run's tensors are. For one graph, the same `key` means the same shapes and addresses."""
+    """One run of a graph, and where its tensors are. For one graph, equal keys mean equal shapes and addresses."""
 
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
@@ -96,7 +96,7 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
         return step
 
     def encode(self, slot: int, features: np.ndarray) -> None:
-        """The encoder writes to buffers of its own, since the device may be unable to bind a slot's row."""
+        """Run the encoder into buffers of its own, since the device may be unable to bind the slot's row."""
         ports = [port for port in self.layout.ports if port.role == Role.FIXED]
         with self.device.current():
             given = self._inputs[ENCODER].place({FEATURES: features[None]})
@@ -195,7 +195,7 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
 
 
 def _period(port: Port, device: Memory, slots: int) -> int:
-    """The device can bind `port` from every row whose number is a multiple of this."""
+    """The distance between the rows of `port` at which the device can bind it, counting from row 0."""
     if port.shape[0] != BATCH:  # a static batch always runs whole
         return 1
     return ALIGNMENT // math.gcd(ALIGNMENT, row_bytes(port)) if device.has_offsets else slots

@@ -11,7 +11,7 @@ ALIGNMENT = 256  # TensorRT requires it of every tensor's address
 
 
 class Memory(Protocol):
-    """A GPU's memory, to be used inside `current()`. Work is done in order, and ends by `synchronize`."""
+    """A GPU's memory, to be used inside `current()`. Work runs in order, and `synchronize` waits for it."""
 
     has_offsets: bool  # whether a tensor may start inside an allocation, on an ALIGNMENT boundary
 
@@ -33,18 +33,18 @@ class Tensor(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Pinned bytes, and their counterpart on the device."""
+    """Pinned host bytes, and the address of as many bytes on the device."""
 
     host: np.ndarray
     address: int
 
 
 class Mirrored(NamedTuple):
-    """Arrays that have a place on both sides."""
+    """Arrays that have a place both on the host and on the device."""
 
     views: Arrays  # the host's side, in pinned memory
-    tensors: dict[str, Tensor]
-    blocks: list[Block]  # one transfer moves each
+    tensors: dict[str, Tensor]  # the device's side
+    blocks: list[Block]  # the memory behind both; each block takes one transfer
 
 
 class Mirror:

@@ -5,7 +5,6 @@ import os
 import threading
 import warnings
 from contextlib import suppress
-from typing import NamedTuple
 
 import onnxruntime as ort
 
@@ -17,21 +16,17 @@ from qsample.backends.onnxruntime import installs
 from qsample.backends.onnxruntime.cpu import NO_CAPTURE, open_session, run_options
 from qsample.backends.tensorrt.plan import has_gpu
 from qsample.backends.tensorrt.plan_profiles import PREFILL, profiles
-from qsample.bundle import Bundle, Manifest, Runnable, Runtime
+from qsample.bundle import Bundle, Runnable, Runtime
 from qsample.bundle.manifest import ENCODER, SCORE, STEP
 from qsample.errors import QsampleError, first_line
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 _NEEDS = {CUDA: "CUDA and cuDNN", TENSORRT: "CUDA, cuDNN and TensorRT"}
 _ONNX_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "bfloat16": 16}
-MAX_GRAPHS = 128  # the provider never frees one, so later launches run uncaptured
+MAX_GRAPHS = 128  # the provider never frees a captured graph, so launches beyond these run uncaptured
 
 Providers = list[tuple[str, dict[str, str]]]
-
-
-class _Replay(NamedTuple):
-    binding: ort.IOBinding
-    options: ort.RunOptions
+_Replay = tuple[ort.IOBinding, ort.RunOptions]
 
 
 class CudaProviderBackend(DeviceBackend[Device]):
@@ -41,24 +36,19 @@ class CudaProviderBackend(DeviceBackend[Device]):
     def can_run(cls, bundle: Bundle, slots: int) -> bool:
         return "cuda" in bundle.manifest.graphs and bool(installs.version("onnxruntime-gpu")) and has_gpu()
 
-    def __init__(self, bundle: Bundle, setup: Setup) -> None:
+    def __init__(self, bundle: Bundle, setup: Setup, *preferred: tuple[str, dict[str, str]]) -> None:
         super().__init__(bundle.manifest, bundle.best_graphs(self.runtime), setup)
-        self._providers = self.providers(bundle.manifest, setup.slots)
+        self._providers = [*preferred, (CUDA, {"use_tf32": "0"})]  # TF32 would round float32 products to 10 bits
         _check_installed([name for name, _ in self._providers])
         self.device = Device()
         ort.preload_dlls()  # finds the CUDA and cuDNN that pip installed
         self.captures = self.target == "cuda"
-        self._bindings: dict[str, ort.IOBinding] = {}
         self._replays: dict[object, _Replay] = {}
         self._uses, self._uncaptured = Uses(MAX_GRAPHS), run_options(NO_CAPTURE)
         self.open_graphs()
-        # Never the penalty state: to capture a step, the provider runs it several times, and each would count.
-        self.allocate(
-            setup.slots, {port.name for port in self.graphs[STEP].signature.state if port.alias == "required"}
-        )
-
-    def providers(self, manifest: Manifest, slots: int) -> Providers:
-        return [(CUDA, {"use_tf32": "0"})]  # TF32 would round float32 products to 10 bits
+        # The penalty state is not aliased: the provider runs a step several times to capture it, and each would count.
+        state = self.graphs[STEP].signature.state
+        self.allocate(setup.slots, {port.name for port in state if port.alias == "required"})
 
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> ort.InferenceSession:
         providers = self._providers[-1:] if purpose in (SCORE, ENCODER) else self._providers
@@ -67,15 +57,13 @@ class CudaProviderBackend(DeviceBackend[Device]):
             providers = [(name, given | {"enable_cuda_graph": "1"}) for name, given in providers]
         try:
             with self.device.current():
-                session = _open(self.graphs[purpose], setup, providers, extra_outputs)
+                return _open(self.graphs[purpose], setup, providers, extra_outputs)
         except QsampleError as reason:
             if not (is_captured and "graph capture" in str(reason)):
                 raise
             warnings.warn("running without graph capture: an operator of this model is on the CPU", stacklevel=2)
             self.captures = False
             return self.open(purpose, setup, extra_outputs)
-        self._bindings[purpose] = session.io_binding()
-        return session
 
     def execute(self, launch: Launch) -> None:
         self.device.synchronize()  # the provider works on a stream of its own
@@ -84,22 +72,21 @@ class CudaProviderBackend(DeviceBackend[Device]):
             if (replay := self._replay(launch)) is not None:
                 session.run_with_iobinding(*replay)
                 return
-            # Bound anew each time: if a node on the CPU reads an input, binding is when ONNX Runtime copies it.
-            binding = _bind(self._bindings[launch.purpose], launch)
+            # Bind anew each time, because that is when ONNX Runtime copies an input that a node on the CPU reads.
+            binding = _bind(session, launch)
             session.run_with_iobinding(binding, self._uncaptured)
             binding.synchronize_outputs()
         except Exception as error:
             raise QsampleError(f"ONNX Runtime failed on the GPU: {first_line(error)}") from error
 
     def _replay(self, launch: Launch) -> _Replay | None:
-        """The binding of a decode step that keeps coming, which the provider captures at its first run."""
+        """The binding and options of a decode step that recurs. The provider captures their first run."""
         is_captured = self.captures and launch.purpose == STEP
         if not is_captured or launch.inputs["input_ids"].shape[1] > self.options.decode_length:
             return None
         key = (threading.current_thread(), launch.key)  # each thread has its own captures
         if key not in self._replays and len(self._replays) < MAX_GRAPHS and self._uses.count(key):
-            binding = _bind(self.sessions[STEP].io_binding(), launch)
-            self._replays[key] = _Replay(binding, run_options(len(self._replays) + 1))
+            self._replays[key] = _bind(self.sessions[STEP], launch), run_options(len(self._replays) + 1)
         return self._replays.get(key)
 
 
@@ -110,17 +97,13 @@ class TensorRTProviderBackend(CudaProviderBackend):
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no option that keeps float32 whole
         with suppress(ImportError, OSError):  # pip's TensorRT is not on the library path, but importing it loads it
             importlib.import_module("tensorrt")
-        super().__init__(bundle, setup)
-
-    def providers(self, manifest: Manifest, slots: int) -> Providers:
         options = {"device_id": "0"}
         # Without a profile that covers every run, the provider builds its engine again for each larger shape.
-        ranges = profiles(manifest, slots)[PREFILL]
-        if ranges:
+        if ranges := profiles(bundle.manifest, setup.slots)[PREFILL]:
             for index, bound in enumerate(("min", "opt", "max")):
                 shapes = (f"{name}:{'x'.join(map(str, each[index]))}" for name, each in ranges.items())
                 options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)
-        return [(TENSORRT, options), *super().providers(manifest, slots)]
+        super().__init__(bundle, setup, (TENSORRT, options))
 
 
 def _open(graph: Runnable, setup: Setup, providers: Providers, extra_outputs: list[str]) -> ort.InferenceSession:
@@ -134,7 +117,8 @@ def _open(graph: Runnable, setup: Setup, providers: Providers, extra_outputs: li
     return session
 
 
-def _bind(binding: ort.IOBinding, launch: Launch) -> ort.IOBinding:
+def _bind(session: ort.InferenceSession, launch: Launch) -> ort.IOBinding:
+    binding = session.io_binding()
     for bind, tensors in ((binding.bind_input, launch.inputs), (binding.bind_output, launch.outputs)):
         for name, tensor in tensors.items():
             bind(name, "cuda", 0, _ONNX_TYPES[tensor.dtype], tensor.shape, tensor.address)

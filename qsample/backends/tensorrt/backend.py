@@ -1,4 +1,4 @@
-"""A bundle's plan on TensorRT 10, 11 or TensorRT-RTX."""
+"""The back end that runs a bundle's plans on TensorRT 10, TensorRT 11 or TensorRT-RTX."""
 
 import warnings
 from collections import OrderedDict
@@ -20,7 +20,7 @@ from qsample.options import PORTABLE
 from qsample.signature import TARGET_IDS
 from qsample.staging import staged_file
 
-MAX_GRAPHS = 32
+MAX_GRAPHS = 32  # the most captured decode steps that are kept
 
 
 class _Context:
@@ -87,7 +87,7 @@ class TensorRTBackend(DeviceBackend[Device]):
         self.logger = plan.make_logger(self.trt)
         record = plan.check_plan(self.trt, bundle, setup.slots)
         self._bundle, self._record = bundle, record
-        self._profiles = profile_sizes(manifest, record["max_slots"], graphs[STEP].name)
+        self._profiles = profile_sizes(manifest, record.max_slots, graphs[STEP].name)
         self.decode_profile = min(DECODE, len(self._profiles) - 1)
         # If and Loop wait for the host to decide. Shards would all have to capture, or give up, at the same step.
         self.capturable = (graphs[STEP].name != PORTABLE or not manifest.options.control_flow) and not setup.group
@@ -110,11 +110,11 @@ class TensorRTBackend(DeviceBackend[Device]):
         self.allocate(setup.slots, aliased)
 
         self.may_leak = plan.is_rtx(self.trt) and graphs[STEP].name != PORTABLE and manifest.kind != "sampler"
-        if manifest.kind != RANK:  # only all of the ranks together can show it
+        if manifest.kind != RANK:  # a leak shows only when all of the ranks run together
             refuse_leaks(self, manifest)
 
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> list[_Context]:
-        """Returns a context for each of the plan's profiles."""
+        """Load a plan if need be, and return an execution context for each of its profiles."""
         with self.device.current():
             if purpose not in self.engines:
                 self._load([purpose])
@@ -122,27 +122,23 @@ class TensorRTBackend(DeviceBackend[Device]):
 
     def _load(self, purposes: list[str]) -> None:
         """Load plans. Runs never overlap, so they share a workspace, and the slots must fit in what it leaves."""
-        engines = {}
-        for purpose in purposes:
-            engines[purpose] = self.runtime.deserialize_cuda_engine(plan.read_plan(self._bundle, self._record, purpose))
-            if engines[purpose] is None:
-                raise plan.recompile(self._bundle, f"does not load ({self.logger.errors()})")
+        read = (plan.read_plan(self._bundle, self._record, purpose) for purpose in purposes)
+        engines = dict(zip(purposes, map(self.runtime.deserialize_cuda_engine, read), strict=True))
+        if any(engine is None for engine in engines.values()):
+            raise plan.recompile(self._bundle, f"does not load ({self.logger.errors()})")
         size = max(engine.device_memory_size_v2 for engine in engines.values())
-        self.workspaces |= dict.fromkeys(purposes, self._allocate_workspace(size, self._record["max_slots"]))
-        self.engines |= engines
-
-    def _allocate_workspace(self, size: int, max_slots: int) -> tuple[int, int]:
-        free = self.device.free_memory()
-        if size > free:
+        if size > (free := self.device.free_memory()):
             raise QsampleError(
-                f"the plan's workspace for {max_slots} slots needs {size / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
-                "of GPU memory is free. Compile with a smaller --max-slots, or export with a smaller --max-context.",
+                f"the plan's workspace for {self._record.max_slots} slots needs {size / 2**30:.1f} GiB, and "
+                f"{free / 2**30:.1f} GiB of GPU memory is free. Compile with a smaller --max-slots, or export with a "
+                "smaller --max-context.",
                 field="slots",
             )
-        return self.device.allocate(size), size
+        self.workspaces |= dict.fromkeys(purposes, (self.device.allocate(size), size))
+        self.engines |= engines
 
     def _open_runtime_cache(self, path: Path) -> Any:
-        """The kernels that RTX compiles for this GPU, kept from one start to the next."""
+        """Open the cache of kernels that TensorRT-RTX compiles for this GPU, which is kept between starts."""
         config = self.engines[STEP].create_runtime_config()
         kernels = config.create_runtime_cache()
         with suppress(OSError):
@@ -157,36 +153,30 @@ class TensorRTBackend(DeviceBackend[Device]):
         return max(sizes.rows[-1] for sizes in self._profiles if sizes.takes(1, width))
 
     def execute(self, launch: Launch) -> None:
-        if launch.purpose != STEP:
-            self.sessions[launch.purpose][PREFILL].run(launch)
-        elif (profile := self._narrowest_profile(launch)) != self.decode_profile:
-            self.sessions[STEP][profile].run(launch)
-        elif launch.key in self._graphs:
+        profile = self._narrowest_profile(launch) if launch.purpose == STEP else PREFILL
+        is_decoding = launch.purpose == STEP and profile == self.decode_profile
+        if is_decoding and launch.key in self._graphs:
             self._graphs.move_to_end(launch.key)
             self.device.replay(self._graphs[launch.key][0])
-        elif self._due_for_capture(launch):
+        elif is_decoding and self.capturable and not plan.is_rtx(self.trt) and self._uses.count(launch.key):
             self._run_and_capture(launch)
         else:
-            self.sessions[STEP][self.decode_profile].run(launch)
+            self.sessions[launch.purpose][profile].run(launch)
 
     def _narrowest_profile(self, launch: Launch) -> int:
         rows, width = launch.inputs["input_ids"].shape
         order = [*range(DECODE, len(self._profiles)), PREFILL]
         return next((index for index in order if self._profiles[index].takes(rows, width)), PREFILL)
 
-    def _due_for_capture(self, launch: Launch) -> bool:
-        return self.capturable and not plan.is_rtx(self.trt) and self._uses.count(launch.key)
-
     def _run_and_capture(self, launch: Launch) -> None:
-        """A graph is valid only while its context keeps its shapes and addresses, so each gets a context to itself."""
-        self._uses.forget(launch.key)
+        """Run a decode step and capture it, in a context of its own whose shapes and addresses never change."""
         try:
             context = _Context(self, STEP, self.decode_profile)
-        except QsampleError:  # no memory for another
+        except QsampleError:  # there is no memory for another context
             self.capturable = False
             self.sessions[STEP][self.decode_profile].run(launch)
             return
-        context.run(launch)  # this step's run. It also does the set-up for new shapes, which cannot be captured.
+        context.run(launch)  # this also sets the context up for its shapes, which cannot be captured
         self.device.synchronize()
         if (graph := self.device.capture(context.enqueue)) is None:
             self.capturable = False
@@ -197,7 +187,7 @@ class TensorRTBackend(DeviceBackend[Device]):
 
 
 def _save_runtime_cache(device: Device, kernels: Any, path: Path) -> None:
-    """A bundle in a folder that cannot be written only starts more slowly."""
+    """Save the compiled kernels. If the bundle's folder cannot be written, the next start is only slower."""
     with suppress(QsampleError), device.current():
         if (content := kernels.serialize()) is not None:
             with staged_file(path) as partial:

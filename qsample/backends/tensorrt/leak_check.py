@@ -8,19 +8,13 @@ from qsample.errors import QsampleError
 from qsample.params import SamplingParams, port_values
 from qsample.signature import BATCH, SEQUENCE
 
-TOLERANCE = 0.5  # of a log-probability: four steps of bfloat16, as a runtime may change kernels between two runs
+TOLERANCE = 0.5  # how far a log-probability may move: four steps of bfloat16, as kernels may change between runs
 
 
 def refuse_leaks(backend: Backend, manifest: Manifest) -> None:
-    if backend.may_leak and attention_leaks(backend, manifest):
-        raise QsampleError(
-            "tensorrt_rtx attends past a row's live length on this GPU, so its tokens would be wrong. "
-            "Use another release of it, or `tensorrt`, or export with --target portable."
-        )
-
-
-def attention_leaks(backend: Backend, manifest: Manifest) -> bool:
-    """Whether a short text's log-probabilities depend on what an earlier one left in the slot. It clears the slots."""
+    """Raise if a short text's log-probabilities depend on what an earlier text left in the slot."""
+    if not backend.may_leak:
+        return
     options = manifest.options
     rows = range(options.batch_size or 1)
     settings = port_values(SamplingParams(temperature=0, logprobs=0), manifest.vocab_size)
@@ -35,7 +29,7 @@ def attention_leaks(backend: Backend, manifest: Manifest) -> bool:
         inputs["num_tokens"][:] = count
         outputs = backend.bind(rows, inputs)({})
         ids, best = outputs["top_ids"][0, 0], outputs["top_logprobs"][0, 0, : manifest.num_valid]
-        logprobs = np.full(manifest.vocab_size, best[-1])  # a bound on those that are not listed
+        logprobs = np.full(manifest.vocab_size, best[-1])  # an upper bound for the tokens that are not listed
         logprobs[ids[: len(best)]] = best
         return logprobs
 
@@ -45,4 +39,8 @@ def attention_leaks(backend: Backend, manifest: Manifest) -> bool:
     used = [run(count) for count in counts]
     for slot in rows:
         backend.clear(slot)
-    return not np.allclose(clean, used, rtol=0, atol=TOLERANCE, equal_nan=True)
+    if not np.allclose(clean, used, rtol=0, atol=TOLERANCE, equal_nan=True):
+        raise QsampleError(
+            "tensorrt_rtx attends past a row's live length on this GPU, so its tokens would be wrong. "
+            "Use another release of it, or `tensorrt`, or export with --target portable."
+        )

@@ -7,7 +7,7 @@ from typing import Any
 from qsample.backends import Group
 from qsample.errors import QsampleError, first_line
 
-_TYPE_NAME = b"ncclComm_t"  # a capsule keeps only its address
+_TYPE_NAME = b"ncclComm_t"  # a capsule keeps only a pointer to its name, so the name must stay alive
 
 
 def _library() -> Any:
@@ -22,7 +22,7 @@ def invite() -> bytes:
 
 
 class Communicator:
-    """Make it with the device's context current. It waits for the other shards."""
+    """One shard's communicator. Making it needs the device's context current, and waits for the other shards."""
 
     def __init__(self, group: Group) -> None:
         nccl = _library()

@@ -8,9 +8,9 @@ The graph itself has only masks, since lengths are not safe everywhere:
 
 from typing import Any
 
-# Values of the tensorrt target's graph.
+# The names of two values in the tensorrt target's graph.
 CAUSAL_MASK = "causal_mask"  # query i of S sees key j if j <= i + length - S
-LIVE_LENGTHS = "live_lengths"  # [B] int32: that length
+LIVE_LENGTHS = "live_lengths"  # [B] int32: each row's length, with its new tokens
 
 
 def attend_by_lengths(trt: Any, network: Any) -> None:

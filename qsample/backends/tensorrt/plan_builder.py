@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from qsample.backends.runner import read_by_scorer
 from qsample.backends.tensorrt.plan import REFUSED, import_tensorrt, is_rtx, make_logger, source_graphs
 from qsample.backends.tensorrt.plan_attention import attend_by_lengths
 from qsample.backends.tensorrt.plan_profiles import Shapes, profiles
-from qsample.backends.tensorrt.plan_shards import allow_collectives, is_shard
 from qsample.bundle import Bundle
 from qsample.bundle.manifest import STEP
 from qsample.errors import QsampleError
@@ -35,14 +36,12 @@ def build(bundle: Bundle, name: str, target: Path, max_slots: int, progress: boo
     config = _configure(trt, builder, network, profiles(bundle.manifest, max_slots, name), capabilities)
     if bundle.manifest.options.sparsity:
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
-    if is_shard(bundle):
-        allow_collectives(trt, config)
-    monitor = _monitor(trt, progress)
-    config.progress_monitor = monitor
-    try:
+    # TensorRT 10.16 allows collectives only as a preview. Later releases and TensorRT-RTX have no such name.
+    if bundle.manifest.options.tensor_parallel > 1 and hasattr(trt.PreviewFeature, "MULTIDEVICE_RUNTIME_10_16"):
+        config.set_preview_feature(trt.PreviewFeature.MULTIDEVICE_RUNTIME_10_16, True)
+    with make_bar("compile", 1, progress) as bar:
+        config.progress_monitor = _monitor = _make_monitor(trt, bar)  # the configuration does not keep it alive
         plan = builder.build_serialized_network(network, config)
-    finally:
-        monitor.bar.close()
     if plan is None or plan.nbytes == 0:
         raise QsampleError(f"TensorRT built no plan from {graph}: {logger.errors()}")
     if unused := [text for _, text in logger.messages if "Unused Input" in text]:
@@ -66,8 +65,8 @@ def _parse(trt: Any, builder: Any, logger: Any, graph: Path) -> tuple[Any, Any]:
 
 
 def _expose(network: Any, names: list[str]) -> None:
-    made = [layer.get_output(index) for layer in network for index in range(layer.num_outputs)]
-    for tensor in made:
+    """Make outputs of the inner tensors that have these names."""
+    for tensor in [layer.get_output(index) for layer in network for index in range(layer.num_outputs)]:
         if tensor.name in names:
             network.mark_output(tensor)
 
@@ -75,12 +74,12 @@ def _expose(network: Any, names: list[str]) -> None:
 def _configure(trt: Any, builder: Any, network: Any, ranges: list[Shapes], capabilities: Sequence[str]) -> Any:
     config = builder.create_builder_config()
     if hasattr(trt.BuilderFlag, "TF32"):
-        config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round float32 products to 10 bits
+        config.clear_flag(trt.BuilderFlag.TF32)  # TF32 is on by default, and would round float32 products to 10 bits
     if capabilities:
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):
             config.set_compute_capability(getattr(trt.ComputeCapability, capability), index)
-    for shapes in filter(None, ranges):  # a graph with no dynamic axis needs none
+    for shapes in filter(None, ranges):  # a graph with no dynamic axis needs no profile
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
             if tensor.name in shapes:
@@ -89,28 +88,25 @@ def _configure(trt: Any, builder: Any, network: Any, ranges: list[Shapes], capab
     return config
 
 
-def _monitor(trt: Any, visible: bool) -> Any:
+def _make_monitor(trt: Any, bar: tqdm) -> Any:
     class Monitor(trt.IProgressMonitor):
-        """One bar for the outermost phase, named after the innermost."""
+        """Shows the progress of a build's outermost phase, under the name of its innermost phase."""
 
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-            self.bar = make_bar("compile", 1, visible)
-            self.outermost = ""
+        outermost = ""
 
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
             if not parent:
                 self.outermost = name
-                self.bar.reset(max(1, steps))
-            self.bar.set_description_str(name, refresh=False)
+                bar.reset(max(1, steps))
+            bar.set_description_str(name, refresh=False)
 
         def step_complete(self, name: str, step: int) -> bool:
-            self.bar.update(step + 1 - self.bar.n if name == self.outermost else 0)
+            bar.update(step + 1 - bar.n if name == self.outermost else 0)
             return True
 
         def phase_finish(self, name: str) -> None:
             if name == self.outermost:
-                self.bar.update((self.bar.total or 0) - self.bar.n)
+                bar.update((bar.total or 0) - bar.n)
 
     return Monitor()
 

@@ -9,13 +9,13 @@ from qsample.bundle.layout import Layout
 from qsample.bundle.manifest import STEP
 from qsample.signature import Role
 
-USABLE = 0.9  # of a GPU's memory. The rest is for the driver and the plan's workspace.
+USABLE = 0.9  # the share of a GPU's memory for weights and slots; the driver and the workspace take the rest
 GIB = 2**30
 
 
 def suggest_split(bundle: Bundle, slots: int, gibibytes: float | None) -> str | None:
-    """For GPUs of this size, or else this machine's. None if it fits, or if there is no size to go by."""
-    memory = gibibytes * GIB if gibibytes else Driver().gpus()[0].memory if has_gpu() else None
+    """Advice for a model that does not fit a GPU of this size, or else this machine's GPU. Otherwise None."""
+    memory = gibibytes * GIB if gibibytes else Driver().gpu().memory if has_gpu() else None
     if memory is None or bundle.manifest.kind != "model":
         return None
     options = bundle.manifest.options
@@ -35,7 +35,7 @@ def suggest_split(bundle: Bundle, slots: int, gibibytes: float | None) -> str | 
 
 
 def _bytes(bundle: Bundle, slots: int) -> int:
-    """Weight files that hold another target's too make this an upper bound."""
+    """The bytes of a rank's weights and slots. It is an upper bound, since targets may share a file of weights."""
     step, manifest = source_graphs(import_tensorrt(), bundle)[STEP], bundle.manifest
     weights = sum(manifest.files[name].size for name in manifest.graphs[step.name])
     return weights + slots * Layout(step.signature.state).slot_bytes

@@ -8,11 +8,11 @@ from qsample.limits import MAX_LIST
 from qsample.options import PORTABLE
 from qsample.signature import BATCH, BIASES, MASKS, POSITIONS, SEQUENCE, STOPS
 
-PREFILL, DECODE, DRAFTS = range(3)  # the optimization profiles
-PREFILL_ROWS = 2  # of a whole chunk: the most tokens that the scheduler puts in a run
+PREFILL, DECODE, DRAFTS = range(3)  # the indices of a plan's optimization profiles
+PREFILL_ROWS = 2  # the scheduler puts at most this many whole chunks of tokens in a run
 
 Range = tuple[int, int, int]  # least, typical, greatest
-Shapes = dict[str, tuple[tuple[int, ...], ...]]  # the same three shapes, for each dynamic input
+Shapes = dict[str, tuple[tuple[int, ...], ...]]  # the least, typical and greatest shape of each dynamic input
 
 
 class Sizes(NamedTuple):
@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 
 
 def profile_sizes(manifest: Manifest, max_slots: int, name: str) -> list[Sizes]:
-    """Of the graph `name`, in the order PREFILL, DECODE, DRAFTS. It lacks the later ones if it has no use for them."""
+    """The sizes of the profiles that the graph `name` needs, in the order PREFILL, DECODE, DRAFTS."""
     options, chunk = manifest.options, manifest.max_chunk
     positions, one, full = options.speculative_tokens + 1, (1, 1, 1), (1, max_slots, max_slots)
     prefill = Sizes((1, 1, max_slots), (1, min(128, chunk), chunk), (1, 1, positions))
@@ -35,7 +35,7 @@ def profile_sizes(manifest: Manifest, max_slots: int, name: str) -> list[Sizes]:
     if purpose != STEP or options.prefill_length:
         return [prefill]
     decode = Sizes(full, one, one)
-    # Embedders may fill every row of a plan of model.onnx, and a sampler's rows cost little.
+    # Other programs may prefill every row of a plan of model.onnx, and a sampler's rows cost little.
     if name == PORTABLE or manifest.kind == "sampler" or options.batch_size:
         return [prefill, decode]
     prefill = prefill._replace(rows=few_rows)

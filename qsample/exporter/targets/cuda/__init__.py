@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor
 
 from qsample.exporter.passes import Pass
@@ -15,7 +16,7 @@ from qsample.exporter.passes.layers import experts, gates, norms, recurrence, ro
 from qsample.exporter.passes.operators.finite_top_k import guard_top_k
 from qsample.exporter.passes.weights.linears import lower_to_fused_matmul
 from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
-from qsample.exporter.targets.cuda.direct_lookups import look_up_directly, select_by_flags
+from qsample.exporter.targets.cuda import direct_lookups
 from qsample.exporter.targets.cuda.fused_experts import fuse_experts
 from qsample.exporter.targets.cuda.swiglu import fuse_swiglu, spell_out_swiglu
 from qsample.exporter.targets.cuda.unit_axis import drop_unit_axis
@@ -27,7 +28,7 @@ from qsample.options import Options
 
 class CudaSampler(StepSampler):
     def _top(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The provider's own TopK divides a wide row among its threads."""
+        """Take the shortlist with one TopK, since the provider divides a wide row among its threads."""
         return logits.topk(k)
 
 
@@ -40,6 +41,19 @@ def fuse_attention(model: ir.Model) -> None:
     group_attention(model, lengths)
 
 
+def infer_shapes(model: ir.Model) -> None:
+    """Give the sampler's values their types and shapes, since its graph is recorded without them."""
+    ShapeInferencePass()(model)
+
+
+def drop_shapes(model: ir.Model) -> None:
+    """Remove the inferred shapes, because inference makes up names for axes that a model may also use."""
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+
+
 class Cuda(Target):
     def requires(self, options: Options) -> dict[str, str]:
         return {"onnxruntime-cuda": "1.32"}  # SwiGLU, and GroupQueryAttention with a count of new tokens for each row
@@ -47,17 +61,17 @@ class Cuda(Target):
     def model_passes(self, options: Options) -> Sequence[Pass]:
         return (
             fuse_experts,
-            experts.run_every_expert,  # of any other mixture
+            experts.run_every_expert,  # for the mixtures that were not fused
             recurrence.spell_out_recurrences,
             lower_to_gpu_nbits,
             norms.fuse_norms,
             fuse_attention,
-            spell_out_attention,  # any that the fused kernel refuses
+            spell_out_attention,  # for the layers that the fused kernel refuses
             attend_all_plainly,
             rotary.use_standard_rotary,
             fuse_swiglu,
             gates.spell_out_gates,
-            guard_top_k,  # of a router: attention leaves anything in padded positions
+            guard_top_k,  # a router may see NaN, since attention leaves any value in padded positions
             lower_to_fused_matmul,
         )
 
@@ -68,8 +82,8 @@ class Cuda(Target):
         return CudaSampler
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
-        passes = [look_up_directly, select_by_flags, guard_top_k]
-        return passes if options.speculative_tokens else [*passes, drop_unit_axis]
+        passes = [infer_shapes, *direct_lookups.PASSES, guard_top_k]
+        return [*passes, *([] if options.speculative_tokens else [infer_shapes, drop_unit_axis]), drop_shapes]
 
     def dense_passes(self, options: Options) -> Sequence[Pass]:
         return (guard_top_k,)

@@ -4,44 +4,36 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.editing import Builder, constant, inputs, made_by, nodes, only_consumer, replace
-from qsample.exporter.targets.cuda.inferred import with_shapes
 
 
-@with_shapes
-def look_up_directly(model: ir.Model) -> None:
-    _flat_tables(model.graph)
-    _mask_rows(model.graph)
-    _narrow_indices(model.graph)
-
-
-def _flat_tables(graph: ir.Graph) -> None:
+def _flat_tables(model: ir.Model) -> None:
     """Rewrite `table.gather(0, index.flatten())` as `table[index]`."""
-    for node in nodes(graph, "GatherElements"):
+    for node in nodes(model.graph, "GatherElements"):
         table, index = inputs(node)
         flattened = made_by(index, "Reshape")
         if flattened and constant(flattened[1]) == [-1]:
             # The noise is the one user, and gives the result the index's shape again.
             shaped = only_consumer(node.outputs[0], "Reshape")
             assert shaped is not None, node.name
-            replace(shaped, Builder(graph, node)("Gather", table, flattened[0]))
+            replace(shaped, Builder(model.graph, node)("Gather", table, flattened[0]))
 
 
-def _mask_rows(graph: ir.Graph) -> None:
+def _mask_rows(model: ir.Model) -> None:
     """Rewrite `masks[rows, ids]` without a table of pairs, since one row serves all the ids of the last axis."""
-    for node in nodes(graph, "GatherND"):
+    for node in nodes(model.graph, "GatherND"):
         table, pairs = inputs(node)
         columns = [made_by(column, "Unsqueeze") for column in made_by(pairs, "Concat")]
         if table.name == "token_masks":
-            add, (expanded, _), (ids, _) = Builder(graph, node), *columns
+            add, (expanded, _), (ids, _) = Builder(model.graph, node), *columns
             rows = add("Squeeze", _before_widening(made_by(expanded, "Expand")[0]), [2])  # [B, T]
             replace(node.outputs[0], add("GatherElements", add("Gather", table, rows), ids, axis=2))
 
 
-def _narrow_indices(graph: ir.Graph) -> None:
+def _narrow_indices(model: ir.Model) -> None:
     """Keep indices in int32. torch widens them to int64, which these operators do not need."""
-    for node in graph:
+    for node in model.graph:
         if node.op_type in ("Gather", "GatherElements", "ScatterElements"):
-            node.replace_input_with(1, _narrowed(Builder(graph, node), inputs(node)[1]))
+            node.replace_input_with(1, _narrowed(Builder(model.graph, node), inputs(node)[1]))
 
 
 def _narrowed(add: Builder, index: ir.Value) -> ir.Value:
@@ -57,8 +49,7 @@ def _before_widening(index: ir.Value) -> ir.Value:
     return source[0] if source and source[0].dtype == ir.DataType.INT32 else index
 
 
-@with_shapes
-def select_by_flags(model: ir.Model) -> None:
+def _select_by_flags(model: ir.Model) -> None:
     """Make `x * flags.float()` one `Where`. They differ only where x is not finite, in a row that draws nothing."""
     for node in nodes(model.graph, "Cast"):
         (flags,), factor = inputs(node), node.outputs[0]
@@ -68,3 +59,6 @@ def select_by_flags(model: ir.Model) -> None:
             for user, place in list(factor.uses()):
                 zero = np.zeros((), factor.dtype.numpy())
                 replace(user.outputs[0], Builder(model.graph, user)("Where", flags, user.inputs[1 - place], zero))
+
+
+PASSES = (_flat_tables, _mask_rows, _narrow_indices, _select_by_flags)  # they need inferred types

@@ -6,22 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
-    MICROSOFT,
-    Builder,
-    cast,
-    inputs,
-    made_by,
-    nodes,
-    replace,
-    size,
-    weight,
-)
+from qsample.exporter.passes.editing import MICROSOFT, Builder, cast, inputs, made_by, nodes, replace, size, weight
 from qsample.exporter.passes.layers.experts import MERGE, experts_of, routed_input
 from qsample.exporter.passes.layers.gates import packed_input
 from qsample.exporter.passes.weights.quantized import PARTS, lazy, packed, stacked_scales
 
-UNCHOSEN = np.float32(-1e4)  # a router's logit
+UNCHOSEN = np.float32(-1e4)  # the router's logit for an expert that a token does not use
 
 
 def fuse_experts(model: ir.Model) -> None:
@@ -37,7 +27,7 @@ def fuse_experts(model: ir.Model) -> None:
 
 
 def _fuse(add: Builder, merge: ir.Node, x: ir.Value, ups: list[ir.Value], downs: list[ir.Value]) -> None:
-    """The operator takes a softmax of its own, so it is given the weights' logarithms, and its result their sum."""
+    """Fuse one mixture. `MoE` takes a softmax, so it gets the weights' logarithms and is scaled by their sum."""
     (chosen, weights), dtype = inputs(merge)[:2], weight(ups[0]).dtype
     numbers = add("Unsqueeze", add("Cast", chosen, to=int(ir.DataType.INT32)), [2])
     logarithms = add("Unsqueeze", add("Log", add("Cast", weights, to=int(ir.DataType.FLOAT))), [2])
@@ -55,7 +45,7 @@ def _fuse(add: Builder, merge: ir.Node, x: ir.Value, ups: list[ir.Value], downs:
 
 
 def _stacked(add: Builder, matrices: list[ir.Value], order: np.ndarray) -> list[ir.Value]:
-    """The values, and any scales."""
+    """The experts' matrices as one tensor with their rows in `order`, and then their scales if they are quantized."""
 
     def stack(name: str, read: Callable[[ir.Value], np.ndarray]) -> ir.Value:
         like = ir.tensor(read(matrices[0]))

@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.editing import Builder, constant, inputs, replace
-from qsample.exporter.targets.cuda.inferred import with_shapes
 
 _VIEWS = {"Reshape", "Squeeze", "Unsqueeze"}
 _ELEMENTWISE = {
@@ -25,7 +24,6 @@ _ALONG_AXES: dict[str, tuple[int | None, int | None]] = {
 }
 
 
-@with_shapes
 def drop_unit_axis(model: ir.Model) -> None:
     graph = model.graph
     flat: dict[ir.Value, ir.Value] = {}  # each value with the axis, and its twin without
@@ -39,8 +37,8 @@ def drop_unit_axis(model: ir.Model) -> None:
             continue
         elif node.op_type in _VIEWS and _rest(source, 1) == _rest(result, 2):
             flat[result] = source
-        elif (plan := _without_axis(node)) is not None:
-            places, given, attributes = plan
+        elif (rewritten := _without_axis(node)) is not None:
+            places, given, attributes = rewritten
             for place in places:
                 if given[place] not in flat:
                     flat[given[place]] = add("Squeeze", given[place], [1])
@@ -57,14 +55,14 @@ def _has_axis(value: ir.Value) -> bool:
 
 
 def _rest(value: ir.Value, start: int) -> object:
-    """The shape from axis `start` on. If part of it is unknown, something that equals nothing else."""
+    """A value's shape from axis `start` on, or an object that equals no other if part of the shape is unknown."""
     if value.shape is None or value.shape.has_unknown_dim():
         return object()
     return value.shape[start:]
 
 
 def _without_axis(node: ir.Node) -> tuple[list[int], list[Any], dict[str, Any]] | None:
-    """Which inputs must lose the axis, then the node's inputs and attributes. None if it needs the axis."""
+    """The places of the inputs that lose the axis, and the node's new inputs and attributes. None if it cannot."""
     given: list[Any] = inputs(node)
     attributes: dict[str, Any] = dict(node.attributes)
     if any(value.shape is None for value in given):

@@ -17,7 +17,7 @@ from qsample.options import Options
 
 
 class TensorRT(Target):
-    rounds_again = True  # to a scale for each channel
+    rounds_again = True  # int8 in blocks is rounded again, to one scale for each channel
 
     def requires(self, options: Options) -> dict[str, str]:
         return {"tensorrt": "10.15", "tensorrt-rtx": "1.7"}
@@ -32,8 +32,8 @@ class TensorRT(Target):
             share_caches,
             wrap_long_caches,
             attend_to_live,
-            attend_all_plainly,  # to audio: the fused kernel decodes in place only if heads share keys
-            spell_out_ring_writes,  # its TensorScatter is linear only
+            attend_all_plainly,  # for cross-attention: the fused kernel decodes in place only if heads share keys
+            spell_out_ring_writes,  # TensorRT's TensorScatter cannot wrap around
             lower_by_channel,
             lower_to_matmul,
         )

@@ -1,7 +1,7 @@
 """Keep the standard `Attention`, in the form that TensorRT fuses and can confine to the live part of a cache.
 
-Every node has a mask that says all that it may see, so any runtime attends rightly. `backends.plan_attention` has the
-rest: it knows the causal mask by its name.
+Every node has a mask that says all that it may see, so any runtime attends rightly. When a plan is built,
+`backends.tensorrt.plan_attention` finds the causal mask by its name and replaces it by each row's length.
 """
 
 from functools import cache
@@ -16,7 +16,7 @@ from qsample.exporter.passes.attention.unmasked import scaled_query
 from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, replace, size, step_width
 from qsample.nn.attention import ATTEND_ALL, WINDOW
 
-# What tensorrt-rtx 1.7 has a fused kernel for.
+# The types and sizes for which tensorrt-rtx 1.7 has a fused attention kernel.
 TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 HEAD_SIZES = range(16, 257, 8)
 FEWEST_HEADS = 4
@@ -53,7 +53,7 @@ def attend_to_live(model: ir.Model) -> None:
         # The scale must be 1: TensorRT would apply it to a whole cache, so `plan_attention` takes that product out.
         scaled = add("Mul", add("Cast", query, to=int(ir.DataType.FLOAT)), np.float32(attribute(result, "scale")))
         scaled = add("Cast", scaled, to=int(query.dtype or 0))
-        # tensorrt-rtx 1.7 decodes in place only if heads share keys, and not at all with few. So each may ask again.
+        # tensorrt-rtx 1.7 decodes in place only if there are enough heads and they share keys, so repeat the queries.
         times = max(2 if heads == kv_heads else 1, -(-FEWEST_HEADS // heads))
         if times == 1:
             attended = add("Attention", scaled, keys, values, mask, scale=1.0)

@@ -1,6 +1,6 @@
 """Quantized weights in the schemes that TensorRT documents: INT4 in blocks of 64 or 128, else a scale for each channel.
 
-For int8 in blocks it sets aside a whole dequantized matrix, and it widens an unsigned table to four bytes an entry.
+For int8 in blocks TensorRT sets aside a whole dequantized matrix, and widens an unsigned table to four bytes an entry.
 """
 
 from functools import cache
@@ -29,7 +29,7 @@ def lower_by_channel(model: ir.Model) -> None:
 
 
 def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value, dict[str, int]]:
-    """The values, their scales, and the attributes that relate them.
+    """Store a quantized matrix, and return its values, its scales and the attributes for `DequantizeLinear`.
 
     The values are [in, out]. A tied table is then in the plan once, where a transpose would make a second copy.
     """
