@@ -102,7 +102,7 @@ class IExecutionContext:
     def set_optimization_profile_async(self, index, stream):
         self._gpu.stream(stream)
         self._profile, self._shapes = index, {}
-        return index < self._engine.num_optimization_profiles
+        return index < len(self._engine._profiles)
 
     def set_device_memory(self, address, size):
         assert self._gpu.view(address, size).size >= WORKSPACE
@@ -151,14 +151,14 @@ class IExecutionContext:
 
 
 class ICudaEngine:
-    device_memory_size_v2, num_optimization_profiles = WORKSPACE, 0
+    device_memory_size_v2 = WORKSPACE
 
     def __init__(self, gpu, logger, plan):
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         source = graph_source(Path(plan["graph"]), plan["exposed"], options)
         self._graph, self._logger, self._profiles = Graph(gpu, source, options), logger, plan["profiles"]
-        self.num_optimization_profiles, self._name = len(self._profiles), plan["graph"]
+        self._name = plan["graph"]
 
     def get_aliased_input_tensor(self, name):
         return self._graph.in_place.get(name)

@@ -5,7 +5,6 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import onnxruntime as ort
 import pytest
@@ -29,19 +28,15 @@ class Machine(fake_cuda.Gpu):
     def compiled(self, source, max_slots=16):
         """A copy of the bundle at `source`, with a plan for the stand-in TensorRT."""
         bundle = Bundle(shutil.copytree(source, Path(tempfile.mkdtemp(dir=self.folder)) / "bundle"))
-
-        def builder(command, **_):
-            name, target, slots = command[5:8]
-            graphs = plan.source_graphs(plan.import_tensorrt(), bundle)
-            exposed = [port.name for port in read_by_scorer(graphs) if name == graphs["step"].name]
-            shapes = profiles(bundle.manifest, int(slots), name)
-            fake_runtimes.write_plan(Path(target), bundle.graph(name), shapes, exposed)
-            return SimpleNamespace(returncode=0)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(plan, "subprocess", SimpleNamespace(run=builder, PIPE=None))
-            plan.compile_bundle(bundle, max_slots=max_slots)
+        plan.compile_bundle(bundle, max_slots=max_slots)
         return bundle.path
+
+
+def build_plan(trt, bundle, name, target, slots, *_):
+    """Stands in for the process that builds a plan."""
+    graphs = plan.source_graphs(trt, bundle)
+    exposed = [port.name for port in read_by_scorer(graphs) if name == graphs["step"].name]
+    fake_runtimes.write_plan(target, bundle.graph(name), profiles(bundle.manifest, slots, name), exposed)
 
 
 @contextmanager
@@ -59,6 +54,7 @@ def stand_in_gpu(library="tensorrt"):
         patch.setitem(sys.modules, "cuda.bindings.driver", fake_cuda.Driver(machine))
         patch.setitem(sys.modules, "tensorrt", None)
         patch.setitem(sys.modules, library, fake_runtimes.tensorrt(machine, library))
+        patch.setattr(plan, "_run_builder", build_plan)
         patch.setattr(ort, "InferenceSession", session)
         patch.setattr(ort, "get_available_providers", lambda: machine.providers)
         patch.setattr(ort, "preload_dlls", lambda: None)

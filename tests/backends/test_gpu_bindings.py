@@ -1,47 +1,57 @@
-"""The GPU code against the vendors' real libraries, as far as they go without a GPU."""
+"""The calls that the GPU back ends make of the stand-ins, held against the vendors' real libraries.
 
-import ast
-import functools
+The builder needs no such test, since other tests run it on the real TensorRT-RTX.
+"""
+
+import enum
+import gc
 import importlib
 import inspect
-import json
 import re
-import shutil
-from pathlib import Path
+import sys
 
 import onnxruntime as ort
 import pytest
 
-from qsample import LogitsSampler, QsampleError, backends
 from qsample.backends.cuda import driver as cuda
 from qsample.backends.tensorrt import plan
-from qsample.bundle import Bundle
 from tests.backends import fake_cuda, fake_runtimes, workload
 from tests.backends.stand_ins import stand_in_gpu
 
-SOURCES = {path.name: path.read_text() for path in Path(backends.__file__).parent.glob("*.py")}
 pytestmark = pytest.mark.tensorrt
-RTX_ONLY = {"CudaGraphStrategy", "cuda_graph_strategy", "EngineValidity", "engine_header_size", "get_engine_validity"}
-RTX_ONLY |= {"create_runtime_cache", "set_runtime_cache", "IRuntimeCache", "CausalMaskKind", "add_attention_v2"}
-RTX_ONLY |= {"ComputeCapability", "num_compute_capabilities", "set_compute_capability"}
-# What the source calls each TensorRT object.
-CLASSES = {
-    "builder": ["Builder"],
-    "network": ["INetworkDefinition"],
-    "parser": ["OnnxParser"],
-    "profile": ["IOptimizationProfile"],
-    "config": ["IBuilderConfig", "IRuntimeConfig"],
-    "runtime": ["Runtime"],
-    "kernels": ["IRuntimeCache"],
-    "engine": ["ICudaEngine"],
-    "context": ["IExecutionContext"],
-}
-without_gpu = pytest.mark.skipif(plan.has_gpu(), reason="this is about a machine with no GPU")
+CLASSES = ("IRuntimeCache", "IRuntimeConfig", "IExecutionContext", "ICudaEngine", "Runtime")
 
 
-@pytest.fixture
-def trt():
-    return plan.import_tensorrt()
+class Checked:
+    """A stand-in for part of TensorRT, through which a caller can use only what its real counterpart has."""
+
+    def __init__(self, stand_in, real, trt, used):
+        vars(self).update(_stand_in=stand_in, _real=real, _trt=trt, _used=used)
+
+    def __setattr__(self, name, value):
+        assert getattr(self._real, name).fset is not None
+        self._used.add(name)
+        setattr(self._stand_in, name, value)
+
+    def __getattr__(self, name):
+        found = getattr(self._stand_in, name)
+        if name.startswith("__"):
+            return found
+        self._used.add(name)
+        real = getattr(self._real, name)
+        if isinstance(found, enum.EnumType):
+            return Checked(found, real, self._trt, self._used)
+        return Checked(found, real, self._trt, self._used).call if inspect.isroutine(found) else found
+
+    def call(self, *arguments):
+        """pybind11 lists a function's overloads in its docstring, and one must take this many arguments."""
+        function = self._real.__init__ if isinstance(self._real, type) else self._real
+        overloads = re.findall(r"\(self: (.*)\) -> ", function.__doc__)
+        counts = [(len(re.findall(r", \w+: ", text)), text.count(" = ")) for text in overloads]
+        assert any(most - optional <= len(arguments) <= most for most, optional in counts), function.__doc__
+        result = self._stand_in(*(each._stand_in if isinstance(each, Checked) else each for each in arguments))
+        name = type(result).__name__
+        return Checked(result, getattr(self._trt, name), self._trt, self._used) if name in CLASSES else result
 
 
 @pytest.fixture
@@ -49,57 +59,44 @@ def driver():
     return importlib.import_module("cuda.bindings.driver")
 
 
-def exists(root, dotted):
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), dotted.split("."), root) is not None
+@pytest.fixture
+def flat(sampler_bundle):
+    return sampler_bundle(773, no_control_flow=True)
 
 
 def public(cls):
-    return [name for name in vars(cls) if not name.startswith("_")]
+    return {name for name in vars(cls) if not name.startswith("_")}
 
 
-def test_every_tensorrt_name_in_the_source_exists(trt):
-    used = set()
-    for name in ("tensorrt.py", "plan.py", "plan_builder.py", "plan_attention.py"):
-        for node in ast.walk(ast.parse(SOURCES[name])):
-            if not isinstance(node, ast.Attribute):
-                continue
-            text = ast.unparse(node)
-            if match := re.fullmatch(r"(?:self\.|backend\.)?trt\.([\w.]+)", text):
-                used.add((match[1],))
-            elif match := re.fullmatch(rf"(?:self\.|backend\.)?({'|'.join(CLASSES)})\.(\w+)", text):
-                used.add(tuple(f"{cls}.{match[2]}" for cls in CLASSES[match[1]]))
-    used -= {("IExecutionContext.run",), ("IExecutionContext.enqueue",)}  # methods of our own wrapper
-    assert {("IExecutionContext.execute_async_v3",), ("ICudaEngine.get_aliased_input_tensor",)} <= used
-    if not plan.is_rtx(trt):
-        used = {names for names in used if not RTX_ONLY & set(names[0].split("."))}
-    assert [names for names in used if not any(exists(trt, name) for name in names)] == []
-
-
-def test_every_driver_name_in_the_source_exists(driver):
-    source = SOURCES["cuda.py"]
-    calls, constants = set(re.findall(r'"(cu[A-Z]\w+)"', source)), set(re.findall(r"\bCU(?:DA)?_\w+", source))
-    enums = [getattr(driver, name) for name in set(re.findall(r"api\.(CU\w+)", source))]
-    assert {"cuInit", "cuGraphLaunch"} <= calls
-    assert [name for name in calls if not hasattr(driver, name)] == []
-    assert [name for name in constants if not any(hasattr(enum, name) for enum in enums)] == []
-
-
-def test_the_stand_ins_invent_no_name(trt, driver):
-    pairs = [(fake_cuda.Driver, driver), (fake_runtimes.IOBinding, ort.IOBinding)]
-    pairs += [(fake_runtimes.InferenceSession, ort.InferenceSession)]
-    for name in ("ILogger", "IRuntimeConfig", "IExecutionContext", "ICudaEngine", "Runtime"):
-        pairs.append((getattr(fake_runtimes, name), getattr(trt, name)))
+def test_tensorrt_has_every_name_that_the_back_end_uses_and_takes_its_arguments(flat):
+    trt, used = plan.import_tensorrt(), set()
+    for library in {"tensorrt", trt.__name__}:  # TensorRT-RTX has all that the back end uses of TensorRT
+        with stand_in_gpu(library) as gpu:
+            sys.modules[library] = Checked(sys.modules[library], trt, trt, used)
+            folder = gpu.compiled(flat)
+            for _ in range(2):  # the second start reads the cache of kernels that the first has saved
+                workload.sample(folder, "tensorrt")
+                gc.collect()
+    assert {"execute_async_v3", "get_aliased_input_tensor", "USER_MANAGED"} <= used
     if plan.is_rtx(trt):
-        pairs.append((fake_runtimes.IRuntimeCache, trt.IRuntimeCache))
-    invented = {name for fake, real in pairs for name in public(fake) if not hasattr(real, name)}
-    assert invented <= (set() if plan.is_rtx(trt) else RTX_ONLY)
+        offered = set().union(*(public(getattr(fake_runtimes, name)) for name in CLASSES))
+        assert offered <= used
+
+
+def test_the_stand_ins_invent_no_name(driver):
+    pairs = [(fake_cuda.Driver, driver), (fake_runtimes.ILogger, plan.import_tensorrt().ILogger)]
+    pairs += [(fake_runtimes.IOBinding, ort.IOBinding), (fake_runtimes.InferenceSession, ort.InferenceSession)]
+    assert [name for fake, real in pairs for name in public(fake) if not hasattr(real, name)] == []
+    for name, members in vars(fake_cuda.Driver).items():
+        if isinstance(members, enum.EnumType):
+            assert all(getattr(getattr(driver, name), member.name) == member.value for member in members)
     for name in ("bind_input", "bind_output"):
         fake, real = (inspect.signature(getattr(cls, name)) for cls in (fake_runtimes.IOBinding, ort.IOBinding))
         assert list(fake.parameters) == list(real.parameters)
 
 
-@without_gpu
-def test_the_real_bindings_take_the_arguments_of_every_driver_call(driver, sampler_bundle, monkeypatch):
+@pytest.mark.skipif(plan.has_gpu(), reason="a real driver would act on these made-up handles")
+def test_the_real_bindings_take_the_arguments_of_every_driver_call(driver, flat, monkeypatch):
     """cuda-bindings converts its arguments first, and only then finds that there is no driver."""
     calls, call = {}, cuda.Driver.__call__
 
@@ -109,8 +106,10 @@ def test_the_real_bindings_take_the_arguments_of_every_driver_call(driver, sampl
 
     with stand_in_gpu() as gpu, monkeypatch.context() as patch:
         patch.setattr(cuda.Driver, "__call__", record)
-        workload.sample(gpu.compiled(sampler_bundle(773, no_control_flow=True)), "tensorrt")
-    assert {"cuGraphLaunch", "cuMemcpyDtoDAsync"} <= set(calls)
+        workload.sample(gpu.compiled(flat), "tensorrt")
+        gc.collect()  # which frees everything
+    only_for_qsample_env = {"cuDriverGetVersion"}
+    assert set(calls) == {name for name in public(fake_cuda.Driver) if name.startswith("cu")} - only_for_qsample_env
 
     def real(name, value):
         if isinstance(value, fake_cuda.Stream):
@@ -127,17 +126,3 @@ def test_the_real_bindings_take_the_arguments_of_every_driver_call(driver, sampl
         except RuntimeError:
             continue
         assert status != driver.CUresult.CUDA_SUCCESS or name == "cuInit"
-
-
-@without_gpu
-def test_a_real_plan_of_static_shapes_is_recorded_and_left_alone_without_a_gpu(trt, sampler_bundle, tmp_path):
-    source = sampler_bundle(773, no_control_flow=True, batch_size=workload.SLOTS, prefill_length=2)
-    bundle = Bundle(shutil.copytree(source, tmp_path / "bundle"))
-    plan.compile_bundle(bundle)
-    record = json.loads((bundle.path / plan.PLAN_RECORD).read_text())
-    assert (record["library"], record["gpu"]) == (f"tensorrt_rtx {trt.__version__}", plan.ANY_GPU)
-    assert record["max_slots"] == workload.SLOTS
-    assert plan.read_plan(bundle, record) == (bundle.path / plan.PLAN).read_bytes()
-    assert backends.resolve("auto", bundle) == "onnxruntime"  # a static bundle has only the portable graph
-    with pytest.raises(QsampleError, match="no NVIDIA GPU is usable"):
-        LogitsSampler(bundle.path, backend="tensorrt")

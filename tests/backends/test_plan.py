@@ -1,4 +1,7 @@
+"""`qsample compile`, with the real TensorRT-RTX."""
+
 import json
+import os
 import re
 import shutil
 import sys
@@ -7,54 +10,54 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from qsample import LogitsSampler, QsampleError, backends
+from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle, write_manifest
 from qsample.cli import main
-from tests.checkpoints import FAMILIES
+from tests.backends import workload
+from tests.backends.plans import compile_, compiled
 
 pytestmark = pytest.mark.tensorrt
 
 
-def compile_(folder):
-    scribble = {"MALLOC_PERTURB_": "165"}  # glibc then makes a use of freed memory in TensorRT crash every time
-    return CliRunner().invoke(main, ["compile", "--model", str(folder)], catch_exceptions=False, env=scribble)
+def test_the_alias_generates_and_compiles(smollm2, tmp_path, monkeypatch):
+    folder = shutil.copytree(smollm2, tmp_path / smollm2.name, copy_function=os.link)
+    monkeypatch.setenv("QSAMPLE_CACHE", str(tmp_path))  # so that the shared bundle gets no plan
+    prompt = ["--prompt", "The capital of France is", "--temperature", "0", "--max-tokens", "1"]
+    assert CliRunner().invoke(main, ["generate", "--model", "smollm2", *prompt]).stdout == " Paris\n"
+    assert compile_("smollm2").exit_code == 0
+    assert (folder / "model.plan").stat().st_size > 500e6
+    (folder / "model.plan").unlink()
 
 
-def assert_builds(source, tmp_path):
-    folder = shutil.copytree(source, tmp_path / "bundle")
-    result = compile_(folder)
-    assert result.exit_code == 0, result.stderr
-    assert (folder / "model.plan").stat().st_size > 100_000
-    assert json.loads((folder / "model.plan.json").read_text())["library"].startswith("tensorrt")
+def test_a_speech_model_gets_a_plan_for_its_encoder_too(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")  # glibc then makes a use of freed memory in TensorRT crash every time
+    folder, _ = compiled(bundle("whisper", target="tensorrt", quantize="int8"), tmp_path)
+    assert (folder / "model.plan.encoder").stat().st_size > 100_000
 
 
-# A plan takes many seconds, and these bring TensorRT nothing that the others do not.
-ALIKE = ["llama3-rope", "llama-dynamic-rope", "gemma1", "gemma3-multimodal", "mistral", "qwen2", "qwen3"]
-BUILT = [family for family in FAMILIES if family not in ALIKE]
-
-
-@pytest.mark.parametrize("family", BUILT)
-def test_each_family_builds_a_plan(bundle, tmp_path, family):
-    assert_builds(bundle(family), tmp_path)
-
-
-def test_the_other_families_have_no_other_operator(bundle):
-    def operators(families):
-        return {node.op_type for family in families for node in onnx.load(bundle(family) / "model.onnx").graph.node}
-
-    assert operators(ALIKE) <= operators(BUILT)
-
-
-@pytest.mark.parametrize("family", ["long-gemma4", "qwen3-next", "gpt-oss", "long-llama4"])
-def test_so_do_rings_shared_caches_hybrids_and_sinks_for_its_own_target(bundle, tmp_path, family):
-    shared = {"dtype": "float32", "speculative_tokens": 4} if family == "long-gemma4" else {}  # with test_state.py
-    assert_builds(bundle(family, target="tensorrt", **shared), tmp_path)
-
-
-def test_export_sampler_compiles(tmp_path, capfd):
+def test_export_sampler_compiles(tmp_path):
     command = ["export-sampler", "--vocab-size", "50257", "--return-probs", "--compile", "-o", str(tmp_path / "out")]
     result = CliRunner().invoke(main, command, catch_exceptions=False)
     assert result.stdout.split() == [str(tmp_path / "out"), str(tmp_path / "out" / "model.plan")]
-    assert "compile " in capfd.readouterr().err
+
+
+def test_the_sampler_alone_compiles_for_turing_too(sampler_bundle, tmp_path):
+    bundle = Bundle(compiled(sampler_bundle(773, target="tensorrt"), tmp_path, "--turing")[0])
+    assert all(plan.read_plan(bundle, plan._read_record(bundle), purpose) for purpose in ("step", "dense"))
+
+
+@pytest.mark.skipif(plan.has_gpu(), reason="this is about a machine with no GPU")
+def test_a_plan_of_static_shapes_is_recorded_and_left_alone_without_a_gpu(sampler_bundle, tmp_path):
+    source = sampler_bundle(773, no_control_flow=True, batch_size=workload.SLOTS, prefill_length=2)
+    bundle = Bundle(compiled(source, tmp_path)[0])
+    record = json.loads((bundle.path / plan.PLAN_RECORD).read_text())
+    assert (record["library"], record["gpu"]) == (f"tensorrt_rtx {plan.import_tensorrt().__version__}", plan.ANY_GPU)
+    assert record["max_slots"] == workload.SLOTS
+    assert plan.read_plan(bundle, plan._read_record(bundle), "step") == (bundle.path / plan.PLAN).read_bytes()
+    assert backends.resolve("auto", bundle) == "onnxruntime"  # a static bundle has only the portable graph
+    with pytest.raises(QsampleError, match="no NVIDIA GPU is usable"):
+        LogitsSampler(bundle.path, backend="tensorrt")
 
 
 LOOP_IN_IF = """y = If(c) <

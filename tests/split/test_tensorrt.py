@@ -1,4 +1,4 @@
-"""The releases of TensorRT, and the GPUs, that can join shards. The rules are NVIDIA's, and the libraries stand-ins."""
+"""Plans of a split model, and the releases of TensorRT and the GPUs that can join its shards."""
 
 import shutil
 import sys
@@ -9,20 +9,44 @@ import pytest
 
 from qsample import QsampleError
 from qsample.backends import Setup, open_backend
-from qsample.backends.tensorrt import plan, plan_builder
+from qsample.backends.tensorrt import nccl, plan, plan_builder
 from qsample.bundle import Bundle
+from tests.backends import plans
 from tests.backends.stand_ins import stand_in_gpu
 
 
 @pytest.fixture(scope="module")
-def shard(bundle):
-    split = bundle("llama", pipeline_parallel=2, tensor_parallel=2, speculative_tokens=4, target="tensorrt")
+def split(bundle):
+    return bundle("llama", pipeline_parallel=2, tensor_parallel=2, speculative_tokens=4, target="tensorrt")
+
+
+@pytest.fixture(scope="module")
+def shard(split):
     return Bundle(split).ranks[0]
 
 
 @pytest.fixture(scope="module")
 def stage(bundle):
     return Bundle(bundle("llama", pipeline_parallel=2, target="tensorrt", dtype="float32")).ranks[0]
+
+
+@pytest.mark.tensorrt
+def test_each_rank_builds_a_plan_with_tensorrts_own_collectives(split, tmp_path):
+    folder, printed = plans.compiled(split, tmp_path)
+    built = [folder / f"rank{rank}" / "model.plan" for rank in range(4)]
+    assert printed == list(map(str, built)) and len({path.read_bytes() for path in built}) == 4
+    layers = plans.parsed_layers(folder / "rank3" / "model.tensorrt.onnx")
+    assert layers.count("DIST_COLLECTIVE") == 5  # two a layer, and the logits
+    assert "capsule" in plan.import_tensorrt().IExecutionContext.set_communicator.__doc__.lower()
+    assert '"ncclComm_t"' in repr(nccl.as_capsule(4096))
+
+
+def test_compile_suggests_a_split_and_still_compiles(bundle, tmp_path):
+    folder = shutil.copytree(bundle("llama"), tmp_path / "bundle")
+    with stand_in_gpu("tensorrt_rtx"):
+        result = plans.compile_(folder, "--gpu-memory", "0.01")
+    assert result.exit_code == 0 and (folder / plan.PLAN).exists()
+    assert "Export with --pipeline-parallel 2 or --tensor-parallel 2 or" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """The real onnxruntime-gpu wheel with no GPU, over `cuda_stand_in.c` under the names of NVIDIA's libraries.
 
-`python -m tests.targets.cuda_stand_in BUNDLE`, with `build`'s folder on the library path, reports where the provider
-places a bundle's step, and what the back end's steps ask of CUDA. It is a process of its own so that torch is not in
-it, which may have loaded the real libraries.
+`python -m tests.targets.cuda_stand_in`, with `build`'s folder on the library path, reads the paths of bundles. For each
+it reports where the provider places the step, and what the back end's steps ask of CUDA. It is a process of its own so
+that torch is not in it, which may have loaded the real libraries.
 """
 
 import ctypes
@@ -11,7 +11,10 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -39,7 +42,7 @@ class HostDriver(fake_cuda.Driver):
 
 
 def _output(*command, **settings):
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **settings).stdout
+    return subprocess.run(command, check=True, stdout=PIPE, text=True, **settings).stdout
 
 
 def build(folder):
@@ -55,9 +58,18 @@ def build(folder):
         _output("cc", "-shared", flags, "-o", name, "cuda_stand_in.o", "rest.o", cwd=folder)
 
 
-def report(libraries, bundle):
-    environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
-    return json.loads(_output(sys.executable, "-m", __name__, bundle, env=environment, cwd=Path(__file__).parents[2]))
+@contextmanager
+def reporter(libraries):
+    """Gives a function from a bundle to its report. One process serves them all, since it takes a second to start."""
+    settings = {"env": os.environ | {"LD_LIBRARY_PATH": str(libraries)}, "cwd": Path(__file__).parents[2], "text": True}
+    with subprocess.Popen([sys.executable, "-m", __name__], stdin=PIPE, stdout=PIPE, **settings) as child:
+
+        def report(bundle):
+            print(bundle, file=child.stdin, flush=True)
+            return json.loads(child.stdout.readline())
+
+        yield report
+    assert child.returncode == 0
 
 
 def _variables(name):
@@ -98,10 +110,13 @@ def _steps(bundle):
     steps = {"prefill": [step([1] * 7, [4]), step([1] * 7, [])], "decode": [step([1], [2]) for _ in range(5)]}
     if bundle.manifest.options.speculative_tokens:
         steps["drafts"] = [step([1, 2, 3], [2], drafts=[2, 0]) for _ in range(5)]
-    runner.pending_rows = lambda outputs: np.arange(2)  # no kernel runs, so no row is ever pending
     for variable in _variables("true_conditions"):
         variable.value = 6
-    return steps | {"dense": step([1], [2])}
+    with mock.patch.object(runner, "pending_rows", lambda _: np.arange(2)):  # no kernel runs, so no row is pending
+        steps["dense"] = step([1], [2])
+    for variable in _variables("true_conditions"):
+        variable.value = 0
+    return steps
 
 
 if __name__ == "__main__":
@@ -111,5 +126,6 @@ if __name__ == "__main__":
     installs.overlap = lambda: None  # tox borrows the CPU's build, which this one hides
     ort.preload_dlls = lambda: None
     batches.passes_self_test = lambda *_: True  # it needs kernels that compute
-    opened = Bundle(sys.argv[1])
-    print(json.dumps({"placed": _placement(opened), **_steps(opened)}))
+    for line in sys.stdin:
+        opened = Bundle(line.rstrip("\n"))
+        print(json.dumps({"placed": _placement(opened), **_steps(opened)}), flush=True)

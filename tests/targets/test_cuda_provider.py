@@ -14,7 +14,8 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 def report(tmp_path_factory):
     libraries = tmp_path_factory.mktemp("cuda")
     cuda_stand_in.build(libraries)
-    return lambda bundle: cuda_stand_in.report(libraries, bundle)
+    with cuda_stand_in.reporter(libraries) as report:
+        yield report
 
 
 def assert_captured(steps):

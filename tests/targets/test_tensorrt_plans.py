@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -10,20 +9,19 @@ import onnx_ir as ir
 import pytest
 import torch
 import transformers
-from click.testing import CliRunner
 
 from qsample import export
 from qsample.backends.tensorrt import plan, plan_builder
 from qsample.backends.tensorrt.plan_profiles import PREFILL_ROWS
 from qsample.bundle import Bundle
 from qsample.bundle.layout import row_bytes
-from qsample.cli import main
+from tests.backends.plans import SLOTS, build_step, compile_
 from tests.checkpoints import IDS
 from tests.graph import operators
 
 pytestmark = pytest.mark.tensorrt
 
-SLOTS, LAYERS, VOCAB, WIDTH = 16, 4, 65536, 512
+LAYERS, VOCAB, WIDTH = 4, 65536, 512
 # A cache and the head must stand out beside the 8 MB of scratch and the 12 MB of kernels that any plan has.
 SIZES = {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": 512, "num_hidden_layers": LAYERS, **IDS}
 SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 8192, "tie_word_embeddings": True}
@@ -66,7 +64,7 @@ def build(folder, target):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan_builder, "make_logger", lambda _: logger)
         patch.setattr(plan_builder, "_configure", detailed)
-        plan_builder.build(Bundle(folder), "tensorrt", target, SLOTS, False, [])
+        build_step(folder, target)
     kernels = defaultdict(list)  # a kernel's name has the number of its region, and each profile is one region
     for line in lines:
         if region := re.match(r"Name: [^,]*_myl(\d+)_", line):
@@ -112,16 +110,6 @@ def assert_attends_in_place(folder, tmp_path, by_lengths):
     assert prefill.scratch < 1.2 * copy < 2 * cache
 
 
-def compile_(folder, *flags):
-    return CliRunner().invoke(main, ["compile", "--model", str(folder), *flags], catch_exceptions=False)
-
-
-def plan_bytes(folder):
-    result = compile_(folder)
-    assert result.exit_code == 0, result.stderr
-    return sum((folder / name).stat().st_size for name in ("model.plan", "model.plan.dense"))
-
-
 def test_llama_has_one_attention_kernel_a_layer_and_int4_makes_its_plan_smaller(tmp_path_factory, tmp_path):
     llama = exported(tmp_path_factory, "llama")
     assert Bundle(llama).manifest.options.dtype == "float16"
@@ -133,7 +121,12 @@ def test_llama_has_one_attention_kernel_a_layer_and_int4_makes_its_plan_smaller(
     dequantizers = [node for node in ir.load(int4 / "model.tensorrt.onnx").graph if node.op_type == "DequantizeLinear"]
     schemes = {(node.inputs[0].dtype.name, node.attributes.get_int("block_size")) for node in dequantizers}
     assert schemes == {("INT4", 64), ("INT8", None)}
-    assert plan_bytes(int4) < 0.7 * plan_bytes(llama)
+    result = compile_(int4)
+    assert result.exit_code == 0, result.stderr
+    whole, small, dense = (
+        p.stat().st_size for p in (tmp_path / "plan", int4 / "model.plan", int4 / "model.plan.dense")
+    )
+    assert small + dense < 0.7 * (whole + dense)  # the dense graph has no weights, so both have the same
     assert "quantize only to int8" in compile_(int4, "--turing").stderr
 
 
@@ -143,11 +136,3 @@ def test_gemma_3_has_one_attention_kernel_a_layer_and_dequantizes_no_matrix(tmp_
     assert counts(folder) == [6 * LAYERS + 1, 2 * LAYERS, LAYERS, 4 * LAYERS + 2]
     assert_attends_in_place(folder, tmp_path, by_lengths=LAYERS // 2)
     assert "Turing has no bfloat16" in compile_(folder, "--turing").stderr
-
-
-def test_the_sampler_alone_compiles_for_turing_too(sampler_bundle, tmp_path):
-    folder = shutil.copytree(sampler_bundle(773, target="tensorrt"), tmp_path / "bundle")
-    result = compile_(folder, "--turing")
-    assert result.exit_code == 0, result.stderr
-    record = json.loads((folder / "model.plan.json").read_text())
-    assert all(plan.read_plan(Bundle(folder), record, purpose) for purpose in ("step", "dense"))

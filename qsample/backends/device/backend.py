@@ -154,8 +154,8 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
                 self.execute(launch)
                 for copy in after:
                     self.device.copy(*copy)
-                for block in results.blocks:
-                    self.device.download(block.host, block.address)
+                for host, address in results.blocks:
+                    self.device.download(host, address)
                 self.device.synchronize()
             return {name: view.copy() for name, view in results.views.items()}
 
@@ -164,8 +164,8 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
     def _upload(self, places: Mirrored, arrays: Arrays) -> None:
         for name, view in places.views.items():
             view[...] = arrays[name]
-        for block in places.blocks:
-            self.device.upload(block.address, block.host)
+        for host, address in places.blocks:
+            self.device.upload(address, host)
 
     def _kept_tensor(self, port: Port, inputs: Arrays) -> Tensor:
         """A place for an output that stays on the device. Earlier bindings keep the smaller buffer that they have."""

@@ -9,6 +9,8 @@ from qsample.backends import Arrays
 
 ALIGNMENT = 256  # TensorRT requires it of every tensor's address
 
+Block = tuple[np.ndarray, int]  # pinned host bytes, and the address of as many bytes on the device
+
 
 class Memory(Protocol):
     """A GPU's memory, to be used inside `current()`. Work runs in order, and `synchronize` waits for it."""
@@ -32,13 +34,6 @@ class Tensor(NamedTuple):
     dtype: str
 
 
-class Block(NamedTuple):
-    """Pinned host bytes, and the address of as many bytes on the device."""
-
-    host: np.ndarray
-    address: int
-
-
 class Mirrored(NamedTuple):
     """Arrays that have a place both on the host and on the device."""
 
@@ -60,20 +55,20 @@ class Mirror:
         groups = {"": arrays} if self._device.has_offsets and arrays else apart
         views, tensors, blocks = {}, {}, []
         for label, group in groups.items():
-            block, offset = self._block(label, sum(map(_padded_size, group.values()))), 0
-            blocks.append(block)
+            (host, address), offset = self._block(label, sum(map(_padded_size, group.values()))), 0
+            blocks.append((host, address))
             for name, array in group.items():
-                views[name] = block.host[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
-                tensors[name] = Tensor(block.address + offset, array.shape, array.dtype.name)
+                views[name] = host[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)
+                tensors[name] = Tensor(address + offset, array.shape, array.dtype.name)
                 offset += _padded_size(array)
         return Mirrored(views, tensors, blocks)
 
     def _block(self, label: str, size: int) -> Block:
         """A block of at least `size` bytes. If it has to grow, earlier runs keep the smaller one that they have."""
-        if label not in self._blocks or self._blocks[label].host.size < size:
-            self._blocks[label] = Block(self._device.allocate_pinned(2 * size), self._device.allocate(2 * size))
+        if label not in self._blocks or self._blocks[label][0].size < size:
+            self._blocks[label] = self._device.allocate_pinned(2 * size), self._device.allocate(2 * size)
         host, address = self._blocks[label]
-        return Block(host[:size], address)
+        return host[:size], address
 
 
 def _padded_size(array: np.ndarray) -> int:
