@@ -2,14 +2,30 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 
+import pytest
 from click.testing import CliRunner
 
 from qsample.backends.tensorrt import plan, plan_builder
+from qsample.backends.tensorrt.plan_profiles import profiles
 from qsample.bundle import Bundle
 from qsample.cli import main
 
 SLOTS = 16
+
+
+@contextmanager
+def first_profile_only():
+    """Build in this process, and only for prefill, since each further profile takes as long again."""
+
+    def build(trt, bundle, name, target, slots, progress, *capabilities):
+        plan_builder.build(bundle, name, target, slots, False, capabilities)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "_run_builder", build)
+        patch.setattr(plan_builder, "profiles", lambda *given: profiles(*given)[:1])
+        yield
 
 
 def compile_(folder, *flags):

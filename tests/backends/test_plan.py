@@ -15,7 +15,7 @@ from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle, write_manifest
 from qsample.cli import main
 from tests.backends import workload
-from tests.backends.plans import compile_, compiled
+from tests.backends.plans import compile_, compiled, first_profile_only
 
 pytestmark = pytest.mark.tensorrt
 
@@ -25,7 +25,8 @@ def test_the_alias_generates_and_compiles(smollm2, tmp_path, monkeypatch):
     monkeypatch.setenv("QSAMPLE_CACHE", str(tmp_path))  # so that the shared bundle gets no plan
     prompt = ["--prompt", "The capital of France is", "--temperature", "0", "--max-tokens", "1"]
     assert CliRunner().invoke(main, ["generate", "--model", "smollm2", *prompt]).stdout == " Paris\n"
-    assert compile_("smollm2").exit_code == 0
+    with first_profile_only():
+        assert compile_("smollm2").exit_code == 0
     assert (folder / "model.plan").stat().st_size > 500e6
     (folder / "model.plan").unlink()
 

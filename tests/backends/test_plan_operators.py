@@ -12,10 +12,9 @@ from onnx import TensorProto
 from tqdm import tqdm
 
 from qsample.backends.tensorrt import plan, plan_builder
-from qsample.backends.tensorrt.plan_profiles import profiles
 from qsample.bundle import Bundle
 from tests.backends.decoders import decoders  # noqa: F401
-from tests.backends.plans import build_step, parsed_layers, source_graphs
+from tests.backends.plans import build_step, first_profile_only, parsed_layers, source_graphs
 from tests.checkpoints import FAMILIES
 from tests.exporter import test_compiler_variants, test_precision
 
@@ -103,10 +102,9 @@ def test_a_plan_is_built(folder_of, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", BUILT_FROM_MODEL_ONNX)
-def test_a_plan_of_model_onnx_is_built(folder_of, tmp_path, monkeypatch, name):
-    """Only the first profile is built, whose shapes include those of decoding."""
-    monkeypatch.setattr(plan_builder, "profiles", lambda *given: profiles(*given)[:1])
-    build_step(folder_of(name), tmp_path / "plan")
+def test_a_plan_of_model_onnx_is_built(folder_of, tmp_path, name):
+    with first_profile_only():
+        build_step(folder_of(name), tmp_path / "plan")
 
 
 def test_a_sparse_model_is_built_with_tensorrts_flag_and_shows_its_progress(folder_of, tmp_path, monkeypatch):

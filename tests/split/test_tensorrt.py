@@ -32,7 +32,9 @@ def stage(bundle):
 
 @pytest.mark.tensorrt
 def test_each_rank_builds_a_plan_with_tensorrts_own_collectives(split, tmp_path):
-    folder, printed = plans.compiled(split, tmp_path)
+    plans.build_step(split / "rank0", tmp_path / "plan")  # with every profile
+    with plans.first_profile_only():
+        folder, printed = plans.compiled(split, tmp_path)
     built = [folder / f"rank{rank}" / "model.plan" for rank in range(4)]
     assert printed == list(map(str, built)) and len({path.read_bytes() for path in built}) == 4
     layers = plans.parsed_layers(folder / "rank3" / "model.tensorrt.onnx")
