@@ -28,8 +28,9 @@ SHORTLIST = 128
 
 
 class Sampler(nn.Module):
-    """The whole sampler. It takes and returns dicts of tensors, named as in `self.signature` (see docs/reference/graph.md).
+    """The whole sampler (see docs/reference/graph.md).
 
+    It takes and returns dicts of tensors, named as in `self.signature`.
     `num_valid` forbids the ids from there on, for a head that is wider than its tokenizer.
     """
 
