@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from qsample.backends import on_cpu
 from qsample.bundle import Bundle
-from qsample.exporter.passes.editing import inputs, size
+from qsample.exporter.editing import inputs, size
 from qsample.options import NATIVE
 
 _READERS = ("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Transpose", "DequantizeLinear", "Cast")

@@ -12,11 +12,11 @@ from qsample.bundle.manifest import DENSE, STEP, Graph, graph_file
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import weights
 from qsample.exporter.destination import new_bundle
+from qsample.exporter.editing import Builder
 from qsample.exporter.foreign import find_foreign
 from qsample.exporter.graphs import dense_graph
 from qsample.exporter.modules import make_sampler, sampler_manifest
 from qsample.exporter.passes import apply
-from qsample.exporter.passes.editing import Builder
 from qsample.exporter.passes.structure.join import join
 from qsample.exporter.recorder import declare, record
 from qsample.exporter.targets.portable import TARGET

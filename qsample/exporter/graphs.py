@@ -11,9 +11,9 @@ import onnx_ir as ir
 from qsample.bundle import RANK, Manifest
 from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP, Graph, graph_file, graph_name
 from qsample.errors import QsampleError
+from qsample.exporter.editing import size
 from qsample.exporter.passes import Pass, apply
 from qsample.exporter.passes.attention.smaller_caches import with_caches_of
-from qsample.exporter.passes.editing import size
 from qsample.exporter.passes.layers.collectives import spell_collectives
 from qsample.exporter.passes.layers.experts import split_stacks
 from qsample.exporter.passes.layers.gates import join_gates
@@ -31,7 +31,7 @@ from qsample.exporter.passes.weights.quantized import mark_quantized, quantized_
 from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
 from qsample.exporter.targets import targets_of
-from qsample.exporter.targets.target import Target
+from qsample.exporter.targets.target import SPELL_OUT, Target
 from qsample.exporter.weights import WeightFiles, save
 from qsample.nn import Sampler
 from qsample.nn.scorer import Scorer
@@ -188,7 +188,7 @@ def _scoring_graph(
 
 def _lower(traced: ir.Model, target: Target, passes: Sequence[Pass]) -> ir.Model:
     model = traced.clone()
-    apply([*passes, spell_collectives], model)
+    apply([*passes, *SPELL_OUT, spell_collectives], model)
     if left := quantized_weights(model):  # it would be stored at full width
         raise QsampleError(f"{type(target).__name__} has no way to read the quantized weight {next(iter(left)).name}")
     return model

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qsample.exporter.passes.editing import MODULE, inputs, nodes, prune, replace
+from qsample.exporter.editing import MODULE, inputs, nodes, prune, replace
 from qsample.nn.lm import Decoder
 from qsample.nn.step import current_step
 

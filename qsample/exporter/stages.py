@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qsample.errors import ParameterError
-from qsample.exporter.passes.editing import Builder, count_rows_by_ids, inputs, nodes, prune, replace
+from qsample.exporter.editing import Builder, count_rows_by_ids, inputs, nodes, prune, replace
 from qsample.exporter.repeats import layers_of
 from qsample.signature import STAGE_INPUT, STAGE_OUTPUT
 

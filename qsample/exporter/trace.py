@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from qsample.bundle.speech import FRAMES
 from qsample.errors import QsampleError, first_line
+from qsample.exporter.editing import CAPACITY
 from qsample.exporter.marking.modules import MarkingActivations, marking_modules
 from qsample.exporter.marking.rotary import RotaryMarker
-from qsample.exporter.passes.editing import CAPACITY
 from qsample.exporter.passes.structure.names import mark_modules
 from qsample.exporter.passes.weights.quantized import ORIGIN
 from qsample.exporter.quantize.model import Origin

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 import xxhash
 
-from qsample.exporter.passes.editing import weight
+from qsample.exporter.editing import weight
 
 SHARED = "model.weights"
 INLINE_BYTES = 1 << 17  # smaller tensors stay in the graph's own file

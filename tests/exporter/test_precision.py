@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from qsample import LLM, QsampleError, export
 from qsample.backends import Setup
 from qsample.bundle import Bundle
-from qsample.exporter.passes.editing import Builder
+from qsample.exporter.editing import Builder
 from qsample.exporter.passes.weights import coarse_head
 from qsample.exporter.quantize import rounding
 from qsample.runtime.batch import Batch

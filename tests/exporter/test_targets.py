@@ -14,7 +14,7 @@ from qsample import LLM, LogitsSampler, QsampleError, SamplingParams, export, ex
 from qsample.bundle import Bundle, Runtime
 from qsample.cli import main
 from qsample.exporter import pipeline
-from qsample.exporter.passes.editing import nodes
+from qsample.exporter.editing import nodes
 from qsample.exporter.targets import onnxruntime, portable
 from qsample.exporter.weights import INLINE_BYTES, WeightFiles, save
 from qsample.options import OPTIONS, TARGETS

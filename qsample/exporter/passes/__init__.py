@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import prune
+from qsample.exporter.editing import prune
 
 Pass = Callable[[ir.Model], None]
 

@@ -7,7 +7,7 @@ What cannot be lowered exactly raises `LoweringError`. The graph assumes that no
 leaves a choice to the runtime, so does the graph: the order of ties in `topk`, and whether a maximum skips NaN.
 """
 
-from qsample.exporter.recorder.model import Recordable, declare, record
+from qsample.exporter.recorder.model import declare, record
 from qsample.exporter.recorder.symbol import LoweringError
 
-__all__ = ["LoweringError", "Recordable", "declare", "record"]
+__all__ = ["LoweringError", "declare", "record"]

@@ -1,18 +1,14 @@
 """Lowerings of the operations that work element by element."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from qsample.exporter.recorder.graph import Recorder
 from qsample.exporter.recorder.symbol import Operand, Symbol, examples_of, require
-
-if TYPE_CHECKING:
-    from qsample.exporter.recorder.graph import Recorder
 
 Number = Operand | float
 

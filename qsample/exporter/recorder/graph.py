@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import onnx_ir as ir
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from qsample.exporter.recorder import arithmetic, indexing, reductions, shapes
 from qsample.exporter.recorder.scope import current_scope
 from qsample.exporter.recorder.symbol import (
     LoweringError,
@@ -25,16 +24,13 @@ from qsample.exporter.recorder.symbol import (
 )
 from qsample.nn import primitives
 
-# By torch's name. A lowering takes the recorder, a stand-in for the result (for its type and shape), and the call's own
-# arguments. It lists those that it honours, and any other is refused. It uses operators that opsets 18 to 24 share.
-LOWERINGS = arithmetic.LOWERINGS | reductions.LOWERINGS | shapes.LOWERINGS | indexing.LOWERINGS
-
 Body = Callable[..., Sequence[Operand]]
 _signature = cache(inspect.signature)
 
 
 class Recorder:
-    def __init__(self, graph: ir.Graph, prefix: str) -> None:
+    def __init__(self, graph: ir.Graph, prefix: str, lowerings: dict[str, Callable[..., Any]]) -> None:
+        self._lowerings = lowerings
         self._root = graph
         self._graph = graph  # the root, or the body of an If or a Loop
         self._prefix = prefix
@@ -45,13 +41,13 @@ class Recorder:
     def apply(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record one call of a torch function."""
         try:
-            require(name in LOWERINGS, "it has no ONNX lowering")
-            _check_arguments(name, args, kwargs)
+            require(name in self._lowerings, "it has no ONNX lowering")
+            _check_arguments(lowering := self._lowerings[name], args, kwargs)
             first, second = (_run_example(index, function, args, kwargs) for index in range(2))
             if isinstance(first, Tensor):
                 result = Symbol(self, ir.Value(), (first, second))
-                return Symbol(self, LOWERINGS[name](self, result, *args, **kwargs), result.examples)
-            values = LOWERINGS[name](self, first, *args, **kwargs)
+                return Symbol(self, lowering(self, result, *args, **kwargs), result.examples)
+            values = lowering(self, first, *args, **kwargs)
             return type(first)([Symbol(self, v, pair) for v, *pair in zip(values, first, second, strict=True)])
         except LoweringError as error:
             raise LoweringError(f"cannot record {name} in {current_scope()}: {error}") from error
@@ -140,23 +136,19 @@ class Recorder:
         return f"{self._prefix}/{current_scope()}/{kind}_{next(self._numbers)}"
 
 
-def _check_arguments(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _check_arguments(lowering: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     try:
-        _signature(LOWERINGS[name]).bind("recorder", "result", *args, **kwargs)
+        _signature(lowering).bind("recorder", "result", *args, **kwargs)
     except TypeError as error:
         raise LoweringError(f"its lowering does not take these arguments ({error})") from error
 
 
 def _run_example(index: int, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = pytree.tree_map_only(Symbol, partial(_example, index), (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Symbol, lambda symbol: symbol.examples[index], (args, kwargs))
     try:
         return function(*args, **kwargs)
     except (IndexError, RuntimeError, TypeError) as error:
         raise LoweringError(f"it fails for some size of the dynamic axes ({error})") from error
-
-
-def _example(index: int, symbol: Symbol) -> Tensor:
-    return symbol.examples[index]
 
 
 def _check_alike(first: Sequence[Operand], second: Sequence[Operand], what: str) -> None:

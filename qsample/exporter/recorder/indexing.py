@@ -1,17 +1,13 @@
 """Lowerings of the operations that pick or replace elements."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from qsample.exporter.recorder.graph import Recorder
 from qsample.exporter.recorder.symbol import DYNAMIC, Operand, Symbol, example_shapes, require
-
-if TYPE_CHECKING:
-    from qsample.exporter.recorder.graph import Recorder
 
 END = 2**31 - 1
 WHOLE = slice(None)

@@ -1,34 +1,30 @@
 """From a module and its signature to an ONNX model."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
+from qsample.exporter.recorder import arithmetic, indexing, reductions, shapes
 from qsample.exporter.recorder.graph import Recorder
 from qsample.exporter.recorder.symbol import LoweringError, Symbol, onnx_type
-from qsample.signature import Port, Signature
+from qsample.signature import Port
+
+# By torch's name. A lowering takes the recorder, a symbol for the result (for its type and shape), and the call's own
+# arguments. It lists those that it honours, and any other is refused. It uses operators that opsets 18 to 24 share.
+LOWERINGS = arithmetic.LOWERINGS | reductions.LOWERINGS | shapes.LOWERINGS | indexing.LOWERINGS
+_PRIMES = [number for number in range(2, 100) if all(number % divisor for divisor in range(2, number))]
 
 
-class Recordable(Protocol):
-    """A torch module whose `forward(inputs, lanes)` takes and returns the tensors that its signature names."""
-
-    @property
-    def signature(self) -> Signature: ...
-
-    def __call__(self, inputs: Mapping[str, Any], lanes: int, /) -> Mapping[str, Any]: ...
-
-
-def record(module: Recordable, sizes: dict[str, int], *, opset: int, lanes: int) -> ir.Model:
-    """Write the module's graph, in which the axes named in `sizes` are static."""
+def record(module: Any, sizes: dict[str, int], *, opset: int, lanes: int) -> ir.Model:
+    """Write the graph of `module(inputs, lanes)` by its `signature`, with the axes named in `sizes` static."""
     signature = module.signature.fixed(sizes)
     inputs = [declare(ir.Value(), port) for port in signature.graph_inputs]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": opset}, name="qsample")
-    recorder = Recorder(graph, prefix=type(module).__name__.lower())
+    recorder = Recorder(graph, prefix=type(module).__name__.lower(), lowerings=LOWERINGS)
 
     example_sizes = _example_sizes(signature.graph_inputs)
     feeds = {}
@@ -57,13 +53,7 @@ def declare(value: ir.Value, port: Port) -> ir.Value:
 def _example_sizes(ports: Sequence[Port]) -> list[dict[str, int]]:
     """Two sets of sizes for the dynamic axes: ones, so that no clipped slice looks static, then distinct primes."""
     axes = dict.fromkeys(axis for port in ports for axis in port.shape if isinstance(axis, str))
-    return [dict.fromkeys(axes, 1), dict(zip(axes, _primes(), strict=False))]
-
-
-def _primes() -> Iterator[int]:
-    for number in itertools.count(2):
-        if all(number % divisor for divisor in range(2, number)):
-            yield number
+    return [dict.fromkeys(axes, 1), dict(zip(axes, _PRIMES, strict=False))]
 
 
 def _example(port: Port, sizes: dict[str, int]) -> Tensor:

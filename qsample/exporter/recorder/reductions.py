@@ -1,18 +1,14 @@
 """Lowerings of the operations that work along an axis."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from qsample.exporter.recorder.graph import Recorder
 from qsample.exporter.recorder.symbol import Symbol, require
-
-if TYPE_CHECKING:
-    from qsample.exporter.recorder.graph import Recorder
 
 Axes = int | Sequence[int] | None
 

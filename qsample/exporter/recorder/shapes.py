@@ -1,18 +1,14 @@
 """Lowerings of the operations that join, cut, reshape or fill tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qsample.exporter.recorder.graph import Recorder
 from qsample.exporter.recorder.symbol import DYNAMIC, Operand, Symbol, example_shapes, require
-
-if TYPE_CHECKING:
-    from qsample.exporter.recorder.graph import Recorder
 
 
 def _require_integers(*arguments: Any) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from qsample.exporter.passes import Pass
-from qsample.exporter.passes.weights.linears import lower_to_fused_matmul, mark_linears
+from qsample.exporter.passes.attention.unmasked import attend_all_plainly
+from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.weights.linears import lower_to_fused_matmul, lower_to_matmul, mark_linears
 from qsample.exporter.passes.weights.widen import widen
 from qsample.exporter.recorder import record
 from qsample.nn import Sampler
@@ -14,6 +16,11 @@ from qsample.nn.split import StepSampler
 from qsample.options import Options
 from qsample.signature import Signature
 
+# Whatever markers a target's own passes leave are then spelled out in standard operators, by these.
+SPELL_OUT: tuple[Pass, ...] = (
+    *(experts.run_every_expert, recurrence.spell_out_recurrences, attend_all_plainly),
+    *(norms.spell_out_norms, rotary.spell_out_rotary, gates.spell_out_gates, lower_to_matmul),
+)
 # For `Target.check_passes`: compute in float32, reading the half-precision weights where they lie.
 IN_FLOAT32: tuple[Pass, ...] = (mark_linears, widen, lower_to_fused_matmul)
 
@@ -30,7 +37,7 @@ class Target(ABC):
 
     @abstractmethod
     def model_passes(self, options: Options) -> Sequence[Pass]:
-        """The passes over a decoder, in order. They must lower every marker and every quantized weight."""
+        """The passes over a decoder, in order. They must lower `Attention` and every quantized weight."""
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
         """The passes over a speech model's encoder, if the target takes such models."""

@@ -2,25 +2,19 @@
 
 import onnx_ir as ir
 
+from qsample.exporter.editing import attribute, inputs, replace, size, to_rewrite
 from qsample.exporter.passes.attention.smaller_caches import remainder
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, replace, size
-
-
-def spell_out_cache_writes(model: ir.Model) -> None:
-    _spell_out(model, nodes(model.graph, "TensorScatter"))
-
-
-def spell_out_ring_writes(model: ir.Model) -> None:
-    _spell_out(model, [node for node in nodes(model.graph, "TensorScatter") if is_circular(node)])
 
 
 def is_circular(write: ir.Node) -> bool:
     return bool(attribute(write.outputs[0], "mode") == "circular")
 
 
-def _spell_out(model: ir.Model, writes: list[ir.Node]) -> None:
-    for node in writes:
-        add, (cache, new, start) = Builder(model.graph, node), inputs(node)
+def spell_out_cache_writes(model: ir.Model, only_rings: bool = False) -> None:
+    for add, node in to_rewrite(model, "TensorScatter"):
+        if only_rings and not is_circular(node):
+            continue
+        cache, new, start = inputs(node)
         shape = add("Shape", new)  # [B, heads, S, head size]
         steps = add("Unsqueeze", add("Range", 0, add("Gather", shape, 2), 1), [1])
         places = add("Add", add("Reshape", start, [-1, 1, 1, 1]), steps)

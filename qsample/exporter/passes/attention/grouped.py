@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import MICROSOFT, Builder, step_width, to_rewrite
 from qsample.exporter.passes.attention.parts import Attended, head_width, needs_its_mask, put_in_place, take_apart
-from qsample.exporter.passes.editing import MICROSOFT, Builder, nodes, step_width
 
 
 class Lengths(NamedTuple):
@@ -30,8 +30,8 @@ def group_attention(
 ) -> None:
     graph = model.graph
     last, bound, counts = lengths(graph)
-    for node in nodes(graph, "Attention"):
-        add, width = Builder(graph, node), head_width(node)
+    for add, node in to_rewrite(model, "Attention"):
+        width = head_width(node)
         if width % 8 or needs_its_mask(node) or not accepts(node):
             continue
         parts = take_apart(add, node, [] if width % 16 else [width // 2])

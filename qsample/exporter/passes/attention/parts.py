@@ -5,16 +5,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
-    SWAP_HEADS,
-    Builder,
-    attribute,
-    inputs,
-    made_by,
-    only_consumer,
-    replace,
-    size,
-)
+from qsample.exporter.editing import SWAP_HEADS, Builder, attribute, inputs, made_by, only_consumer, replace, size
 from qsample.exporter.passes.layers.rotary import tables_of
 from qsample.nn.attention import CHUNKED, WINDOW
 from qsample.nn.markers import ROTARY

@@ -7,15 +7,15 @@ decompose it, it reads freed memory if the graph also has a `Loop`.
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, replace, size, to_rewrite, weight
 from qsample.exporter.passes.attention.parts import Attended
-from qsample.exporter.passes.editing import Builder, attribute, nodes, replace, size, weight
 
 FLOAT = int(ir.DataType.FLOAT)
 
 
 def spell_out_attention(model: ir.Model) -> None:
-    for node in nodes(model.graph, "Attention"):
-        spell_out(Builder(model.graph, node), node)
+    for add, node in to_rewrite(model, "Attention"):
+        spell_out(add, node)
 
 
 def spell_out(add: Builder, node: ir.Node) -> None:

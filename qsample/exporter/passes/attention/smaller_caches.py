@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.bundle.layout import ring_length
+from qsample.exporter.editing import Builder, capacity, columns, graph_input, inputs, nodes, size
 from qsample.exporter.passes.attention.parts import RING, Attended
-from qsample.exporter.passes.editing import Builder, capacity, columns, graph_input, inputs, nodes, size
 from qsample.kernels import SEGMENT
 from qsample.nn.attention import CHUNKED, WINDOW
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS, Port, Signature

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import MICROSOFT, Builder, attribute, inputs, replace, size, to_rewrite
 from qsample.exporter.passes.attention.parts import flattened, put_in_place, tokens_first
-from qsample.exporter.passes.editing import MICROSOFT, Builder, attribute, inputs, nodes, replace, size
 from qsample.nn.attention import ATTEND_ALL
 
 
@@ -14,15 +14,15 @@ def scaled_query(add: Builder, node: ir.Node) -> ir.Value:
 
 
 def attend_all_plainly(model: ir.Model) -> None:
-    for node in nodes(model.graph, ATTEND_ALL):
-        add, (_, keys, values) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ATTEND_ALL):
+        _, keys, values = inputs(node)
         scores = add("MatMul", scaled_query(add, node), add("Transpose", keys, perm=[0, 1, 3, 2]))
         replace(node.outputs[0], add("MatMul", add("Softmax", scores, axis=-1), values))
 
 
 def attend_all_by_heads(model: ir.Model) -> None:
     """Use ONNX Runtime's `MultiHeadAttention`, which never holds all of an encoder's scores."""
-    for node in nodes(model.graph, ATTEND_ALL):
-        add, settings = Builder(model.graph, node), {"num_heads": size(inputs(node)[0], 1), **node.attributes}
+    for add, node in to_rewrite(model, ATTEND_ALL):
+        settings = {"num_heads": size(inputs(node)[0], 1), **node.attributes}
         flat = [flattened(add, tokens_first(add, each)) for each in inputs(node)]
         put_in_place(add, node, add("MultiHeadAttention", *flat, domain=MICROSOFT, **settings))

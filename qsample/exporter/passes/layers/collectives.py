@@ -2,14 +2,14 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, replace
+from qsample.exporter.editing import attribute, inputs, replace, to_rewrite
 from qsample.nn.collectives import ALL_GATHER, ALL_REDUCE
 from qsample.signature import COLLECTIVE
 
 
 def spell_collectives(model: ir.Model) -> None:
-    for node in nodes(model.graph, ALL_REDUCE) + nodes(model.graph, ALL_GATHER):
-        add, result, (x,) = Builder(model.graph, node), node.outputs[0], inputs(node)
+    for add, node in to_rewrite(model, ALL_REDUCE, ALL_GATHER):
+        result, (x,) = node.outputs[0], inputs(node)
         group = {"domain": "trt", "root": -1, "nb_rank": attribute(result, "shards")}
         if node.op_type == ALL_REDUCE:
             total = add(COLLECTIVE, x, collective_operation="all_reduce", reduce_op="sum", **group)

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, inputs, made_by, nodes, replace, size, weight
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, replace, size, to_rewrite, weight
 from qsample.exporter.passes.weights.linears import DOMAIN, LINEAR
 from qsample.exporter.passes.weights.quantized import ORIGIN, quantized_weights
 from qsample.nn.experts import EXPERTS
@@ -19,8 +19,8 @@ MERGE = "Merge"  # (chosen, weights or None, each expert's result)
 
 
 def split_stacks(model: ir.Model) -> None:
-    for node in nodes(model.graph, EXPERTS):
-        add, result, (x, chosen, stack, *weights) = Builder(model.graph, node), node.outputs[0], inputs(node)
+    for add, node in to_rewrite(model, EXPERTS):
+        result, (x, chosen, stack, *weights) = node.outputs[0], inputs(node)
         matrices, products = weight(stack).numpy(), []
         for expert, own in enumerate(add.many(ROUTE, len(matrices), x, chosen, domain=DOMAIN)):
             array = matrices[expert].T if attribute(result, "transposed") else matrices[expert]
@@ -54,14 +54,14 @@ def route_by_rows(model: ir.Model) -> None:
             order = add("Min", add("Slice", order, [0], add("ReduceSum", counts, [0])), add("Sub", real, 1))
         return order, back, counts
 
-    for node in nodes(model.graph, ROUTE):
-        add, (x, chosen) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ROUTE):
+        x, chosen = inputs(node)
         order, _, counts = ordering(chosen, len(node.outputs))
         places = order if has_choices(x) else add("Div", order, size(chosen, 1))
         rows = add("Gather", add("Reshape", x, [-1, size(x, -1)]), places)
         _replace_all(node.outputs, add.many("Split", len(node.outputs), rows, counts, axis=0))
-    for node in nodes(model.graph, MERGE):
-        add, chosen, products = Builder(model.graph, node), inputs(node)[0], node.inputs[2:]
+    for add, node in to_rewrite(model, MERGE):
+        chosen, products = inputs(node)[0], node.inputs[2:]
         rows = add("Gather", add("Concat", *products, axis=0), ordering(chosen, len(products))[1])
         _finish(add, node, add("Reshape", rows, [-1, size(chosen, 1), size(node.outputs[0], -1)]))
 
@@ -77,16 +77,16 @@ def run_every_expert(model: ir.Model) -> None:
     def by_choice(chosen: ir.Value) -> ir.Value:
         return add("Unsqueeze", add("Cast", chosen, to=int(ir.DataType.INT32)), [2])
 
-    for node in nodes(model.graph, ROUTE):
-        add, (x, chosen) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ROUTE):
+        x, chosen = inputs(node)
         own = [x] * len(node.outputs)
         if has_choices(x):
             zero = add.constant(np.zeros((), (x.dtype or ir.DataType.FLOAT).numpy()))
             picked = (add("Where", is_chosen(chosen, expert), x, zero) for expert in range(len(own)))
             own = [add("ReduceSum", each, [1], keepdims=0) for each in picked]
         _replace_all(node.outputs, own)
-    for node in nodes(model.graph, MERGE):
-        add, chosen, (first, *others) = Builder(model.graph, node), inputs(node)[0], node.inputs[2:]
+    for add, node in to_rewrite(model, MERGE):
+        chosen, (first, *others) = inputs(node)[0], node.inputs[2:]
         results = add("Unsqueeze", first, [1])
         for expert, product in enumerate(others, 1):
             results = add("Where", is_chosen(chosen, expert), add("Unsqueeze", product, [1]), results)

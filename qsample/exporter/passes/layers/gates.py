@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
+from qsample.exporter.editing import (
     Builder,
     attribute,
     columns_of,
@@ -15,6 +15,7 @@ from qsample.exporter.passes.editing import (
     only_consumer,
     replace,
     size,
+    to_rewrite,
 )
 from qsample.nn.markers import CLAMPED_SILU, GATE
 
@@ -42,8 +43,8 @@ def packed_input(gated: ir.Value, *activations: str) -> ir.Value | None:
 
 
 def spell_out_gates(model: ir.Model) -> None:
-    for node in nodes(model.graph, GATE):
-        replace(node.outputs[0], _spelled(Builder(model.graph, node), node, model.opset_imports[""]))
+    for add, node in to_rewrite(model, GATE):
+        replace(node.outputs[0], _spelled(add, node, model.opset_imports[""]))
 
 
 def _spelled(add: Builder, node: ir.Node, opset: int) -> ir.Value:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import MICROSOFT, Builder, attribute, cast, inputs, made_by, nodes, replace, weight
+from qsample.exporter.editing import MICROSOFT, Builder, attribute, cast, inputs, made_by, replace, to_rewrite, weight
 from qsample.nn.markers import NORM
 
 FLOAT = ir.DataType.FLOAT
@@ -22,8 +22,8 @@ class _RmsNorm(NamedTuple):
 
 def _rms_norms(model: ir.Model) -> Iterator[_RmsNorm]:
     """Yield each RMSNorm for the caller to lower. A LayerNorm is lowered here, as every runtime has that operator."""
-    for node in nodes(model.graph, NORM):
-        add, result, (x, scale, *bias) = Builder(model.graph, node), node.outputs[0], inputs(node)
+    for add, node in to_rewrite(model, NORM):
+        result, (x, scale, *bias) = node.outputs[0], inputs(node)
         if attribute(result, "centred"):
             replace(result, add("LayerNormalization", x, scale, *bias, axis=-1, epsilon=attribute(result, "epsilon")))
         else:

@@ -1,21 +1,21 @@
 """Spell a hybrid's recurrences in standard operators, for all of a step's tokens at once and with no loop."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
+from qsample.exporter.editing import (
     SWAP_HEADS,
     Builder,
     columns,
     graph_input,
     inputs,
     made_by,
-    nodes,
-    replace,
+    replace_node,
     size,
+    to_rewrite,
     weight,
 )
 from qsample.nn.recurrence import CONVOLVE, RECUR
@@ -65,13 +65,9 @@ class _Rows:
 
 
 def spell_out_recurrences(model: ir.Model) -> None:
-    convolutions, scans = nodes(model.graph, CONVOLVE), nodes(model.graph, RECUR)
-    if convolutions or scans:
-        rows = _Rows(model.graph)
-        for node in convolutions + scans:
-            results = (_convolve if node.op_type == CONVOLVE else _recur)(Builder(model.graph, node), node, rows)
-            for old, new in zip(node.outputs, results, strict=True):
-                replace(old, new)
+    rows = cache(lambda: _Rows(model.graph))
+    for add, node in to_rewrite(model, CONVOLVE, RECUR):
+        replace_node(node, *(_convolve if node.op_type == CONVOLVE else _recur)(add, node, rows()))
 
 
 def taps_of(node: ir.Node) -> tuple[np.ndarray, np.ndarray | None]:

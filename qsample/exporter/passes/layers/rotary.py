@@ -5,31 +5,20 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
-    Builder,
-    attribute,
-    cast,
-    columns_of,
-    inputs,
-    made_by,
-    nodes,
-    replace,
-    size,
-    weight,
-)
+from qsample.exporter.editing import attribute, cast, columns_of, inputs, made_by, replace, size, to_rewrite, weight
 from qsample.nn.markers import ROTARY
 
 
 def join_partial_rotary(model: ir.Model) -> None:
     """Make one marker of a head that the model splits, rotates in part, and puts together again."""
-    for node in nodes(model.graph, "Concat"):
+    for add, node in to_rewrite(model, "Concat"):
         result, (rotated, *others) = node.outputs[0], inputs(node)
         if len(others) != 1 or not (given := made_by(rotated, ROTARY)) or attribute(result, "axis") not in (-1, 3):
             continue
         head, start = columns_of(given[0])
         if start == 0 and columns_of(others[0]) == (head, size(rotated, 3)) and head.shape == result.shape:
             settings = {"interleaved": attribute(rotated, "interleaved"), "size": size(head, 3)}
-            replace(result, Builder(model.graph, node)(ROTARY, head, *given[1:], domain="qsample", **settings))
+            replace(result, add(ROTARY, head, *given[1:], domain="qsample", **settings))
 
 
 def tables_of(rotated: ir.Value) -> list[ir.Value]:
@@ -45,8 +34,8 @@ def tables_of(rotated: ir.Value) -> list[ir.Value]:
 def use_standard_rotary(model: ir.Model) -> None:
     """Use ONNX's `RotaryEmbedding`, which opset 23 brought."""
     wide = cache(lambda positions: cast(add, positions, ir.DataType.INT64))
-    for node in nodes(model.graph, ROTARY):
-        add, result, (x, positions, *_) = Builder(model.graph, node), node.outputs[0], inputs(node)
+    for add, node in to_rewrite(model, ROTARY):
+        result, (x, positions, *_) = node.outputs[0], inputs(node)
         (cos, sin), heads, width = tables_of(result), size(x, 2), size(x, 3)
         settings = {"num_heads": heads, "interleaved": attribute(result, "interleaved")}
         settings["rotary_embedding_dim"] = 2 * size(cos, 1) % width  # 0 stands for the whole head
@@ -66,8 +55,8 @@ def spell_out_rotary(model: ir.Model) -> None:
     def part(x: ir.Value, start: int, stop: int, axis: int) -> ir.Value:
         return add("Slice", x, [start], [stop], [axis], [1])
 
-    for node in nodes(model.graph, ROTARY):
-        add, result, (whole, positions, *_) = Builder(model.graph, node), node.outputs[0], inputs(node)
+    for add, node in to_rewrite(model, ROTARY):
+        result, (whole, positions, *_) = node.outputs[0], inputs(node)
         tables, width, interleaved = tables_of(result), attribute(result, "size"), attribute(result, "interleaved")
         span = 2 * size(tables[0], 1)
         x, half, axis = whole if span == width else part(whole, 0, span, 3), span // 2, 3

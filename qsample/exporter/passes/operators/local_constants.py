@@ -5,7 +5,7 @@ ONNX Runtime 1.32's TensorRT provider parses a body alone, where a constant from
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, weight
+from qsample.exporter.editing import Builder, weight
 
 
 def copy_constants_into_bodies(model: ir.Model) -> None:

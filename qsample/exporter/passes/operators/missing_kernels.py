@@ -4,15 +4,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from qsample.exporter.passes.editing import Builder, constant, inputs, replace, weight
+from qsample.exporter.editing import constant, inputs, replace, to_rewrite, weight
 
 BOOL, FLOAT, INT32 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32
-
-
-def _everywhere(model: ir.Model, *op_types: str) -> list[tuple[Builder, ir.Node]]:
-    """Find the nodes of these types, also in the bodies of `If` and `Loop`, each with a builder for its place."""
-    found = [node for node in model.graph.all_nodes() if node.op_type in op_types]
-    return [(Builder(node.graph, node), node) for node in found if node.graph is not None]
 
 
 def spell_out_logic(model: ir.Model) -> None:
@@ -20,11 +14,11 @@ def spell_out_logic(model: ir.Model) -> None:
 
     onnxruntime-ep-webgpu 0.4 uses one cached shader for it, whichever of the two sides is the one that is broadcast.
     """
-    for add, node in _everywhere(model, "IsNaN"):  # in two shaders, so that no driver can fold it as it may `x != x`
+    for add, node in to_rewrite(model, "IsNaN"):  # in two shaders, so that no driver can fold it as it may `x != x`
         (x,) = inputs(node)
         is_number = add("Or", add("Less", x, np.float32(1)), add("Greater", x, np.float32(0)))
         replace(node.outputs[0], add("Not", is_number))
-    for add, node in _everywhere(model, "And", "Or"):
+    for add, node in to_rewrite(model, "And", "Or"):
         numbers = [add("Cast", each, to=int(FLOAT)) for each in inputs(node)]
         combined = add("Mul" if node.op_type == "And" else "Add", *numbers)
         replace(node.outputs[0], add("Greater", combined, np.float32(0)))
@@ -32,25 +26,25 @@ def spell_out_logic(model: ir.Model) -> None:
 
 def spell_out_softplus(model: ir.Model) -> None:
     """Replace a hybrid's float32 `Softplus`, and the `CastLike` nodes that torch writes around it."""
-    found = _everywhere(model, "Softplus")
+    found = to_rewrite(model, "Softplus")
     for add, node in found:
         (x,), result = inputs(node), node.outputs[0]
         small = add("Log", add("Add", add("Exp", add("Neg", add("Abs", x))), np.float32(1)))
         replace(result, add("Add", add("Relu", x), small))
-    for add, node in _everywhere(model, "CastLike") if found else ():
+    for add, node in to_rewrite(model, "CastLike") if found else ():
         replace(node.outputs[0], add("Cast", node.inputs[0], to=int(inputs(node)[1].dtype or FLOAT)))
 
 
 def spell_out_remainders(model: ir.Model) -> None:
     """Replace `Mod` by a division. That is wrong for a negative number, which the sampler never gives it."""
-    for add, node in _everywhere(model, "Mod"):
+    for add, node in to_rewrite(model, "Mod"):
         a, b = inputs(node)
         replace(node.outputs[0], add("Sub", a, add("Mul", add("Div", a, b), b)))
 
 
 def spell_out_padding(model: ir.Model) -> None:
     """Replace a `Pad` at the end of the last axis, which is all that the sampler and attention ask for."""
-    for add, node in _everywhere(model, "Pad"):
+    for add, node in to_rewrite(model, "Pad"):
         x, pads, *fill = inputs(node)
         amounts = constant(pads)
         if amounts is None or any(amounts[:-1]) or not fill:
@@ -63,7 +57,7 @@ def spell_out_padding(model: ir.Model) -> None:
 def pick_in_float32(model: ir.Model) -> None:
     """Gather and slice booleans and integers as floats. They are all below 2^24, so none is rounded."""
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for add, node in _everywhere(model, "GatherElements", "GatherND", "Slice"):
+    for add, node in to_rewrite(model, "GatherElements", "GatherND", "Slice"):
         data, *rest = inputs(node)
         if data.dtype not in (BOOL, INT32):
             continue

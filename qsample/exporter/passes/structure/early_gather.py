@@ -5,7 +5,7 @@ After the last attention no position depends on another, so the rest of that lay
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, inputs, made_by, replace, size
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, replace, size
 from qsample.exporter.passes.weights.linears import LINEAR
 from qsample.nn.collectives import ALL_GATHER, ALL_REDUCE
 from qsample.nn.lm import PICK

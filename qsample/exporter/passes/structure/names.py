@@ -4,7 +4,7 @@ import ast
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import MODULE, inputs
+from qsample.exporter.editing import MODULE, inputs
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around a traced call, outermost first, and then the call
 

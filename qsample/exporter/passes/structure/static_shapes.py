@@ -5,13 +5,12 @@ from collections.abc import Mapping
 import onnx_ir as ir
 from onnxscript.optimizer import fold_constants
 
-from qsample.exporter.passes.editing import UNPICKED, Builder, prune, replace
+from qsample.exporter.editing import UNPICKED, prune, replace, to_rewrite
 
 
 def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
-    for node in [node for node in model.graph if node.op_type in ("Identity", "Cast", "Reshape")]:
+    for add, node in to_rewrite(model, "Identity", "Cast", "Reshape"):
         if str(node.outputs[0].name).startswith(UNPICKED):  # folding may remove it, and a scoring graph needs the name
-            add = Builder(model.graph, node)
             same = add(node.op_type, *node.inputs, **node.attributes)
             replace(node.outputs[0], add("Max", same, same))
     for value in [*model.graph.inputs, *(output for node in model.graph for output in node.outputs)]:

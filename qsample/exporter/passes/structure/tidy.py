@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from qsample.exporter.passes.editing import constant, inputs, nodes, prune, replace
+from qsample.exporter.editing import constant, inputs, nodes, prune, replace
 
 
 def tidy(model: ir.Model) -> None:

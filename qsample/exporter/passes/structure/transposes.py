@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import SWAP_HEADS, Builder, attribute, constant, inputs, made_by, replace
+from qsample.exporter.editing import SWAP_HEADS, Builder, attribute, constant, inputs, made_by, replace
 from qsample.nn.markers import NORM
 
 SWAP_CHANNELS = [0, 2, 1]

@@ -5,7 +5,7 @@ A step then costs no more than it did, and only that end, which is mostly the he
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import UNPICKED, Builder, inputs, prune
+from qsample.exporter.editing import UNPICKED, Builder, inputs, prune
 from qsample.nn.lm import PICK
 
 _HIDDEN_STATES = "hidden_states"

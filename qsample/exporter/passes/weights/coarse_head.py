@@ -6,7 +6,7 @@ probability is, so correcting a few logits removes nearly all of the harm that a
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, replace, weight
+from qsample.exporter.editing import Builder, replace, weight
 from qsample.exporter.passes.weights.linears import DOMAIN, LINEAR
 from qsample.exporter.passes.weights.quantized import IS_TABLE, PARTS, Reader, readers
 from qsample.exporter.quantize.coarse_head import mixer

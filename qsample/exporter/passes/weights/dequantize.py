@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.passes.editing import Builder, cast, replace, weight
+from qsample.exporter.editing import Builder, cast, replace, weight
 from qsample.exporter.passes.weights.quantized import (
     IS_TABLE,
     PARTS,

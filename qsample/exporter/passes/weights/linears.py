@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
+from qsample.exporter.editing import (
     MICROSOFT,
     Builder,
     attribute,
@@ -20,6 +20,7 @@ from qsample.exporter.passes.editing import (
     only_consumer,
     replace,
     size,
+    to_rewrite,
     weight,
 )
 from qsample.exporter.passes.weights.quantized import ORIGIN, PARTS
@@ -29,7 +30,7 @@ DOMAIN = "qsample"
 
 
 def mark_linears(model: ir.Model) -> None:
-    for node in nodes(model.graph, "MatMul") + nodes(model.graph, "Gemm"):
+    for add, node in to_rewrite(model, "MatMul", "Gemm"):
         result, (x, matrix, *bias) = node.outputs[0], inputs(node)
         if attribute(result, "transA") or {attribute(result, "alpha"), attribute(result, "beta")} - {None, 1}:
             continue
@@ -38,7 +39,6 @@ def mark_linears(model: ir.Model) -> None:
             matrix, is_out_in = source[0], not is_out_in
         if not matrix.is_initializer() or len(weight(matrix).shape) != 2:
             continue
-        add = Builder(model.graph, node)
         if not is_out_in:
             origin = matrix.meta.get(ORIGIN)
             matrix = add.constant(ir.Tensor(weight(matrix).numpy().T), f"{matrix.name}.{node.name}")
@@ -98,6 +98,6 @@ def lower_to_fused_matmul(model: ir.Model) -> None:
 
 
 def _lower(model: ir.Model, spell: Callable[[Builder, ir.Value, ir.Value], ir.Value]) -> None:
-    for node in nodes(model.graph, LINEAR):
+    for add, node in to_rewrite(model, LINEAR):
         x, matrix = inputs(node)
-        replace(node.outputs[0], spell(Builder(model.graph, node), x, matrix))
+        replace(node.outputs[0], spell(add, x, matrix))

@@ -5,7 +5,7 @@ from functools import cache
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.passes.editing import MICROSOFT, Builder, cast, replace, weight
+from qsample.exporter.editing import MICROSOFT, Builder, cast, replace, weight
 from qsample.exporter.passes.weights.quantized import (
     PARTS,
     centred,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from qsample.errors import QsampleError
-from qsample.exporter.passes.editing import Builder, inputs, weight
+from qsample.exporter.editing import Builder, inputs, weight
 from qsample.exporter.quantize.model import Origin, Table
 from qsample.exporter.quantize.rounding import Quantized
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, nodes, replace, weight
+from qsample.exporter.editing import Builder, inputs, nodes, replace, weight
 
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOAT = ir.DataType.FLOAT

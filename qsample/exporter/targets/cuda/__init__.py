@@ -7,12 +7,12 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 from torch import Tensor
 
+from qsample.exporter.editing import Builder, capacity
 from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.grouped import Lengths, group_attention, live_lengths
 from qsample.exporter.passes.attention.plain import spell_out_attention
-from qsample.exporter.passes.attention.unmasked import attend_all_by_heads, attend_all_plainly
-from qsample.exporter.passes.editing import Builder, capacity
-from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.attention.unmasked import attend_all_by_heads
+from qsample.exporter.passes.layers import norms, rotary
 from qsample.exporter.passes.operators.finite_top_k import guard_top_k
 from qsample.exporter.passes.weights.linears import lower_to_fused_matmul
 from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
@@ -61,22 +61,18 @@ class Cuda(Target):
     def model_passes(self, options: Options) -> Sequence[Pass]:
         return (
             fuse_experts,
-            experts.run_every_expert,  # for the mixtures that were not fused
-            recurrence.spell_out_recurrences,
             lower_to_gpu_nbits,
             norms.fuse_norms,
             fuse_attention,
             spell_out_attention,  # for the layers that the fused kernel refuses
-            attend_all_plainly,
             rotary.use_standard_rotary,
             fuse_swiglu,
-            gates.spell_out_gates,
             guard_top_k,  # a router may see NaN, since attention leaves any value in padded positions
             lower_to_fused_matmul,
         )
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        return lower_to_gpu_nbits, norms.fuse_norms, gates.spell_out_gates, attend_all_by_heads, lower_to_fused_matmul
+        return lower_to_gpu_nbits, norms.fuse_norms, attend_all_by_heads, lower_to_fused_matmul
 
     def sampler(self, options: Options) -> type[Sampler]:
         return CudaSampler

@@ -3,28 +3,28 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, constant, inputs, made_by, nodes, only_consumer, replace
+from qsample.exporter.editing import Builder, constant, inputs, made_by, nodes, only_consumer, replace, to_rewrite
 
 
 def _flat_tables(model: ir.Model) -> None:
     """Rewrite `table.gather(0, index.flatten())` as `table[index]`."""
-    for node in nodes(model.graph, "GatherElements"):
+    for add, node in to_rewrite(model, "GatherElements"):
         table, index = inputs(node)
         flattened = made_by(index, "Reshape")
         if flattened and constant(flattened[1]) == [-1]:
             # The noise is the one user, and gives the result the index's shape again.
             shaped = only_consumer(node.outputs[0], "Reshape")
             assert shaped is not None, node.name
-            replace(shaped, Builder(model.graph, node)("Gather", table, flattened[0]))
+            replace(shaped, add("Gather", table, flattened[0]))
 
 
 def _mask_rows(model: ir.Model) -> None:
     """Rewrite `masks[rows, ids]` without a table of pairs, since one row serves all the ids of the last axis."""
-    for node in nodes(model.graph, "GatherND"):
+    for add, node in to_rewrite(model, "GatherND"):
         table, pairs = inputs(node)
         columns = [made_by(column, "Unsqueeze") for column in made_by(pairs, "Concat")]
         if table.name == "token_masks":
-            add, (expanded, _), (ids, _) = Builder(model.graph, node), *columns
+            (expanded, _), (ids, _) = columns
             rows = add("Squeeze", _before_widening(made_by(expanded, "Expand")[0]), [2])  # [B, T]
             replace(node.outputs[0], add("GatherElements", add("Gather", table, rows), ids, axis=2))
 

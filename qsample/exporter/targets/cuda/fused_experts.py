@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import MICROSOFT, Builder, cast, inputs, made_by, nodes, replace, size, weight
+from qsample.exporter.editing import MICROSOFT, Builder, cast, inputs, made_by, replace, size, to_rewrite, weight
 from qsample.exporter.passes.layers.experts import MERGE, experts_of, routed_input
 from qsample.exporter.passes.layers.gates import packed_input
 from qsample.exporter.passes.weights.quantized import PARTS, lazy, packed, stacked_scales
@@ -15,7 +15,7 @@ UNCHOSEN = np.float32(-1e4)  # the router's logit for an expert that a token doe
 
 
 def fuse_experts(model: ir.Model) -> None:
-    for second in nodes(model.graph, MERGE):
+    for add, second in to_rewrite(model, MERGE):
         both = packed_input(routed_input(second), "silu") if second.inputs[1] is not None else None
         first = both.producer() if both is not None and made_by(both, MERGE) else None
         if first is None:
@@ -23,7 +23,7 @@ def fuse_experts(model: ir.Model) -> None:
         ups, downs = ([inputs(expert)[1] for expert in experts_of(merge)] for merge in (first, second))
         formats = {tuple(part.format for part in matrix.meta.get(PARTS, ())) for matrix in ups + downs}
         if len(formats) == 1:
-            _fuse(Builder(model.graph, second), second, routed_input(first), ups, downs)
+            _fuse(add, second, routed_input(first), ups, downs)
 
 
 def _fuse(add: Builder, merge: ir.Node, x: ir.Value, ups: list[ir.Value], downs: list[ir.Value]) -> None:

@@ -2,20 +2,19 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import MICROSOFT, Builder, nodes, replace
+from qsample.exporter.editing import MICROSOFT, replace, to_rewrite
 from qsample.exporter.passes.layers.gates import packed_input
 from qsample.nn.markers import GATE
 
 
 def fuse_swiglu(model: ir.Model) -> None:
-    for node in nodes(model.graph, GATE):
+    for add, node in to_rewrite(model, GATE):
         if packed := packed_input(node.outputs[0], "silu"):
-            replace(node.outputs[0], Builder(model.graph, node)("SwiGLU", packed, domain=MICROSOFT))
+            replace(node.outputs[0], add("SwiGLU", packed, domain=MICROSOFT))
 
 
 def spell_out_swiglu(model: ir.Model) -> None:
     """Replace the operator by its definition, for the export's check. The CPU provider has no kernel for it."""
-    for node in nodes(model.graph, "SwiGLU"):
-        add = Builder(model.graph, node)
+    for add, node in to_rewrite(model, "SwiGLU"):
         gate, up = add.many("Split", 2, *node.inputs, axis=-1, num_outputs=2)
         replace(node.outputs[0], add("Mul", add("Mul", gate, add("Sigmoid", gate)), up))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, constant, inputs, replace
+from qsample.exporter.editing import Builder, constant, inputs, replace
 
 _VIEWS = {"Reshape", "Squeeze", "Unsqueeze"}
 _ELEMENTWISE = {

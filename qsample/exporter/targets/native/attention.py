@@ -4,20 +4,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from qsample.exporter.editing import attribute, columns_of, made_by, to_rewrite
 from qsample.exporter.passes.attention.parts import RING, Attended, head_width, put_in_place, take_apart
-from qsample.exporter.passes.editing import Builder, attribute, columns_of, made_by, nodes
-from qsample.exporter.targets.native.chains import add_operation
+from qsample.exporter.targets.native.chains import add_operation, slot_operands
 from qsample.nn.attention import CHUNKED
 from qsample.nn.markers import NORM
 
 
 def attend_natively(model: ir.Model) -> None:
-    graph = model.graph
-    given = {value.name: value for value in graph.inputs}
-    for node in nodes(graph, "Attention"):
-        add = Builder(graph, node)
+    for add, node in to_rewrite(model, "Attention"):
         parts = take_apart(add, node, range(head_width(node)))
-        operands: dict[str, ir.Value | None] = {name: given[name] for name in ("start_position", "num_tokens")}
+        operands: dict[str, ir.Value | None] = slot_operands(model.graph)
         operands |= zip(("key_cache", "value_cache", "cos", "sin"), (*parts.caches, *parts.tables), strict=True)
         settings: dict[str, Any] = {"heads": parts.heads, "kv_heads": parts.kv_heads, "size": parts.width}
         settings |= {"scale": parts.scale, "softcap": parts.softcap, "window": parts.window}

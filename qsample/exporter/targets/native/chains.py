@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, replace
+from qsample.exporter.editing import Builder, graph_input, inputs, replace
 from qsample.kernels import DOMAIN
 
 OPERATION = "Operation"  # stands for one operation until it is chained
@@ -21,6 +21,11 @@ def add_operation(
     assert node is not None
     node.meta[_NAMES] = list(given), list(outputs)
     return results
+
+
+def slot_operands(graph: ir.Graph) -> dict[str, ir.Value | None]:
+    """The operands that tell an operation with state where each slot is, and how many of its tokens are real."""
+    return {name: graph_input(graph, name) for name in ("start_position", "num_tokens")}
 
 
 def chain_operations(model: ir.Model) -> None:
@@ -60,9 +65,8 @@ def _merge(graph: ir.Graph, operations: list[ir.Node]) -> None:
                 leaving.append(value)
         attributes |= {f"{index}.{name}": value for name, value in own.items()}
 
-    *results, _scratch = Builder(graph, operations[-1]).many(
-        "Chain", len(leaving) + 1, *given, domain=DOMAIN, **attributes
-    )
+    add = Builder(graph, operations[-1])
+    *results, _scratch = add.many("Chain", len(leaving) + 1, *given, domain=DOMAIN, **attributes)
     for operation in operations:
         for place in range(len(operation.inputs)):
             operation.replace_input_with(place, None)

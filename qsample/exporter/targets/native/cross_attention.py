@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, inputs, size, to_rewrite
 from qsample.exporter.passes.attention.parts import flattened, put_in_place, tokens_first
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, size
 from qsample.exporter.targets.native.chains import add_operation
 from qsample.kernels import GROUP
 from qsample.nn.attention import ATTEND_ALL
@@ -11,8 +11,8 @@ from qsample.nn.attention import ATTEND_ALL
 
 def attend_all_natively(model: ir.Model) -> None:
     """Keys and values are laid out for the kernels here, unless they are the graph's inputs and so already are."""
-    for node in nodes(model.graph, ATTEND_ALL):
-        add, (query, keys, values) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ATTEND_ALL):
+        query, keys, values = inputs(node)
         heads, length, width = (size(keys, axis) for axis in (1, 2, 3))
         if not keys.is_graph_input():
             keys, values = _as_keys(add, keys), _as_values(add, values)

@@ -8,23 +8,19 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, constant, inputs, nodes, replace
+from qsample.exporter.editing import attribute, constant, inputs, replace, to_rewrite
 from qsample.exporter.targets.native.chains import add_operation
 from qsample.kernels import GROUP
 
-_KINDS = {"Log": "log", "Softplus": "softplus"}
-
 
 def take_logarithms_natively(model: ir.Model) -> None:
-    for node in [node for node in model.graph if node.op_type in _KINDS]:
-        replace(
-            node.outputs[0], *add_operation(Builder(model.graph, node), _KINDS[node.op_type], {"x": inputs(node)[0]})
-        )
+    for add, node in to_rewrite(model, "Log", "Softplus"):
+        replace(node.outputs[0], *add_operation(add, node.op_type.lower(), {"x": inputs(node)[0]}))
 
 
 def sum_in_one_order(model: ir.Model) -> None:
     """Sum rows natively. Rows of whole groups are all aligned alike, so they keep their stock node."""
-    for node in nodes(model.graph, "ReduceSum") + nodes(model.graph, "ReduceMean"):
+    for add, node in to_rewrite(model, "ReduceSum", "ReduceMean"):
         x, *given = inputs(node)
         axes = constant(given[0]) if given else None
         if x.dtype != ir.DataType.FLOAT or x.shape is None or not axes or len(axes) > 1:
@@ -33,7 +29,6 @@ def sum_in_one_order(model: ir.Model) -> None:
         is_last = axis == len(x.shape) - 1
         if not isinstance(length, int) or length <= 2 or (is_last and length % GROUP == 0):
             continue
-        add = Builder(model.graph, node)
         if is_last:
             (total,) = add_operation(add, "sum", {"x": x})
         else:  # of the few experts that a token goes to

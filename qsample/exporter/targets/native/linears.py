@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
+from qsample.exporter.editing import (
     Builder,
     attribute,
     inputs,
     made_by,
-    nodes,
     only_consumer,
     replace,
     size,
+    to_rewrite,
     weight,
 )
 from qsample.exporter.passes.layers.experts import MERGE, experts_of, routed_input
@@ -31,7 +31,7 @@ class _Matrix(NamedTuple):
 
 def pack_biases(model: ir.Model) -> None:
     """Add the biases of a packed projection before it is split."""
-    for split in nodes(model.graph, "Split"):
+    for add, split in to_rewrite(model, "Split"):
         biased = [_with_bias(piece) for piece in split.outputs]
         if attribute(split.outputs[0], "axis") != -1 or all(bias is None for _, bias in biased):
             continue
@@ -41,7 +41,7 @@ def pack_biases(model: ir.Model) -> None:
             [np.zeros(size(piece, -1), np.float32) if bias is None else weight(bias).numpy() for piece, bias in biased]
         )
         product = inputs(split)[0]
-        total = Builder(model.graph, split)("Add", product, joined)
+        total = add("Add", product, joined)
         total.type, total.shape = product.type, product.shape
         split.replace_input_with(0, total)
         for piece, (with_bias, _) in zip(split.outputs, biased, strict=True):
@@ -50,20 +50,20 @@ def pack_biases(model: ir.Model) -> None:
 
 
 def route_natively(model: ir.Model) -> None:
-    for node in nodes(model.graph, MERGE):
+    for add, node in to_rewrite(model, MERGE):
         (chosen, weights), matrices = node.inputs[:2], list(map(_matrix, experts_of(node)))
         operands = {"x": routed_input(node), "chosen": chosen, "weights": weights}
         for number, matrix in enumerate(matrices):
             operands |= {f"{name}.{number}": value for name, value in matrix.operands.items()}
         result, gate = _with_gate(node.outputs[0]) if weights is None else (node.outputs[0], {})
         settings = {"experts": len(matrices), **matrices[0].settings, **gate}
-        replace(result, *add_operation(Builder(model.graph, node), "experts", operands, **settings))
+        replace(result, *add_operation(add, "experts", operands, **settings))
 
 
 def project_natively(model: ir.Model) -> None:
     """A head that is tied to the embedding table also serves its lookups, so that it is in memory once."""
-    for node in nodes(model.graph, "MatMulNBits") + nodes(model.graph, LINEAR):
-        add, matrix = Builder(model.graph, node), _matrix(node)
+    for add, node in to_rewrite(model, "MatMulNBits", LINEAR):
+        matrix = _matrix(node)
         result, bias = _with_bias(node.outputs[0], matrix.rows)
         result, gate = _with_gate(result)
         if not gate and (lookup := _lookup(matrix)):

@@ -4,33 +4,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import (
-    Builder,
-    columns_of,
-    graph_input,
-    inputs,
-    made_by,
-    nodes,
-    only_consumer,
-    replace,
-    size,
-)
+from qsample.exporter.editing import columns_of, inputs, made_by, only_consumer, replace, replace_node, size, to_rewrite
 from qsample.exporter.passes.layers.recurrence import taps_of
-from qsample.exporter.targets.native.chains import add_operation
+from qsample.exporter.targets.native.chains import add_operation, slot_operands
 from qsample.kernels import GROUP
 from qsample.nn.recurrence import CONVOLVE, RECUR
 
 OUTPUTS = ("out", "state_out")
 
 
-def _rows(graph: ir.Graph) -> dict[str, ir.Value | None]:
-    return {name: graph_input(graph, name) for name in ("start_position", "num_tokens")}
-
-
 def convolve_natively(model: ir.Model) -> None:
     """The operation takes in the products that LFM2 has before and after its convolution."""
-    for node in nodes(model.graph, CONVOLVE):
-        add, (x, state, *_), (taps, bias) = Builder(model.graph, node), inputs(node), taps_of(node)
+    for add, node in to_rewrite(model, CONVOLVE):
+        (x, state, *_), (taps, bias) = inputs(node), taps_of(node)
         result, factors = node.outputs[0], {"x": x}
         if (pair := made_by(x, "Mul")) and all(each.shape == x.shape for each in pair):
             factors = {"x": pair[0], "before": pair[1]}
@@ -39,7 +25,7 @@ def convolve_natively(model: ir.Model) -> None:
             if gated is not None and gate is not result and columns_of(gate)[0] is columns_of(factors["x"])[0]:
                 result, factors["after"] = gated, gate
                 break
-        operands = _rows(model.graph) | {"state": state, "taps": add.constant(taps)}
+        operands = slot_operands(model.graph) | {"state": state, "taps": add.constant(taps)}
         operands["bias"] = None if bias is None else add.constant(bias)
         settings: dict[str, Any] = {}
         for name, factor in factors.items():
@@ -50,8 +36,7 @@ def convolve_natively(model: ir.Model) -> None:
 
 
 def recur_natively(model: ir.Model) -> None:
-    for node in [node for node in nodes(model.graph, RECUR) if size(node.outputs[1], 3) % GROUP == 0]:
-        operands = dict(zip(("query", "key", "value", "decay", "state", "rate"), inputs(node), strict=False))
-        results = add_operation(Builder(model.graph, node), "recur", {**_rows(model.graph), **operands}, OUTPUTS)
-        for old, new in zip(node.outputs, results, strict=True):
-            replace(old, new)
+    for add, node in to_rewrite(model, RECUR):
+        if size(node.outputs[1], 3) % GROUP == 0:
+            operands = dict(zip(("query", "key", "value", "decay", "state", "rate"), inputs(node), strict=False))
+            replace_node(node, *add_operation(add, "recur", {**slot_operands(model.graph), **operands}, OUTPUTS))

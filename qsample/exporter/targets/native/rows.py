@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, columns_of, graph_input, inputs, replace, size
+from qsample.exporter.editing import Builder, columns_of, graph_input, inputs, replace, size
 from qsample.exporter.passes.layers.norms import is_residual
 from qsample.exporter.targets.native.chains import add_operation
 from qsample.nn.markers import GATE, NORM, ROTARY

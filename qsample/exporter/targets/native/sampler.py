@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder
+from qsample.exporter.editing import Builder
 from qsample.exporter.recorder import declare
 from qsample.kernels import DOMAIN
 from qsample.nn import Sampler, noise

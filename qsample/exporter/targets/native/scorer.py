@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, replace, size
+from qsample.exporter.editing import Builder, replace, size
 from qsample.kernels import DOMAIN
 
 

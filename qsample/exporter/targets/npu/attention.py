@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, nodes, replace, size
 from qsample.exporter.passes.attention.parts import Attended
 from qsample.exporter.passes.attention.plain import softmax
-from qsample.exporter.passes.editing import Builder, attribute, nodes, replace, size
 
 HIDDEN = np.float16(-30000)
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs
+from qsample.exporter.editing import Builder, inputs
 
 COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 

@@ -7,9 +7,9 @@ and there is no `TensorScatter`. Intel's compiler fails on a large `ScatterEleme
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, nodes, replace
 from qsample.exporter.passes.attention.cache_writes import is_circular
 from qsample.exporter.passes.attention.smaller_caches import remainder
-from qsample.exporter.passes.editing import Builder, attribute, inputs, made_by, nodes, replace
 
 
 def flatten_gathers(model: ir.Model) -> None:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, weight
+from qsample.exporter.editing import Builder, weight
 from qsample.exporter.passes.weights.quantized import lazy, readers
 
 

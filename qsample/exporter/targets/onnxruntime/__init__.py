@@ -7,8 +7,8 @@ from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
 from qsample.exporter.passes.attention.grouped import fuse_attention
 from qsample.exporter.passes.attention.plain import spell_out_attention
-from qsample.exporter.passes.attention.unmasked import attend_all_by_heads, attend_all_plainly
-from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.attention.unmasked import attend_all_by_heads
+from qsample.exporter.passes.layers import experts, norms, rotary
 from qsample.exporter.passes.weights.linears import lower_to_fused_matmul
 from qsample.exporter.passes.weights.nbits import lower_to_nbits
 from qsample.exporter.passes.weights.widen import widen
@@ -26,30 +26,13 @@ class OnnxRuntime(Target):
         return {"onnxruntime": "1.32"}  # GroupQueryAttention with a count of new tokens for each row
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
-        passes = [
-            experts.route_by_rows,
-            recurrence.spell_out_recurrences,
-            lower_to_nbits,
-            widen,
-            norms.fuse_norms,
-            fuse_attention,
-            spell_out_attention,  # any that the fused kernel refuses
-            attend_all_plainly,
-            rotary.use_standard_rotary if options.opset == 24 else rotary.spell_out_rotary,
-            gates.spell_out_gates,
-            lower_to_fused_matmul,
-        ]
-        return passes if options.opset == 24 else [*passes, spell_out_cache_writes]
+        attention = fuse_attention, spell_out_attention  # the second for any layer that the fused kernel refuses
+        by_opset = rotary.use_standard_rotary if options.opset == 24 else spell_out_cache_writes
+        weights = experts.route_by_rows, lower_to_nbits, widen
+        return *weights, norms.fuse_norms, *attention, by_opset, lower_to_fused_matmul
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        return (
-            lower_to_nbits,
-            widen,
-            norms.fuse_norms,
-            gates.spell_out_gates,
-            attend_all_by_heads,
-            lower_to_fused_matmul,
-        )
+        return lower_to_nbits, widen, norms.fuse_norms, attend_all_by_heads, lower_to_fused_matmul
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return (update_state_in_place, sink_into_subgraphs) if options.control_flow else ()

@@ -7,7 +7,7 @@ entries otherwise.
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs, replace
+from qsample.exporter.editing import Builder, inputs, replace
 from qsample.nn.history import History
 
 

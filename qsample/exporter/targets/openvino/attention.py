@@ -6,8 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.backends.openvino.paging import Names
-from qsample.exporter.passes.attention.parts import Attended, needs_its_mask, tokens_first
-from qsample.exporter.passes.editing import (
+from qsample.exporter.editing import (
     SWAP_HEADS,
     Builder,
     attribute,
@@ -20,6 +19,7 @@ from qsample.exporter.passes.editing import (
     replace,
     size,
 )
+from qsample.exporter.passes.attention.parts import Attended, needs_its_mask, tokens_first
 from qsample.nn.markers import ROTARY
 
 

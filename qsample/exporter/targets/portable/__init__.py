@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
 from qsample.exporter.passes.attention.plain import spell_out_attention
-from qsample.exporter.passes.attention.unmasked import attend_all_plainly
-from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
 from qsample.exporter.passes.operators.finite_top_k import guard_top_k
 from qsample.exporter.passes.operators.local_constants import copy_constants_into_bodies
 from qsample.exporter.passes.weights.dequantize import lower_to_dequantize
-from qsample.exporter.passes.weights.linears import lower_to_matmul
 from qsample.exporter.targets.portable.trip_counts import add_trip_counts
 from qsample.exporter.targets.target import IN_FLOAT32, Target
 from qsample.options import Options
@@ -27,12 +24,11 @@ class Portable(Target):
         return runtimes | {"openvino": "2026.5", "tensorrt": "10.15", "tensorrt-rtx": "1.7"}
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
-        passes: list[Pass] = [experts.run_every_expert, recurrence.spell_out_recurrences, rotary.spell_out_rotary]
-        passes += [spell_out_attention, *self.encoder_passes(options)]
+        passes = [spell_out_attention, lower_to_dequantize]
         return passes if options.opset == 24 else [*passes, spell_out_cache_writes]
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        return norms.spell_out_norms, gates.spell_out_gates, attend_all_plainly, lower_to_dequantize, lower_to_matmul
+        return (lower_to_dequantize,)
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return guard_top_k, add_trip_counts, copy_constants_into_bodies

@@ -6,13 +6,12 @@ at least one token of the vocabulary.
 
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder
+from qsample.exporter.editing import to_rewrite
 
 TRIP_COUNT = 1 << 30  # TensorRT counts in int32
 
 
 def add_trip_counts(model: ir.Model) -> None:
-    loops = [node for node in model.graph.all_nodes() if node.op_type == "Loop" and node.inputs[0] is None]
-    for loop in loops:
-        assert loop.graph is not None
-        loop.replace_input_with(0, Builder(loop.graph).constant(TRIP_COUNT, f"{loop.name}.trip_count"))
+    for add, loop in to_rewrite(model, "Loop"):
+        if loop.inputs[0] is None:
+            loop.replace_input_with(0, add.constant(TRIP_COUNT, f"{loop.name}.trip_count"))

@@ -1,13 +1,12 @@
 """TensorRT and TensorRT-RTX: standard operators, in the forms that they fuse, and a step that can be captured."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from qsample.exporter.passes import Pass
-from qsample.exporter.passes.attention.cache_writes import spell_out_ring_writes
+from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
 from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_long_caches
-from qsample.exporter.passes.attention.unmasked import attend_all_plainly
-from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
-from qsample.exporter.passes.weights.linears import lower_to_matmul
+from qsample.exporter.passes.layers import norms, rotary
 from qsample.exporter.targets.target import IN_FLOAT32, Target
 from qsample.exporter.targets.tensorrt.attention import attend_all_fused, attend_to_live
 from qsample.exporter.targets.tensorrt.by_channel import lower_by_channel
@@ -24,23 +23,17 @@ class TensorRT(Target):
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
         return (
-            experts.run_every_expert,
-            recurrence.spell_out_recurrences,
             norms.use_standard_norms,
             rotary.use_standard_rotary,
-            gates.spell_out_gates,
             share_caches,
             wrap_long_caches,
-            attend_to_live,
-            attend_all_plainly,  # for cross-attention: the fused kernel decodes in place only if heads share keys
-            spell_out_ring_writes,  # TensorRT's TensorScatter cannot wrap around
+            attend_to_live,  # not cross-attention: the fused kernel decodes in place only if heads share keys
+            partial(spell_out_cache_writes, only_rings=True),  # TensorRT's TensorScatter cannot wrap around
             lower_by_channel,
-            lower_to_matmul,
         )
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        attention = attend_all_fused, attend_all_plainly
-        return norms.use_standard_norms, gates.spell_out_gates, *attention, lower_by_channel, lower_to_matmul
+        return norms.use_standard_norms, attend_all_fused, lower_by_channel
 
     def sampler(self, options: Options) -> type[Sampler]:
         return StepSampler

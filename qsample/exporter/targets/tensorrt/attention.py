@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.backends.tensorrt.plan_attention import CAUSAL_MASK, LIVE_LENGTHS
+from qsample.exporter.editing import Builder, attribute, inputs, replace, size, step_width, to_rewrite
 from qsample.exporter.passes.attention.parts import Attended, needs_its_mask
 from qsample.exporter.passes.attention.plain import spell_out
 from qsample.exporter.passes.attention.unmasked import scaled_query
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, replace, size, step_width
 from qsample.nn.attention import ATTEND_ALL, WINDOW
 
 # The types and sizes for which tensorrt-rtx 1.7 has a fused attention kernel.
@@ -35,8 +35,8 @@ def attend_to_live(model: ir.Model) -> None:
     causal_mask = cache(lambda capacity: _causal_mask(first, start, width, capacity))
     recent = cache(lambda window, capacity: _recent(first, start, width, window, capacity))
 
-    for node in nodes(graph, "Attention"):
-        add, result, (query, keys, values, mask, sinks) = Builder(graph, node), node.outputs[0], Attended.of(node)
+    for add, node in to_rewrite(model, "Attention"):
+        result, (query, keys, values, mask, sinks) = node.outputs[0], Attended.of(node)
         heads, head_size, kv_heads, capacity = size(query, 1), size(query, 3), size(keys, 1), size(keys, 2)
         if query.dtype not in TYPES or attribute(result, "softcap") or sinks or head_size not in HEAD_SIZES:
             spell_out(add, node)
@@ -66,8 +66,8 @@ def attend_to_live(model: ir.Model) -> None:
 
 def attend_all_fused(model: ir.Model) -> None:
     """Use the standard operator for attention with no mask, where TensorRT has a kernel for it."""
-    for node in nodes(model.graph, ATTEND_ALL):
-        add, (query, keys, values) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ATTEND_ALL):
+        query, keys, values = inputs(node)
         if query.dtype in TYPES and size(query, 3) in HEAD_SIZES:
             replace(node.outputs[0], add("Attention", scaled_query(add, node), keys, values, scale=1.0))
 

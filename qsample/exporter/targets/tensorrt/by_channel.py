@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.passes.editing import Builder, replace, weight
+from qsample.exporter.editing import Builder, replace, weight
 from qsample.exporter.passes.weights.quantized import PARTS, lazy, readers, stacked_scales, stacked_values
 from qsample.exporter.quantize.rounding import Quantized, to_nearest
 

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, inputs, nodes, size, step_width
 from qsample.exporter.passes.attention.grouped import Lengths, group_attention
 from qsample.exporter.passes.attention.parts import Attended
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, size, step_width
 from qsample.nn.attention import WINDOW
 
 INT32 = int(ir.DataType.INT32)

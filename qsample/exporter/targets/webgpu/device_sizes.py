@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace
+from qsample.exporter.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace
 
 
 def count_on_device(model: ir.Model) -> None:

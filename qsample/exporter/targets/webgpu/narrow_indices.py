@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.passes.editing import Builder, inputs
+from qsample.exporter.editing import Builder, inputs
 
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 # By operator, the inputs that share a type. It is the result's too, except for Equal.

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from qsample.errors import ParameterError
-from qsample.exporter.passes.editing import UNPICKED, Builder, inputs, nodes, replace
+from qsample.exporter.editing import UNPICKED, Builder, inputs, nodes, replace
 
 BOOL, INT32 = ir.DataType.BOOL, ir.DataType.INT32
 _COPIES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}  # free within a graph, but not into an output

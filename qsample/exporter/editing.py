@@ -146,6 +146,16 @@ class Builder:
         return value
 
 
+def to_rewrite(model: ir.Model, *op_types: str) -> list[tuple[Builder, ir.Node]]:
+    """The nodes of these types, also within `If` and `Loop`, each with a builder that adds nodes before it."""
+    return [(Builder(graph, node), node) for graph in model.graphs() for node in graph if node.op_type in op_types]
+
+
+def replace_node(node: ir.Node, *results: ir.Value) -> None:
+    for old, new in zip(node.outputs, results, strict=True):
+        replace(old, new)
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Use `new` wherever `old` was used. A graph output keeps its name, as does what a back end may make one."""
     new.type, new.shape = new.type or old.type, new.shape or old.shape
