@@ -1,1 +1,1 @@
-"""OpenVINO, on Intel's CPUs, GPUs and NPUs."""
+"""The back end for OpenVINO, on Intel's CPUs, GPUs and NPUs."""

@@ -1,4 +1,4 @@
-"""OpenVINO. State lies in host arrays that its tensors share, so on the CPU a cache is updated where it lies."""
+"""Run a bundle on OpenVINO. Its tensors share the host's arrays, so on the CPU a cache is updated in place."""
 
 import sys
 import warnings
@@ -17,7 +17,7 @@ from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.signature import Port
 
 CPU, NPU = "CPU", "NPU"
-ACTIVATION_BLOCK = 32  # activations that share a scale: it divides every block of int8 or int4 weights
+ACTIVATION_BLOCK = 32  # how many activations share a scale. It divides every block size of int8 or int4 weights
 
 
 def import_openvino() -> Any:
@@ -38,7 +38,7 @@ def import_openvino() -> Any:
 
 
 def find_device(name: str) -> str:
-    """The device `name`, as OpenVINO spells it. GPU stands for the first of GPU.0 and GPU.1."""
+    """Find the device `name`, and return it as OpenVINO spells it. GPU stands for the first of GPU.0 and GPU.1."""
     devices = import_openvino().Core().available_devices
     for device in devices:
         if str(name).upper() in (device, device.partition(".")[0]):
@@ -49,7 +49,7 @@ def find_device(name: str) -> str:
 
 def compile_for_cpu(model: Any, threads: int | None = None, rounds_activations: bool = False) -> Any:
     config = {
-        "INFERENCE_PRECISION_HINT": "f32",  # left alone it is bfloat16 where the CPU has that, the sampler included
+        "INFERENCE_PRECISION_HINT": "f32",  # by default even the sampler runs in bfloat16, on CPUs that have it
         "KV_CACHE_PRECISION": "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_BLOCK if rounds_activations else 0,
         "INFERENCE_NUM_THREADS": threads or 0,
@@ -58,7 +58,7 @@ def compile_for_cpu(model: Any, threads: int | None = None, rounds_activations: 
 
 
 class _Compiled:
-    """One graph on a device. One request serves every binding: each would hold its own scratch memory."""
+    """A compiled graph. All its bindings share one inference request, since each request holds scratch memory."""
 
     def __init__(self, compiled: Any, state: Sequence[Port]) -> None:
         self.request, self.state = compiled.create_infer_request(), tuple(state)
@@ -68,25 +68,23 @@ class _Compiled:
 class OpenVinoBackend(HostBackend):
     @classmethod
     def can_run(cls, bundle: Bundle, slots: int) -> bool:
-        """Beside a graph for ONNX Runtime it is only taken when it is asked for by name."""
+        """If the bundle also has a graph for ONNX Runtime, this back end runs only when it is asked for by name."""
         graphs = bundle.manifest.graphs
         return "openvino" in graphs and "onnxruntime" not in graphs and bool(installs.version("openvino"))
 
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         self.ov, self.device = import_openvino(), find_device(setup.device or CPU)
-        is_npu = self.device.startswith(NPU)
-        runtime = Runtime("openvino", self.ov.__version__, "npu" if is_npu else "openvino")
+        self._is_npu = self.device.startswith(NPU)
+        runtime = Runtime("openvino", self.ov.__version__, "npu" if self._is_npu else "openvino")
         super().__init__(bundle.manifest, bundle.best_graphs(runtime), setup)
-        if is_npu and self.target != "npu":
-            message = (
-                "an NPU computes in float16, where this graph would draw wrong tokens: export for --target npu alone"
-            )
+        if self._is_npu and self.target != "npu":
+            message = "an NPU computes in float16, where this graph draws wrong tokens: export for --target npu alone"
             raise ParameterError(message, field="device")
 
-        self._is_paged = self.device == CPU and self.target == "openvino"  # other devices have other blocks
+        self._is_paged = self.device == CPU and self.target == "openvino"  # other devices lay pages out differently
         try:
             self.open_graphs()
-        except QsampleError as error:  # the operator's inputs change between releases, and some CPUs lack it
+        except QsampleError as error:  # paged attention's inputs change between releases, and some CPUs lack it
             if not self._is_paged:
                 raise
             warnings.warn(f"running without paged attention, and so more slowly: {error}", stacklevel=2)
@@ -96,18 +94,18 @@ class OpenVinoBackend(HostBackend):
         self.paged = set(self.layout.ports) - set(self.graphs[STEP].signature.state)
 
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> _Compiled:
-        graph, is_npu = self.graphs[purpose], self.device.startswith(NPU)
+        graph = self.graphs[purpose]
         signature, paged = graph.signature, self._is_paged and purpose != SCORE
         try:
             model = self.ov.Core().read_model(graph.path)
             model.add_outputs(extra_outputs)
             model, state = page_attention(self.ov, model, signature.state) if paged else (model, signature.state)
-            if self.device == CPU or (is_npu and purpose == DENSE):  # the dense graph needs float32
+            if self.device == CPU or (self._is_npu and purpose == DENSE):  # the dense graph needs float32
                 return _Compiled(compile_for_cpu(model, setup.threads, self.target == "openvino"), state)
-            config = {} if is_npu else {"INFERENCE_PRECISION_HINT": "f32"}
+            config = {} if self._is_npu else {"INFERENCE_PRECISION_HINT": "f32"}
             return _Compiled(self.ov.Core().compile_model(model, self.device, config), state)
         except RuntimeError as error:
-            reason = str(error).strip().splitlines()[-1] if str(error).strip() else first_line(error)
+            reason = str(error).strip().rpartition("\n")[2] or first_line(error)
             raise QsampleError(f"OpenVINO {self.ov.__version__} cannot load {graph.path}: {reason}") from error
 
     def bind_arrays(self, purpose: str, rows: range, inputs: Arrays, outputs: Arrays) -> Execute:

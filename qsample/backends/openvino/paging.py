@@ -13,11 +13,11 @@ import numpy as np
 from qsample.bundle.layout import ring_length
 from qsample.signature import BATCH, MAX_CHUNK, Port, Role
 
-BLOCK = 32  # positions: the only size that the CPU's kernel takes
+BLOCK = 32  # the positions in a block of a cache: the only size that the CPU's kernel takes
 
 
 class Names(NamedTuple):
-    """Of one layer's tensors. All but the scale are [B * S, heads * head size], and the rotation is already done."""
+    """The names of one attention layer's tensors. All but the scale are [B * S, heads * head size], after rotation."""
 
     query: str
     key: str
@@ -30,17 +30,8 @@ class Names(NamedTuple):
         return cls(*(f"{key_cache}.attention.{field}" for field in cls._fields))
 
 
-class _Rows(NamedTuple):
-    """Where a step's tokens and blocks are, in the order of the operator's inputs."""
-
-    past_lengths: Any  # [B]
-    first_tokens: Any  # [B + 1]
-    blocks: Any  # [B * blocks of a slot]
-    first_blocks: Any  # [B + 1]
-
-
-def in_blocks(port: Port) -> Port:
-    """A cache as [B, blocks, heads, BLOCK, head size]. Its time axis counts blocks, and it has no output."""
+def _in_blocks(port: Port) -> Port:
+    """Lay a cache out as [B, blocks, heads, BLOCK, head size]. Its time axis counts blocks, and it has no output."""
     _, heads, length, size = port.shape
     if port.window and (ring := ring_length(port.window, BLOCK) + BLOCK) < int(length):
         length, port = ring, replace(port, ring=ring - BLOCK - port.window - MAX_CHUNK)
@@ -49,23 +40,23 @@ def in_blocks(port: Port) -> Port:
 
 
 def page_attention(ov: Any, model: Any, state: Sequence[Port]) -> tuple[Any, list[Port]]:
-    """`model` with every named layer paged, and its state. The others keep their plain attention."""
+    """Page each layer whose tensors the target has named, and return the new model and its state."""
     tensors = {name: output for node in model.get_ops() for output in node.outputs() for name in output.get_names()}
     caches = [port for port in state if port.role == Role.CACHE]
     layers = [pair for pair in zip(caches[::2], caches[1::2], strict=True) if Names.beside(pair[0].name).key in tensors]
     if not layers:
         return model, list(state)
 
-    paged = {port.name: in_blocks(port) for pair in layers for port in pair}
-    parameters = {name: _parameter(ov, port) for name, port in paged.items()}
+    paged = {port.name: _in_blocks(port) for pair in layers for port in pair}
+    parameters = {name: ov.opset13.parameter([-1, *paged[name].shape[2:]], np.float32, name=name) for name in paged}
     blocks = -(-int(caches[0].shape[2]) // BLOCK)
-    tables = {owned: _rows(ov, model, blocks, int(owned)) for owned in {port.shape[1] for port in paged.values()}}
+    tables = {owned: _table(ov, model, blocks, int(owned)) for owned in {port.shape[1] for port in paged.values()}}
     for keys, values in layers:
-        rows, longest = tables[paged[keys.name].shape[1]]
+        *table, longest = tables[paged[keys.name].shape[1]]
         names = Names.beside(keys.name)
         new = [tensors[name] for name in (names.query, names.key, names.value)]
         pair = [parameters[keys.name], parameters[values.name]]
-        result = _attention(ov, [*new, *pair, *rows], tensors[names.scale], longest, keys)
+        result = _attention(ov, [*new, *pair, *table], tensors[names.scale], longest, keys)
         for reader in tensors[names.result].get_target_inputs():
             reader.replace_source_output(result)
 
@@ -75,30 +66,24 @@ def page_attention(ov: Any, model: Any, state: Sequence[Port]) -> tuple[Any, lis
     return ov.Model(outputs, inputs, model.get_friendly_name()), [paged.get(port.name, port) for port in state]
 
 
-def _parameter(ov: Any, port: Port) -> Any:
-    return ov.opset13.parameter([-1, *port.shape[2:]], np.float32, name=port.name)
+def _table(ov: Any, model: Any, blocks: int, owned: int) -> list[Any]:
+    """Each slot's past length, its first token, every slot's blocks, each slot's first block, and the longest length.
 
-
-def _rows(ov: Any, model: Any, blocks: int, owned: int) -> tuple[_Rows, Any]:
-    """Also the greatest length. Padding is written like any token, into the room that a cache has for it.
-
-    A slot lists `blocks` blocks. If it owns fewer, the list goes round and round them.
+    A slot lists `blocks` blocks, going round its own if it has only `owned`. Padding is written like any token.
     """
-    ops, zero, one = ov.opset13, np.int32(0), np.int32(1)
+    ops, zero, one, flat = ov.opset13, np.int32(0), np.int32(1), np.array([-1], np.int32)
     shape = ops.shape_of(model.input("input_ids"), "i32")
     count, width = (ops.gather(shape, axis, zero) for axis in (zero, one))
-    edges = ops.range(zero, ops.add(count, one), one, "i32")
-    start = ops.reshape(model.input("start_position"), np.array([-1], np.int32), False)
+    edges = ops.range(zero, ops.add(count, one), one, "i32")  # [B + 1]
+    start = ops.reshape(model.input("start_position"), flat, False)
     firsts = ops.unsqueeze(ops.range(zero, ops.multiply(count, np.int32(owned)), np.int32(owned), "i32"), one)
-    every_block = ops.reshape(
-        ops.add(firsts, np.arange(blocks, dtype=np.int32) % owned), np.array([-1], np.int32), False
-    )
-    rows = _Rows(start, ops.multiply(edges, width), every_block, ops.multiply(edges, np.int32(blocks)))
-    return rows, ops.add(ops.reduce_max(start, zero), width)
+    every_block = ops.reshape(ops.add(firsts, np.arange(blocks, dtype=np.int32) % owned), flat, False)
+    longest = ops.add(ops.reduce_max(start, zero), width)
+    return [start, ops.multiply(edges, width), every_block, ops.multiply(edges, np.int32(blocks)), longest]
 
 
 def _attention(ov: Any, leading: list[Any], scale: Any, longest: Any, cache: Port) -> Any:
-    """OpenVINO 2026.5's inputs. Those for ALiBi, eviction, sparsity, sinks and tree drafts are left empty."""
+    """Make a paged attention node with the inputs of OpenVINO 2026.5. Those of unused features are left empty."""
     zero, integers, floats = np.int32(0), np.zeros(0, np.int32), np.zeros(0, np.float32)
     given = [
         *leading,
@@ -106,7 +91,7 @@ def _attention(ov: Any, leading: list[Any], scale: Any, longest: Any, cache: Por
         np.int32(cache.window or 0),
         floats,  # ALiBi's slopes
         longest,
-        integers,  # the window of the scores that it can output
+        integers,  # the window over which attention scores are output
         *(integers, integers, floats),  # the rotation of blocks after an eviction
         *(floats, zero, zero),  # XAttention
         np.zeros((0, 0, 0, 0), np.float32),  # sinks

@@ -1,1 +1,1 @@
-"""Qualcomm's NPUs."""
+"""The back end for Qualcomm's NPUs, through ONNX Runtime's QNN provider."""

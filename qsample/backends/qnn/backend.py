@@ -1,4 +1,4 @@
-"""Qualcomm's NPU, through ONNX Runtime. State stays in host memory, and the dense graph runs on the CPU."""
+"""Run the step on Qualcomm's NPU and the dense graph on the CPU. The state stays in host memory."""
 
 import warnings
 from typing import Any
@@ -23,7 +23,7 @@ class QnnBackend(OnnxRuntimeBackend):
         if not has_npu():
             warnings.warn("no Qualcomm NPU was found, so its simulator runs the graph, very slowly", stacklevel=2)
         self.layout.check_fits(setup.slots, free_memory(), "host", copies=self.layout.ports)
-        # QNN does not promise that an output may lie on its input.
+        # QNN does not promise that an output may share its input's buffer, so new state is written here first.
         self._written = {name: np.empty_like(array) for name, array in self.state.items()}
 
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> Any:

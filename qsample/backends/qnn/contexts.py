@@ -44,7 +44,7 @@ def has_npu() -> bool:
 
 
 def open_on_npu(path: Path, threads: int | None, soc_model: int | None = None, compile_to: Path | None = None) -> Any:
-    """A session with every node on the NPU, or on Qualcomm's simulator of one if this machine has none."""
+    """Open a session with every node on the NPU, or on Qualcomm's simulator if this machine has no NPU."""
     qnn, options = import_qnn(), session_options(threads)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if compile_to is not None:
@@ -64,7 +64,7 @@ def open_on_npu(path: Path, threads: int | None, soc_model: int | None = None, c
 
 
 def compile_context(bundle: Bundle, soc_model: int | None = None) -> Path:
-    """For `soc_model`, or else this machine's NPU, or else SOC_MODEL."""
+    """Compile the bundle's graphs for the chip `soc_model`, or else for this machine's NPU, or else for SOC_MODEL."""
     if soc_model is not None:
         check_int("soc_model", soc_model, 1, 9999)
     graphs = _npu_graphs(bundle)
@@ -77,7 +77,7 @@ def compile_context(bundle: Bundle, soc_model: int | None = None) -> Path:
 
 
 def compiled_graphs(bundle: Bundle) -> dict[str, Path]:
-    """By purpose: the graphs that load the bundle's context binaries, if it has any. Stale ones are an error."""
+    """The graphs that load the bundle's context binaries, by purpose. A stale or damaged binary is an error."""
     folder = bundle.path / QNN_CONTEXT
     if not (folder / RECORD).is_file():
         return {}

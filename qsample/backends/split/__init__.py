@@ -1,1 +1,1 @@
-"""A model that is split over ranks, each of which has a back end of its own (see docs/sharding.md)."""
+"""The back end for a model that is split over ranks, each of which has a back end of its own."""

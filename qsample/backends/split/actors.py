@@ -1,4 +1,4 @@
-"""A process for each rank, on a Ray cluster. None is restarted, since its caches would be gone."""
+"""Run each rank in a process on a Ray cluster. A dead rank is not restarted, since its caches would be gone."""
 
 import os
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from qsample.backends.split.rank import Rank, Work
 from qsample.errors import QsampleError, first_line
 
 PLACEMENT_SECONDS = 120
-PIN = 0.001  # of a machine's own resource: enough to place a rank there, and too little to keep another out
+PIN = 0.001  # a share of a machine's own resource that places a rank there without keeping other ranks out
 
 
 class Seat(NamedTuple):
     """Where Ray has put a rank."""
 
-    machine: str  # Ray's id for it
+    machine: str  # Ray's node id
     host: str
     gpus: list[str]
 
@@ -33,7 +33,7 @@ class _RemoteRank(Rank):
 
 
 def reservations(machines: list[dict[str, float]], count: int, shards: int, uses_gpus: bool) -> list[dict[str, float]]:
-    """By stage, what each of its shards reserves. No CPU is: ranks take turns, and may outnumber the cores."""
+    """What a shard of each stage reserves. CPUs are not reserved: ranks take turns, and may outnumber the cores."""
     stages = range(count // shards)
     if uses_gpus:
         gpus = sum(int(machine.get("GPU", 0)) for machine in machines)
@@ -46,12 +46,14 @@ def reservations(machines: list[dict[str, float]], count: int, shards: int, uses
 
 
 def visible_gpus(seat: Seat, stage: Sequence[Seat]) -> list[str]:
-    """NCCL goes straight from one GPU to another only if the process sees both. A back end runs on the first."""
+    """A rank's own GPU, then its stage's others on that machine: NCCL copies directly only between visible GPUs."""
     beside = [gpu for other in stage if other.machine == seat.machine for gpu in other.gpus]
     return list(dict.fromkeys([*seat.gpus, *beside]))
 
 
 class Actors:
+    """Ranks as Ray actors. The attributes and methods are those of `places.Threads`."""
+
     def __init__(self, count: int, shards: int, address: str, uses_gpus: bool) -> None:
         self._ray = ray = cluster.connect(address)
         self._actors: list[Any] = []
@@ -60,7 +62,8 @@ class Actors:
         try:
             for reserved in reservations(cluster.machines(ray), count, shards, uses_gpus):
                 self._start_stage(shards, reserved)
-            seats = self._seats()
+            if not (seats := self._seats(PLACEMENT_SECONDS)):
+                raise QsampleError(f"the cluster found no room for every rank in {PLACEMENT_SECONDS} s", field="ray")
             for rank, seat in enumerate(seats if uses_gpus else ()):
                 first = rank - rank % shards
                 self.call(rank, "see_gpus", visible_gpus(seat, seats[first : first + shards]))
@@ -73,7 +76,7 @@ class Actors:
         self.threads = [max(1, cores[machine] // machines.count(machine)) for machine in machines]
 
     def _start_stage(self, shards: int, reserved: dict[str, float]) -> None:
-        """Its shards exchange tensors twice a layer, so they are packed onto as few machines as can hold them."""
+        """Start a stage's shards on as few machines as can hold them, since they exchange tensors twice a layer."""
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         self._groups.append(group := self._ray.util.placement_group([reserved] * shards, strategy="PACK"))
@@ -82,12 +85,12 @@ class Actors:
             options = {"num_cpus": 0, "num_gpus": reserved.get("GPU", 0), "scheduling_strategy": place}
             self._actors.append(self._ray.remote(_RemoteRank).options(**options).remote())
 
-    def _seats(self) -> list[Seat]:
+    def _seats(self, seconds: float) -> list[Seat]:
+        """Ask every rank where it is. The list is empty unless all answer within `seconds`."""
         try:
-            return self._get([each.seat.remote() for each in self._actors], PLACEMENT_SECONDS)
+            return self.wait([each.seat.remote() for each in self._actors], seconds)
         except TimeoutError:
-            message = f"the cluster found no room for every rank in {PLACEMENT_SECONDS} s"
-            raise QsampleError(message, field="ray") from None
+            return []
 
     def call(self, rank: int, method: str, *arguments: Any) -> Any:
         return getattr(self._actors[rank], method).remote(*arguments)
@@ -95,21 +98,14 @@ class Actors:
     def step(self, rank: int, work: Work, hidden: Any) -> tuple[Any, Any]:
         return self._steps[rank].remote(work, hidden)
 
-    def wait(self, handles: Sequence[Any]) -> list[Any]:
-        return self._get(list(handles), None)
-
     def answer_within(self, seconds: float) -> bool:
-        try:
-            self._get([each.seat.remote() for each in self._actors], seconds)
-        except TimeoutError:
-            return False
-        return True
+        return bool(self._seats(seconds))
 
-    def _get(self, handles: list[Any], seconds: float | None) -> list[Any]:
+    def wait(self, handles: Sequence[Any], seconds: float | None = None) -> list[Any]:
         errors = self._ray.exceptions
         try:
-            return self._ray.get(handles, timeout=seconds)
-        except errors.GetTimeoutError:  # which is a TimeoutError too
+            return self._ray.get(list(handles), timeout=seconds)
+        except errors.GetTimeoutError:  # it is both a RayError and a TimeoutError
             raise
         except errors.RayError as error:
             cause = error.cause if isinstance(error, errors.RayTaskError) else error
@@ -120,7 +116,7 @@ class Actors:
 
 
 def _remove(ray: Any, groups: list[Any]) -> None:
-    """Ray kills a group's actors with it."""
-    if ray.is_initialized():  # or they have gone with the cluster
+    """Remove the placement groups, which makes Ray kill their actors."""
+    if ray.is_initialized():  # otherwise the groups have ended with the cluster
         for group in groups:
             ray.util.remove_placement_group(group)

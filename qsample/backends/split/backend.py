@@ -1,6 +1,7 @@
-"""The back end that the engine sees. It hands each run to every rank, and waits only when the outputs are read."""
+"""The engine's side of a split model. It sends each run to every rank, and waits only when the outputs are read."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from qsample.backends import Arrays, Group, Setup, Step, backend_class, forks
 from qsample.backends.runner import SIZING
 from qsample.backends.split import cluster
 from qsample.backends.split.actors import Actors
-from qsample.backends.split.places import Places, Threads
+from qsample.backends.split.places import Threads
 from qsample.backends.split.rank import Facts, Work
 from qsample.backends.state import Backend
 from qsample.backends.tensorrt.leak_check import refuse_leaks
@@ -21,22 +22,15 @@ from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.signature import TARGET_IDS
 
 
-class _Awaited(Mapping[str, np.ndarray]):
+class _Awaited(UserDict[str, np.ndarray]):
+    """A run's outputs, which are fetched when they are first read."""
+
     def __init__(self, fetch: Callable[[], Arrays]) -> None:
         self._fetch = fetch
 
     @cached_property
-    def _arrays(self) -> Arrays:
+    def data(self) -> Arrays:  # type: ignore[override]
         return self._fetch()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
 
 
 class SplitBackend(Backend):
@@ -50,7 +44,7 @@ class SplitBackend(Backend):
         self._reads[-1].add(TARGET_IDS)
         self._changes: list[tuple[Any, ...]] = []  # changes to the state, which go out with the next run
         self._failure: str | None = None
-        self.places: Places = (
+        self.places = (
             Threads(len(ranks))
             if setup.low_memory
             else Actors(len(ranks), self._shards, setup.ray or cluster.LOCAL, name in cluster.ON_NVIDIA)
@@ -102,7 +96,7 @@ class SplitBackend(Backend):
         return step
 
     def _outputs(self, results: list[Any]) -> Arrays:
-        """Every shard of the last stage samples, with penalty state of its own. Keyed noise makes them agree."""
+        """Wait for a run's outputs. Every shard of the last stage samples, and their equal noise makes them agree."""
         with self._unless_failed():
             first, *others = self.places.wait(results)[-self._shards :]
             if any(not np.array_equal(first["tokens"], other["tokens"]) for other in others):
@@ -112,12 +106,12 @@ class SplitBackend(Backend):
     def check_idle(self, seconds: float) -> None:
         with self._unless_failed():
             has_answered = self.places.answer_within(seconds)
-        if not has_answered:  # it may yet, so nothing is stopped
+        if not has_answered:  # the rank may only be slow, so nothing is stopped
             raise QsampleError(f"a rank has not answered in {seconds} seconds")
 
     @contextmanager
     def _unless_failed(self) -> Iterator[None]:
-        """After any failure the ranks are out of step, and some may be waiting for ever. So all are stopped."""
+        """Stop every rank after a failure, which leaves them out of step, and refuse all later work."""
         if self._failure is None:
             try:
                 yield

@@ -12,9 +12,9 @@ from qsample.backends import forks
 from qsample.backends.split import local_cluster
 from qsample.errors import QsampleError, first_line
 
-LOCAL = local_cluster.ADDRESS
-ON_NVIDIA = ("tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")  # back ends
-_connected_by: set[int] = set()  # the id of the process, which a forked child inherits
+LOCAL = "local"  # the address at which Ray starts a new cluster
+ON_NVIDIA = ("tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")  # the back ends that need a GPU
+_connected_by: set[int] = set()  # the id of the process that connected, by which a forked child knows its parent did
 
 
 def machines(ray: Any) -> list[dict[str, float]]:
@@ -22,7 +22,7 @@ def machines(ray: Any) -> list[dict[str, float]]:
 
 
 def shares(machines: list[dict[str, float]], workers: int | None, uses_gpus: bool) -> tuple[int, float, float]:
-    """The workers, and the CPUs and GPUs to ask for each so that all are placed: none can span two GPUs or machines."""
+    """How many workers to start, and the CPUs and GPUs that each reserves. No worker can span two GPUs or machines."""
     gpus = sum(int(machine.get("GPU", 0)) for machine in machines) if uses_gpus else 0
     hosts = [machine for machine in machines if machine.get("GPU" if gpus else "CPU")]
     places = gpus or max(1, len(hosts))
@@ -33,14 +33,14 @@ def shares(machines: list[dict[str, float]], workers: int | None, uses_gpus: boo
 
 
 def _rounded_down(share: float) -> float:
-    return math.floor(share * 10_000) / 10_000  # Ray's precision
+    return math.floor(share * 10_000) / 10_000  # Ray counts resources in ten-thousandths
 
 
 def connect(address: str) -> Any:
-    """A process has one cluster. If it has connected already, that is the one."""
+    """Connect to the cluster at `address` and return the module `ray`. A process keeps its first connection."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == LOCAL:
-        local_cluster.prepare()
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read at import: it keeps Ray on loopback
     try:
         import ray
     except ImportError as error:
@@ -64,7 +64,7 @@ def connect(address: str) -> Any:
 
 
 def _leave_to_the_parent(ray: Any) -> None:
-    """At a forked child's exit, Ray would end the parent's job, and close connections whose threads are missing."""
+    """Keep a forked child's exit from ending its parent's job, and from closing connections that have no threads."""
     atexit.unregister(ray.shutdown)
     forks.never_free(ray._private.state.state, ray._private.worker.global_worker, ray._private.worker._global_node)
     if sys.platform == "linux":  # once Python has finished, end with its status, ahead of Ray's destructors in C++

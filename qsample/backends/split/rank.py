@@ -1,4 +1,4 @@
-"""One rank: a back end on the rank's own bundle, in the process that was given it."""
+"""One rank of a split model: a back end that runs the rank's own bundle, in a Ray actor or on a thread."""
 
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from qsample.bundle import Bundle
 from qsample.errors import needing_the_full_install
 from qsample.signature import STAGE_INPUT, STAGE_OUTPUT, Port
 
-MAX_BINDINGS = 32  # each holds a run's hidden states
+MAX_BINDINGS = 32  # each binding holds a run's hidden states
 
 
 class Facts(NamedTuple):
-    """What the driver needs to know of a rank's back end."""
+    """What the engine's process needs to know about a rank's back end."""
 
     state: tuple[Port, ...]
     has_decode_graph: bool
@@ -26,7 +26,7 @@ class Facts(NamedTuple):
 class Work(NamedTuple):
     """One run, as it is sent to a rank."""
 
-    changes: list[tuple[Any, ...]]  # to make first: each is a method of the back end, and its arguments
+    changes: list[tuple[Any, ...]]  # changes to the state, to be made first: a back end's method and its arguments
     rows: range
     inputs: Arrays
     unread: dict[str, tuple[tuple[int, ...], str]]  # the shape and type of each input whose values do not matter
@@ -37,7 +37,7 @@ class Rank:
         self._bindings: OrderedDict[object, tuple[Step, dict[str, np.ndarray]]] = OrderedDict()
 
     def invite(self, backend: str, host: str) -> Any:
-        """The first shard of a stage says how the others are to find it."""
+        """Make the invitation by which a stage's other shards find this one, which is its first."""
         if backend == "tensorrt":
             return nccl.invite()
         with needing_the_full_install("running shards on a CPU"):

@@ -1,1 +1,1 @@
-"""WebGPU, through ONNX Runtime's plug-in provider."""
+"""The back end for WebGPU, through ONNX Runtime's plug-in provider."""

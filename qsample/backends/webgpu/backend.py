@@ -1,4 +1,4 @@
-"""The `webgpu` target on ONNX Runtime's WebGPU provider, with state that stays on the device."""
+"""Run the `webgpu` target on ONNX Runtime's WebGPU provider, with state that stays on the device."""
 
 import itertools
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from qsample.bundle import Bundle, Runtime
 from qsample.bundle.manifest import STEP
 from qsample.signature import Role
 
-MAX_BINDINGS = 32  # each captured one keeps its intermediate tensors
+MAX_BINDINGS = 32  # each captured binding keeps its intermediate tensors on the GPU
 
 
 class _Binding:
@@ -55,19 +55,16 @@ class WebGpuBackend(DeviceBackend[WebGpuDevice]):
 
     def execute(self, launch: Launch) -> None:
         if launch.purpose != STEP:
-            # Bound anew each time: a `Loop` is on the host, and binding is when ONNX Runtime copies what that reads.
+            # These graphs are bound for each run: a `Loop` runs on the host, and its inputs are copied when bound.
             _Binding(self.sessions[launch.purpose], self.device, launch).run()
             return
-        binding = self._binding(launch)
-        if binding.runs + 1 == CAPTURE_AT:
-            binding.graph_id = next(self._graph_ids)
-        binding.run()
-
-    def _binding(self, launch: Launch) -> _Binding:
-        key = (*launch.inputs.values(), *launch.outputs.values())  # without the rows: staged ones share a capture
+        key = (*launch.inputs.values(), *launch.outputs.values())  # no slot numbers, so staged slots share a capture
         if key not in self._bindings:
             self._bindings[key] = _Binding(self.sessions[STEP], self.device, launch)
             if len(self._bindings) > MAX_BINDINGS:
                 self._bindings.popitem(last=False)[1].release()
         self._bindings.move_to_end(key)
-        return self._bindings[key]
+        binding = self._bindings[key]
+        if binding.runs + 1 == CAPTURE_AT:
+            binding.graph_id = next(self._graph_ids)
+        binding.run()

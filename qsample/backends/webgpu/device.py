@@ -21,12 +21,12 @@ from qsample.backends.device.memory import Tensor
 from qsample.backends.onnxruntime.cpu import graph_source, session_options
 from qsample.errors import QsampleError, first_line
 
-WORD = 4  # bytes. WebGPU moves nothing smaller.
+WORD = 4  # the fewest bytes that WebGPU moves
 NO_GPU = "WebGPU finds no GPU. On Linux it needs libvulkan.so.1 and the GPU's Vulkan driver."
-_STRIDE = 1 << 40  # from one buffer's addresses to the next one's
+_STRIDE = 1 << 40  # the distance between the made-up addresses of two buffers
 _LOCK = threading.RLock()  # the sessions of a process share one queue, which the provider does not guard
 
-# The input `target` and the output are one buffer. `bounds` are Range's, which it reads on the host.
+# The input `target` and the output are one buffer. The four bounds stay on the host, where `Range` reads them.
 _COPY_WORDS = """<ir_version: 10, opset_import: ["": 21]>
 copy (int32[N] target, int32[M] source, int32 first, int32 stop, int32 source_first, int32 source_stop)
     => (int32[N] written) <int32 one = {1}> {
@@ -35,7 +35,7 @@ copy (int32[N] target, int32[M] source, int32 first, int32 stop, int32 source_fi
     words = Gather(source, from)
     written = ScatterElements(target, to, words)
 }"""
-# Only rows of booleans start or end inside a word. These are small, so all before `stop` is written again.
+# Only rows of booleans start or end inside a word. Such buffers are small, so all before `stop` is rewritten.
 _COPY_BOOLEANS = """<ir_version: 10, opset_import: ["": 21]>
 copy (bool[N] target, bool[M] source, int32 first, int32 stop, int32 source_first, int32 source_stop)
     => (bool[N] written) <int32 one = {1}, int32 zero = {0}> {
@@ -65,20 +65,20 @@ def open_session(
     if not adapter:
         raise QsampleError(NO_GPU)
     options = session_options(threads)
-    options.enable_mem_pattern = False  # it would put tensors inside a buffer
+    options.enable_mem_pattern = False  # a memory pattern would make tensors start inside a buffer
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.add_provider_for_devices(adapter, {"enableInt64": "1", "enableGraphCapture": str(int(capture))})
     source = graph_source(graph, extra_outputs, options) if isinstance(graph, Path) else graph
     try:
         return ort.InferenceSession(source, options, enable_fallback=False)
     except Exception as error:
-        if "Failed to get a WebGPU adapter" in str(error):  # the first session asks for one
+        if "Failed to get a WebGPU adapter" in str(error):  # the first session is what asks for an adapter
             raise QsampleError(NO_GPU) from error
         raise
 
 
 class WebGpuDevice:
-    """The GPU's memory. It owns what it allocates until it is collected."""
+    """The GPU's memory. Buffers are freed only when this object is collected."""
 
     has_offsets = False
 
@@ -102,7 +102,7 @@ class WebGpuDevice:
                 raise QsampleError(f"WebGPU failed: {first_line(error)}") from error
 
     def free_memory(self) -> int:
-        return sys.maxsize  # WebGPU does not say
+        return sys.maxsize  # WebGPU does not report how much memory is free
 
     def allocate(self, size: int) -> int:
         """Make a buffer of zeros, and return its made-up address."""
@@ -116,7 +116,7 @@ class WebGpuDevice:
         return np.zeros(size, np.uint8)
 
     def value(self, tensor: Tensor) -> Any:
-        """An OrtValue of the start of a buffer. Only a binding can make one from a handle."""
+        """Wrap the start of a buffer in an OrtValue, which only an I/O binding can make from a buffer's handle."""
         index, offset = divmod(tensor.address, _STRIDE)
         assert offset == 0, "a tensor cannot start inside a buffer"
         binding, handle = self._copy_words.io_binding(), self._buffers[index].data_ptr()
@@ -158,10 +158,10 @@ class WebGpuDevice:
         ort.copy_tensors([self._head(source, target.size)], [host])
 
     def synchronize(self) -> None:
-        """An upload has read its source, and a download has finished, by the time that it returns."""
+        """Do nothing: uploads and downloads have finished with the host's array by the time that they return."""
 
     def _head(self, address: int, size: int, dtype: str = "int32") -> Any:
-        """The words that hold a buffer's first `size` bytes."""
+        """An OrtValue of the words that hold a buffer's first `size` bytes."""
         return self.value(Tensor(address, (_words(size) * WORD // np.dtype(dtype).itemsize,), dtype))
 
 

@@ -1,4 +1,4 @@
-"""Qualcomm's and Intel's NPUs: every shape static, no control flow, and nothing that float16 cannot hold."""
+"""The target for Qualcomm's and Intel's NPUs: static shapes, no control flow, and no value beyond float16's range."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,7 +48,7 @@ class Npu(Target):
         return HalfSampler
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
-        # Qualcomm's int32 Mod is wrong.
+        # Remainders are spelled out because int32 `Mod` is wrong in onnxruntime-qnn 2.7.
         return flatten_gathers, flatten_scatters, spell_out_padding, spell_out_remainders
 
     def step_passes(self, options: Options) -> Sequence[Pass]:

@@ -7,7 +7,7 @@ from qsample.exporter.passes.attention.parts import Attended
 from qsample.exporter.passes.attention.plain import softmax
 from qsample.exporter.passes.editing import Builder, attribute, nodes, replace, size
 
-HIDDEN = np.float16(-30000)
+HIDDEN = np.float16(-30000)  # the score of a masked position
 
 
 def attend_in_half(model: ir.Model) -> None:

@@ -8,7 +8,7 @@ COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 
 def expand_comparisons(model: ir.Model) -> None:
-    """Expand one operand of each such comparison. Every shape of the graph must be static."""
+    """Expand a comparison's first operand if neither has the result's shape. Every shape must be static."""
     for node in [node for node in model.graph if node.op_type in COMPARISONS]:
         shape = node.outputs[0].shape
         assert shape is not None, f"{node.name} has no shape"

@@ -1,4 +1,4 @@
-"""Look tokens up in a quantized table's values at full width. Qualcomm's NPU has no `Gather` of bytes."""
+"""Store a quantized embedding table as its rounded floats, since Qualcomm's NPU has no `Gather` of bytes."""
 
 import onnx_ir as ir
 

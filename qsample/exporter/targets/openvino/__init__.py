@@ -1,4 +1,4 @@
-"""OpenVINO: weights as its compressed kernels read them, and attention that the back end can page."""
+"""The target for OpenVINO: weights as its compressed kernels read them, and attention that the back end can page."""
 
 from collections.abc import Sequence
 

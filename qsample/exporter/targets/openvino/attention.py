@@ -1,4 +1,4 @@
-"""Name what goes into and comes out of each attention, a row for each token, so that a back end can swap its own in."""
+"""Name each attention's inputs and result, with a row for each token, so that the back end can swap in a paged one."""
 
 from functools import cache
 
@@ -25,10 +25,9 @@ from qsample.nn.markers import ROTARY
 
 def name_attention(model: ir.Model) -> None:
     graph = model.graph
-    ids = graph_input(graph, "input_ids")
     count_rows_by_ids(graph)
     for node in [node for node in nodes(graph, "Attention") if _can_be_paged(node)]:
-        _name(graph, node, ids)
+        _name(graph, node, graph_input(graph, "input_ids"))
     graph.sort()
 
 
@@ -71,7 +70,7 @@ def _name(graph: ir.Graph, node: ir.Node, ids: ir.Value) -> None:
         new.type, new.shape = old.type, old.shape
         reader.replace_input_with(place, new)
 
-    # The back end reads the scale as a tensor, and only one that is used reaches it.
+    # The back end reads the scale as a tensor. OpenVINO drops an unused constant, so the query is multiplied by it.
     scale = add.constant(np.float32(attribute(result, "scale")), names.scale)
     unscaled = inputs(node)[0]
     scaled = add("Mul", unscaled, scale)

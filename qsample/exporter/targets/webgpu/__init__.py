@@ -1,4 +1,4 @@
-"""ONNX Runtime's WebGPU provider, native or in a browser: a step that is all on the device, and can be captured."""
+"""The target for ONNX Runtime's WebGPU provider, native or in a browser: a step that the GPU can capture whole."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ _ON_DEVICE: tuple[Pass, ...] = (count_on_device, narrow_indices, *_WITH_KERNELS)
 
 class WebGpu(Target):
     def requires(self, options: Options) -> dict[str, str]:
-        return {"webgpu": "0.4"}  # of onnxruntime-ep-webgpu
+        return {"webgpu": "0.4"}  # the version of onnxruntime-ep-webgpu
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
         return [
@@ -44,7 +44,7 @@ class WebGpu(Target):
             fuse_padded_attention,
             share_caches,
             wrap_caches,
-            spell_out_attention,  # any that the fused kernel would get wrong
+            spell_out_attention,  # for the layers that the fused kernel would get wrong
             spell_out_cache_writes,
             rotary.spell_out_rotary,
             gates.spell_out_gates,

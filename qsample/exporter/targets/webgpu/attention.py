@@ -1,15 +1,15 @@
-"""GroupQueryAttention as WebGPU has it: every row's padding counts as tokens, as it does in `model.onnx`."""
+"""Fuse attention into WebGPU's GroupQueryAttention, which counts a row's padding as tokens, as `model.onnx` does."""
 
 import numpy as np
 import onnx_ir as ir
 
 from qsample.exporter.passes.attention.grouped import Lengths, group_attention
 from qsample.exporter.passes.attention.parts import Attended
-from qsample.exporter.passes.editing import Builder, attribute, inputs, nodes, size, step_width
+from qsample.exporter.passes.editing import Builder, attribute, graph_input, inputs, nodes, size, step_width
 from qsample.nn.attention import WINDOW
 
 INT32 = int(ir.DataType.INT32)
-COUNTS = 16  # the input that gives each row's new tokens
+COUNTS = 16  # the index of the operator's input that counts each row's new tokens
 
 
 def fuse_padded_attention(model: ir.Model) -> None:
@@ -17,23 +17,22 @@ def fuse_padded_attention(model: ir.Model) -> None:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    """WebGPU's kernel silently ignores a softcap, and under capture a window too."""
+    """Whether WebGPU's kernel gets this layer right. It ignores a softcap, and under capture a window too."""
     window, length = int(node.metadata_props[WINDOW]), size(inputs(node)[1], 2)
     return not (attribute(node.outputs[0], "softcap") or Attended.of(node).sinks or 0 < window < length)
 
 
 def _padded_lengths(graph: ir.Graph) -> Lengths:
-    given = {value.name: value for value in graph.inputs}
     add = Builder(graph, graph[0])
     width = add("Cast", step_width(add), to=INT32)
-    ends = add("Add", add("Reshape", given["start_position"], [-1]), width)
-    # ReduceMax of integers is not on every release's list of kernels.
+    ends = add("Add", add("Reshape", graph_input(graph, "start_position"), [-1]), width)
+    # Not every release of the WebGPU provider has a ReduceMax of integers.
     longest = add("ReduceMax", add("Cast", ends, to=int(ir.DataType.FLOAT)), keepdims=0)
     return Lengths(add("Sub", ends, np.int32(1)), add("Cast", longest, to=INT32), None)
 
 
 def count_padding(model: ir.Model) -> None:
-    """Tell the operator how many tokens each row has, without which the CPU's kernel refuses several rows."""
+    """Tell GroupQueryAttention how many tokens each row has, without which the CPU's kernel refuses several rows."""
     for node in nodes(model.graph, "GroupQueryAttention"):
         add, query, last = Builder(model.graph, node), node.inputs[0], node.inputs[5]
         width = add("Cast", add("Shape", query, start=1, end=2), to=INT32)

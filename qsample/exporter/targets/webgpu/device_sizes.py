@@ -26,7 +26,7 @@ def count_on_device(model: ir.Model) -> None:
 
 
 def reshape_without_arithmetic(model: ir.Model) -> None:
-    """Give a `Reshape` that puts its shape together a constant one, or else the shape of a tensor made to measure."""
+    """Replace each `Reshape`'s computed shape by a constant, or else by the `Shape` of zeros that have that shape."""
     graph = model.graph
     axes = {str(name): (value, axis) for value in graph.inputs for axis, name in enumerate(value.shape or ())}
     at_start = Builder(graph, graph[0])
@@ -64,7 +64,7 @@ def _sizes(value: ir.Value) -> tuple[int | str, ...]:
 
 
 def _ones(add: Builder, size: ir.Value) -> ir.Value | None:
-    """As many float32 ones as the scalar `size`, if that is read from a shape."""
+    """Make a vector of `size` float32 ones, or return None if the scalar `size` is not read from a shape."""
     if cast := made_by(size, "Cast"):
         size = cast[0]
     shape, *index = made_by(size, "Gather") or made_by(size, "Squeeze")[:1] or [size]

@@ -6,8 +6,8 @@ import onnx_ir as ir
 from qsample.exporter.passes.editing import Builder, inputs
 
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
-# By operator, the inputs that share a type. It is the result's too, except for Equal.
 _ALL, _FIRST = slice(None), slice(1)
+# For each operator, the inputs that must share a type. The result has that type too, except for that of Equal.
 _SAME_TYPE = {
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Concat", "Equal"], _ALL),
     **dict.fromkeys(["Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Gather", "GatherElements"], _FIRST),
@@ -23,7 +23,10 @@ def narrow_indices(model: ir.Model) -> None:
         if node.op_type == "Cast" and node.attributes["to"].value == INT64:
             node.attributes["to"] = ir.AttrInt64("to", int(INT32))
         elif node.op_type == "TopK" and result.uses():
-            result = _cast_for_users(graph, result)
+            wide, uses = result, list(result.uses())
+            result = Builder(graph, graph[graph.index(node) + 1])("Cast", wide, to=int(INT32))
+            for user, place in uses:
+                user.replace_input_with(place, result)
         elif narrowed.intersection(operands):
             for place, operand in enumerate(operands):
                 if operand not in narrowed:
@@ -31,20 +34,11 @@ def narrow_indices(model: ir.Model) -> None:
             if node.op_type == "Equal":
                 continue
         else:
-            if node.op_type == "GatherND" and inputs(node)[1] in narrowed:  # it takes no other type
+            if node.op_type == "GatherND" and inputs(node)[1] in narrowed:  # GatherND takes only int64 indices
                 node.replace_input_with(1, add("Cast", inputs(node)[1], to=int(INT64)))
             continue
         result.type = ir.TensorType(INT32)
         narrowed.add(result)
-
-
-def _cast_for_users(graph: ir.Graph, wide: ir.Value) -> ir.Value:
-    uses, maker = list(wide.uses()), wide.producer()
-    assert maker is not None
-    narrow = Builder(graph, graph[graph.index(maker) + 1])("Cast", wide, to=int(INT32))
-    for user, place in uses:
-        user.replace_input_with(place, narrow)
-    return narrow
 
 
 def _as_int32(add: Builder, value: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ from qsample.errors import ParameterError
 from qsample.exporter.passes.editing import UNPICKED, Builder, inputs, nodes, replace
 
 BOOL, INT32 = ir.DataType.BOOL, ir.DataType.INT32
-_COPIES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}  # free within a graph, but not into an output
+_COPIES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}  # these copy a buffer only into an output
 _ON_DEVICE = {
     *_COPIES,
     *("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Cast"),
@@ -21,9 +21,9 @@ _ON_DEVICE = {
 
 
 def scatter_in_place(model: ir.Model) -> None:
-    """A scatter copies its input unless it can take over that buffer, so give it one that nothing else reads.
+    """Give each of the sampler's scatters an input that nothing else reads, so that it reuses that buffer, uncopied.
 
-    For the sampler's state, whose shapes ONNX Runtime can see are equal. Booleans have no kernel, so they go as int32.
+    ONNX Runtime must see that the shapes are equal. It has no scatter of booleans, so those are cast to int32.
     """
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for node in nodes(model.graph, "ScatterElements"):
@@ -36,24 +36,18 @@ def scatter_in_place(model: ir.Model) -> None:
 
 
 def compute_outputs(model: ir.Model) -> None:
-    graph = model.graph
-    for place, output in enumerate(list(graph.outputs)):
-        maker = output.producer()
-        if maker is not None and maker.op_type in _COPIES:
-            computed = _computed(Builder(graph), output)
-            computed.type, computed.shape = output.type, output.shape
-            computed.name, output.name = output.name, computed.name
-            graph.outputs[place] = computed
-    for node in [node for node in graph if node.op_type in _COPIES and str(node.outputs[0].name).startswith(UNPICKED)]:
-        add = Builder(graph, node)  # the back end makes these outputs too
-        replace(node.outputs[0], _computed(add, add(node.op_type, *node.inputs, **node.attributes)))
+    """End in a shader each output that a copy would write, and each inner tensor that the back end makes an output."""
+    for node in [node for node in model.graph if node.op_type in _COPIES]:
+        add, result = Builder(model.graph, node), node.outputs[0]
+        if result.is_graph_output() or str(result.name).startswith(UNPICKED):
+            replace(result, _computed(add, add(node.op_type, *node.inputs, **node.attributes)))
 
 
 def check_replayable(model: ir.Model) -> None:
     """Refuse a model that would need the host or a buffer copy in mid-step."""
     for node in model.graph:
         users = {user.op_type for user in node.outputs[0].consumers()}
-        writes_cache = node.op_type == "ScatterElements" and inputs(node)[0].is_graph_input()  # in place
+        writes_cache = node.op_type == "ScatterElements" and inputs(node)[0].is_graph_input()
         reads_shape = node.op_type == "Shape" and users <= {"Reshape", "Expand"}
         if not (node.op_type in _ON_DEVICE or writes_cache or reads_shape):
             raise ParameterError(
