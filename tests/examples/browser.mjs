@@ -1,11 +1,12 @@
 // Use the example page as a person would, and print what it showed once loaded and then after each request.
-// Reads {playwright, chromium, webgpu, timeout, visits: [{url, requests}]} from standard input. A request is
-// {fields, template, follows, stop, screenshot}, and starts a new chat, unless it `follows` the one before.
-import { json } from "node:stream/consumers";
+// The argument is {playwright, chromium, webgpu, timeout}. Each line of standard input is a visit, {url, requests}, and
+// gets a line in answer. A request is {fields, template, follows, stop, screenshot}, and starts a new chat, unless it
+// `follows` the one before.
+import { createInterface } from "node:readline";
 import { launch } from "./chromium.mjs";
 
-const job = await json(process.stdin);
-const browser = await launch(job);
+const job = JSON.parse(process.argv[2]);
+const browser = await launch({ ...job, quickStart: true });
 
 // These run in the page.
 function read() {
@@ -78,9 +79,9 @@ async function visit({ url, requests }) {
 }
 
 try {
-  const results = [];
-  for (const each of job.visits) results.push(await visit(each));
-  console.log(JSON.stringify(results));
+  for await (const line of createInterface({ input: process.stdin })) {
+    console.log(JSON.stringify(await visit(JSON.parse(line))));
+  }
 } finally {
   await browser.close();
 }

@@ -71,8 +71,8 @@ def test_arm_gives_this_machines_bits(tmp_path):
         assert [name for name in graphs if (tmp_path / f"{name}.out").read_bytes() != expected[name]] == []
 
 
-def test_the_sanitizers_find_nothing(tmp_path):
-    library = build("gcc", tmp_path, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+def test_the_sanitizers_find_nothing(shared, tmp_path):
+    library = build("gcc", tmp_path, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the first must find C++'s exceptions when it starts
@@ -86,6 +86,7 @@ kernels.library = lambda: {str(library)!r}
 sys.exit(pytest.main(["-xq", "--capture=sys", "-k", "native", *{tests!r}]))
 """
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    environment["QSAMPLE_TEST_SHARED"] = str(shared)  # so that nothing is exported again, under the sanitizers
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:6000]
 

@@ -30,7 +30,7 @@ def speak(text, path, voice="en-us"):
 
 
 def samples_of(file, **options):
-    """Of a path, or of a file's bytes."""
+    """The samples of a file, which is given as a path or as its bytes."""
     return np.concatenate(list(blocks(io.BytesIO(file) if isinstance(file, bytes) else file, **options)))
 
 

@@ -1,5 +1,7 @@
 """Real whisper-tiny, on speech from espeak-ng."""
 
+import copy
+import functools
 import json
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from tests.speech.recordings import FORMATS, PROSE, SENTENCES, encoded, samples_
 
 pytestmark = pytest.mark.system
 GREEDY = SamplingParams(temperature=0)
+LONG = 70  # seconds
 SAID = "Good morning. Today we are going to talk about the weather."
 
 
@@ -41,18 +44,32 @@ def hello(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
-    """Four short ones, of which the last is German, and then two minutes."""
+    """Four short clips, of which the last is German, and then one that takes three windows."""
     path = tmp_path_factory.mktemp("audio") / "clip.wav"
     texts = [(SENTENCES[0], "en-us"), (SENTENCES[1], "en-gb"), (" ".join(SENTENCES[2:4]), "en-us")]
     texts += [("Guten Morgen. Heute sprechen wir über das Wetter in der Stadt.", "de"), (PROSE, "en-us")]
     *short, long = (samples_of(speak(text, path, voice)) for text, voice in texts)
-    assert max(map(len, short)) < 30 * 16000 and len(long) > 120 * 16000
-    return [*short, long[: 120 * 16000]]
+    assert max(map(len, short)) < 30 * 16000 and len(long) > LONG * 16000
+    return [*short, long[: LONG * 16000]]
+
+
+@functools.cache
+def reference_model():
+    """The model in transformers. It encodes a window once, though it is asked to for the language and for each mode."""
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(find("whisper").folder)
+    encode, encoded_windows = model.model.encoder.forward, {}
+
+    def forward(input_features, **options):
+        if (key := input_features.numpy().tobytes()) not in encoded_windows:
+            encoded_windows[key] = encode(input_features, **options)
+        return copy.copy(encoded_windows[key])
+
+    model.model.encoder.forward = forward
+    return model
 
 
 def reference_tokens(clip, timestamps):
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(find("whisper").folder)
-    extractor, is_long = transformers.WhisperFeatureExtractor(), len(clip) > 480_000
+    model, extractor, is_long = reference_model(), transformers.WhisperFeatureExtractor(), len(clip) > 480_000
     padding = "longest" if is_long else "max_length"
     features = extractor(
         clip, sampling_rate=16000, truncation=False, padding=padding, return_tensors="pt"
@@ -76,7 +93,7 @@ def test_the_greedy_tokens_are_transformers_through_1_slot_and_4(whisper, transc
         tokens = [token for segment in transcript.segments for token in segment.token_ids]
         assert tokens == without_unfinished_starts(reference_tokens(clip, timestamps))
     assert [each.language for each in found] == ["en", "en", "en", "de", "en"]
-    assert found[-1].segments[-1].end > 110
+    assert found[-1].segments[-1].end > LONG - 10
     assert Transcriber(whisper, slots=1).transcribe(clips, GREEDY, timestamps=timestamps) == found
 
 

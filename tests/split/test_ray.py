@@ -3,24 +3,38 @@
 import gc
 import json
 import os
-import subprocess
-import sys
 import time
 
 import openai
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from qsample import LLM, QsampleError, SamplingParams
 from qsample.backends import forks
+from qsample.backends.split import cluster
+from qsample.backends.split.actors import Actors
+from qsample.cli import main
 from qsample.store.locate import locate
 from tests.dataset.test_command import rows, started, wait_for
 from tests.runtime.test_forks import lines_of
 from tests.runtime.test_speculation import drafting
 from tests.server.process import DEADLINE, NAME, official_client, serving
+from tests.split.shallow import shallow_smollm2
 from tests.split.test_engine import everything
 
 pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """The cluster of the tests that run in this process. Ray is told that it has four GPUs, which nothing uses."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 4}')
+        patch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+        ray = cluster.connect("local")
+    yield ray
+    ray.shutdown()
 
 
 def ranks_of(process):
@@ -44,7 +58,7 @@ def assert_all_end(processes, seconds=DEADLINE):
         time.sleep(0.1)
 
 
-def test_both_ways_with_speculation_on_loopback_and_then_a_rank_dies(both_ways, llm):
+def test_both_ways_with_speculation_on_loopback_and_then_a_rank_dies(ray, both_ways, llm):
     others = ranks_of(psutil.Process())
     split = drafting(LLM(both_ways, slots=5, speculate="lookup"))
     ranks = [each for each in ranks_of(psutil.Process()) if each not in others]
@@ -64,24 +78,45 @@ def test_both_ways_with_speculation_on_loopback_and_then_a_rank_dies(both_ways, 
         split.generate([5])
 
 
-@pytest.mark.parametrize("options", [{"pipeline_parallel": 2}, {"tensor_parallel": 3}], ids=str)
-def test_smollm2_gives_the_whole_bundles_tokens_and_its_ranks_end_with_it(smollm2, options):
+def assert_gives_the_whole_bundles_tokens_and_its_ranks_end_with_it(model, whole, **options):
     prompts = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 70, "Why is the sky blue?"]
     kinds = [{"temperature": 0}, {"temperature": 0.8, "top_k": 50, "repetition_penalty": 1.1}, {"top_p": 0.95}, {}]
     params = [SamplingParams(seed=seed, max_tokens=24, **each) for seed, each in enumerate(kinds)]
-    split = LLM(locate("smollm2", target="onnxruntime", **options).path, slots=4, threads=1)
-    ranks = ranks_of(psutil.Process())
-    assert split.generate(prompts, params) == LLM(smollm2, threads=1).generate(prompts, params)
+    others = ranks_of(psutil.Process())
+    split = LLM(locate(model, target="onnxruntime", **options).path, slots=4, threads=1)
+    ranks = [each for each in ranks_of(psutil.Process()) if each not in others]
+    assert split.generate(prompts, params) == LLM(whole, threads=1).generate(prompts, params)
     del split
     gc.collect()
     assert_all_end(ranks)
 
 
-def test_generate_and_dataset_take_it(staged, bundle, tmp_path):
+def test_smollm2_in_two_stages(ray, smollm2):
+    assert_gives_the_whole_bundles_tokens_and_its_ranks_end_with_it("smollm2", smollm2, pipeline_parallel=2)
+
+
+def test_two_layers_of_smollm2_in_three_shards(ray, shared):
+    model = shallow_smollm2(shared)
+    whole = locate(model, target="onnxruntime").path
+    assert_gives_the_whole_bundles_tokens_and_its_ranks_end_with_it(model, whole, tensor_parallel=3)
+
+
+def test_each_stages_shards_are_packed_and_see_each_others_gpus_after_their_own(ray):
+    earlier = ray.util.placement_group_table()
+    actors = Actors(4, 2, "local", uses_gpus=True)
+    groups = [each for key, each in ray.util.placement_group_table().items() if key not in earlier]
+    assert [[each["strategy"], *each["bundles"].values()] for each in groups] == [["PACK", {"GPU": 1}, {"GPU": 1}]] * 2
+    (a,), (b,), (c,), (d,) = (seat.gpus for seat in actors.wait([actors.call(rank, "seat") for rank in range(4)]))
+    visible = [each.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for each in actors._actors]
+    assert {a, b, c, d} == set("4567") and actors.wait(visible) == [f"{a},{b}", f"{b},{a}", f"{c},{d}", f"{d},{c}"]
+    actors.close()
+
+
+def test_generate_and_dataset_take_it(ray, staged, bundle, tmp_path):
     def run(command, model, *flags):
-        line = [sys.executable, "-m", "qsample", command, "--model", model, "--seed", 1, "--max-tokens", 9, *flags]
-        done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        line = [command, "--model", model, "--seed", 1, "--max-tokens", 9, *flags]
+        done = CliRunner().invoke(main, list(map(str, line)), catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
         return done.stdout
 
     for name, model in {"split": staged, "whole": bundle("llama")}.items():
@@ -98,7 +133,7 @@ def test_the_server_answers_then_reports_an_idle_ranks_death_and_leaves_nothing_
         assert client.completions.create(**ask).choices[0].text == expected.text
         assert server.http.get("/health").status_code == 200
         process = psutil.Process(server.process.pid)
-        cluster, (rank, *_) = process.children(recursive=True), ranks_of(process)
+        started_by_it, (rank, *_) = process.children(recursive=True), ranks_of(process)
         rank.kill()
         assert_all_end([rank])
         assert server.http.get("/health").status_code == 503
@@ -108,15 +143,15 @@ def test_the_server_answers_then_reports_an_idle_ranks_death_and_leaves_nothing_
             client.completions.create(**ask)
         server.process.terminate()
         assert server.process.wait(DEADLINE) == 0
-        assert_all_end(cluster)
+        assert_all_end(started_by_it)
 
 
 def assert_a_kill_leaves_nothing(process, workers):
     """Left to themselves, Ray's agents last for over a minute."""
     assert {each.nice() for each in workers} == {process.nice()}
-    cluster = process.children(recursive=True)
+    started_by_it = process.children(recursive=True)
     process.kill()
-    assert_all_end(cluster, seconds=20)
+    assert_all_end(started_by_it, seconds=20)
 
 
 def test_a_servers_ranks_have_its_priority_and_nothing_outlives_its_sigkill(staged):
@@ -152,26 +187,3 @@ def needed(helpers):
 def test_ranks_outlive_the_thread_that_loaded_them_and_a_forked_child(staged):
     refusal = f"this process was forked from the one that holds the model's back end. {forks.ADVICE}"
     assert lines_of(LOADED_BY_A_THREAD, staged) == [refusal, "7", refusal, "7", "7", "7", "True True"]
-
-
-PLACED = """
-import json, os
-from qsample.backends.split.actors import Actors
-
-actors = Actors(4, 2, "local", uses_gpus=True)
-import ray
-
-visible = [each.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for each in actors._actors]
-seats = actors.wait([actors.call(rank, "seat") for rank in range(4)])
-groups = [[each["strategy"], *each["bundles"].values()] for each in ray.util.placement_group_table().values()]
-print(json.dumps([groups, [seat.gpus for seat in seats], actors.wait(visible)]))
-"""
-
-
-def test_each_stages_shards_are_packed_and_see_each_others_gpus_after_their_own():
-    """Ray is told that it has four GPUs, and nothing is loaded onto them."""
-    environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "CUDA_VISIBLE_DEVICES": "4,5,6,7"}
-    groups, owned, visible = json.loads(subprocess.check_output([sys.executable, "-c", PLACED], env=environment))
-    assert groups == [["PACK", {"GPU": 1}, {"GPU": 1}]] * 2
-    (a,), (b,), (c,), (d,) = owned
-    assert {a, b, c, d} == set("4567") and visible == [f"{a},{b}", f"{b},{a}", f"{c},{d}", f"{d},{c}"]

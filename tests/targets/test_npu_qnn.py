@@ -22,22 +22,24 @@ from tests import portability, reference
 from tests.backends import workload
 from tests.exporter.test_families import generation_error, some_ids
 from tests.runtime.test_speculation import drafting
+from tests.split.shallow import shallow_smollm2
 from tests.targets.test_npu import TINY, assert_agree, hard_inputs, in_float32
 
 pytestmark = [pytest.mark.qnn, pytest.mark.filterwarnings("ignore:no Qualcomm NPU")]
 
 ROWS, DRAWS = 20, 2000
+ORDINARY = 160  # rows that are simulated whatever they hold. The simulator takes 10 ms for each
 SHORTLISTED = ("greedy", "top-k", "min-p", "chat")  # the other kinds need the dense path on any target
 
 
-@pytest.fixture(scope="module")
-def sampler(sampler_bundle):
-    return sampler_bundle(portability.VOCAB, target="npu", batch_size=ROWS, prefill_length=1)
+def simulator(sampler_bundle, vocab):
+    folder = sampler_bundle(vocab, target="npu", batch_size=ROWS, prefill_length=1)
+    return open_backend("qnn", Bundle(folder), Setup(ROWS, threads=1))
 
 
 @pytest.fixture(scope="module")
-def backend(sampler):
-    return open_backend("qnn", Bundle(sampler), Setup(ROWS, threads=1))
+def backend(sampler_bundle):
+    return simulator(sampler_bundle, portability.VOCAB)
 
 
 def static(given, start):
@@ -51,9 +53,13 @@ def static(given, start):
     return inputs
 
 
+def take(given, rows):
+    return {name: array if name == "token_masks" else array[rows] for name, array in given.items()}
+
+
 def draw(backend, given, monkeypatch):
-    """The first DRAWS tokens, and whether the simulator drew each itself."""
-    tokens, on_npu = [], np.ones(DRAWS, bool)
+    """Each row's token, and whether the simulator drew it itself."""
+    tokens, on_npu = [], np.ones(len(given["seed"]), bool)
 
     def pending_rows(outputs):
         rows = np.flatnonzero(outputs["status"] == Status.PENDING)
@@ -61,7 +67,7 @@ def draw(backend, given, monkeypatch):
         return rows
 
     monkeypatch.setattr("qsample.backends.runner.pending_rows", pending_rows)
-    for start in range(0, DRAWS, ROWS):
+    for start in range(0, len(on_npu), ROWS):
         inputs = static(given, start)
         for name, array in backend.state.items():
             array[:] = inputs.pop(name)
@@ -69,15 +75,26 @@ def draw(backend, given, monkeypatch):
     return np.array(tokens), on_npu
 
 
+def close_calls(given, tokens):
+    """Which rows draw another token when their logits move by several times float16's rounding error."""
+    nudge = np.float32(np.random.default_rng(0).normal(0, 0.02, given["logits"].shape))
+    moved = [in_float32(given | {"logits": given["logits"] + each})["tokens"][:, 0] for each in (nudge, -nudge)]
+    return (moved != tokens).any(0)
+
+
 @pytest.mark.parametrize("kind", portability.KINDS)
 def test_the_simulator_draws_the_cpus_token(backend, kind, monkeypatch):
-    given = portability.feeds(kind)
-    tokens, on_npu = draw(backend, given, monkeypatch)
-    expected = in_float32({name: array[:DRAWS] for name, array in given.items()})["tokens"][:, 0]
-    print(f"{kind}: {(tokens == expected).sum()} of {DRAWS} agree, and the NPU drew {on_npu.sum()} itself")
-    np.testing.assert_array_equal(tokens, expected)
+    """Of DRAWS rows, the simulator gets the first few, and all those whose token a rounding error could change."""
+    given = take(portability.feeds(kind), slice(DRAWS))
+    expected = in_float32(given)["tokens"][:, 0]
+    chosen = close_calls(given, expected) | (np.arange(DRAWS) < ORDINARY)
+    chosen[np.flatnonzero(~chosen)[: -chosen.sum() % ROWS]] = True  # to fill the last batch
+    tokens, on_npu = draw(backend, take(given, chosen), monkeypatch)
+    share = on_npu[:ORDINARY].mean()
+    print(f"{kind}: {(tokens == expected[chosen]).sum()} of {len(tokens)} agree. The NPU draws {share:.0%} itself")
+    np.testing.assert_array_equal(tokens, expected[chosen])
     if kind in SHORTLISTED:
-        assert on_npu.mean() > 0.75  # half of the rows are full of ties, which float16 cannot tell from near ones
+        assert share > 0.75  # half of the rows are full of ties, which float16 cannot tell from near ones
 
 
 def test_a_top_p_that_float16_would_round_to_one_gives_the_cpus_token(backend):
@@ -89,10 +106,15 @@ def test_a_top_p_that_float16_would_round_to_one_gives_the_cpus_token(backend):
     np.testing.assert_array_equal(backend.bind(range(ROWS), inputs)({})["tokens"], in_float32(given)["tokens"])
 
 
-def test_the_simulators_draws_pass_chi_square(backend, monkeypatch):
-    given = portability.feeds("chat")
-    given["logits"][:], given["input_ids"][:] = given["logits"][1], given["input_ids"][1]
+def test_the_simulators_draws_pass_chi_square(sampler_bundle, monkeypatch):
+    """Top-k keeps 50 tokens, so a row's best 64 logits give the distribution of all 700, for far less simulation."""
+    given = take(portability.feeds("chat"), slice(DRAWS))
+    best = np.sort(np.argsort(given["logits"][1, 0])[-64:])
+    given |= {name: array[..., best] for name, array in given.items() if array.shape[-1] == portability.VOCAB}
+    given["logits"][:], given["input_ids"][:] = given["logits"][1], given["logits"][1].argmax()
+    backend = simulator(sampler_bundle, len(best))
     tokens, on_npu = draw(backend, given, monkeypatch)
+    np.testing.assert_array_equal(tokens, in_float32(given)["tokens"][:, 0])
     params = SamplingParams(**portability.SETTINGS["chat"])
     probs = reference.distribution(given["logits"][0, 0], params, output=given["input_ids"][0].tolist())
     print(f"p = {reference.chi_square(tokens, probs):.3f}, and the NPU drew {on_npu.sum()} itself")
@@ -101,8 +123,7 @@ def test_the_simulators_draws_pass_chi_square(backend, monkeypatch):
 
 @pytest.mark.parametrize(("vocab", "rows"), [(portability.VOCAB, 400), (17_000, 40)])
 def test_the_simulator_leaves_what_it_cannot_hold_to_the_cpu(sampler_bundle, vocab, rows):
-    folder = sampler_bundle(vocab, target="npu", batch_size=ROWS, prefill_length=1)
-    backend, given = open_backend("qnn", Bundle(folder), Setup(ROWS, threads=1)), hard_inputs(vocab, rows, seed=0)
+    backend, given = simulator(sampler_bundle, vocab), hard_inputs(vocab, rows, seed=0)
     names = [output.name for output in backend.sessions["step"].get_outputs()]
     runs = [backend.sessions["step"].run(None, static(given, start)) for start in range(0, rows, ROWS)]
     found = {name: np.concatenate(parts) for name, *parts in zip(names, *runs, strict=True)}
@@ -137,8 +158,8 @@ def test_a_large_vocabulary_compiles_as_one_partition_and_reaches_its_last_ids(t
     assert [sampler.step(logits)[0] for _ in range(3)] == [262_143, 200_000, 262_143]
 
 
-def test_smollm2_compiles_as_one_partition(tmp_path):
-    out = export("smollm2", tmp_path / "out", target="npu")
+def test_smollm2s_layers_and_head_compile_as_one_partition(shared, tmp_path):
+    out = export(shallow_smollm2(shared), tmp_path / "out", target="npu")
     contexts.compile_context(Bundle(out))
     assert_one_partition(out)
 

@@ -16,12 +16,14 @@ from qsample.bundle.layout import row_bytes
 from qsample.bundle.manifest import DENSE, STEP
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
+from qsample.store.locate import locate
 from tests.backends import workload
 from tests.exporter.test_families import generation_error, some_ids
 from tests.graph import operators
 from tests.runtime.test_prefixes import count_fed, two_conversations
 from tests.runtime.test_scoring import prompts, scoring_error
 from tests.runtime.test_speculation import assert_same, drafting, requests
+from tests.split.shallow import shallow_smollm2
 
 pytestmark = pytest.mark.webgpu
 ODD = 20_001  # rows of booleans start inside a word, and the shortlist is found by blocks
@@ -73,17 +75,17 @@ def test_prompts_are_scored_on_the_device_by_steps_that_are_replayed(checkpoint,
     assert on_host <= {"Shape", "Concat", "Slice", "Gather", "Unsqueeze"}
 
 
-def test_smollm2_gives_the_cpu_tokens_on_both_paths_with_capture(smollm2, shared, runs):
-    folder = shared / "smollm2-webgpu"
-    if not folder.exists():
-        export("smollm2", folder, target="webgpu", dtype="float32", max_context=128)
+def test_two_layers_of_smollm2_give_the_cpu_tokens_on_both_paths_with_capture(shared, tmp_path, runs):
+    model = shallow_smollm2(shared)
+    folder = export(model, tmp_path / "out", target="webgpu", dtype="float32", max_context=128)
     prompts = ["Once upon a time", "The sea is"]
     settings = [{"temperature": 0.8, "top_k": 20, "repetition_penalty": 1.2}, {"temperature": 1.2, "top_p": 0.95}]
     params = [SamplingParams(seed=seed, max_tokens=7, logprobs=0, **each) for seed, each in enumerate(settings)]
     llm = LLM(folder, backend="webgpu", slots=2)
     assert_all_on_device(backend_of(llm))
     runs.clear()
-    found, expected = llm.generate(prompts, params), LLM(smollm2, slots=2).generate(prompts, params)
+    found = llm.generate(prompts, params)
+    expected = LLM(locate(model, target="onnxruntime").path, slots=2).generate(prompts, params)
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
