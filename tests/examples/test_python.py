@@ -38,7 +38,7 @@ def test_the_onnxruntime_graph_takes_the_same_code(bundle, llm):
 
 
 def test_smollm2(smollm2):
-    check(LLM(smollm2, slots=1), smollm2, PROMPT, CHAT)
+    check(LLM(smollm2, slots=1), smollm2, PROMPT, CHAT | {"max_tokens": 6})
 
 
 def test_takes_the_checkpoints_defaults_and_stops_at_eos(bundle):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoints import FAMILIES
 from tests.examples.cases import program, require
 from tests.examples.test_c import onnxruntime_headers
 from tests.native import cases, draws
@@ -71,7 +72,9 @@ def test_arm_gives_this_machines_bits(tmp_path):
         assert [name for name in graphs if (tmp_path / f"{name}.out").read_bytes() != expected[name]] == []
 
 
-def test_the_sanitizers_find_nothing(shared, tmp_path):
+def test_the_sanitizers_find_nothing(shared, bundle, tmp_path):
+    for family in FAMILIES:  # exporting them under the sanitizers would take many times as long
+        bundle(family)
     library = build("gcc", tmp_path, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
@@ -86,7 +89,7 @@ kernels.library = lambda: {str(library)!r}
 sys.exit(pytest.main(["-xq", "--capture=sys", "-k", "native", *{tests!r}]))
 """
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    environment["QSAMPLE_TEST_SHARED"] = str(shared)  # so that nothing is exported again, under the sanitizers
+    environment["QSAMPLE_TEST_SHARED"] = str(shared)
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:6000]
 

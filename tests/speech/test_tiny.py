@@ -72,21 +72,21 @@ def assert_follows_the_rules(transcriber, folder, tolerance=1e-4):
     assert pairs > 10
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"), [("whisper", "native"), ("whisper", "onnxruntime"), ("whisper.en", "native")]
-)
-def test_the_rules_are_transformers(checkpoint, bundle, name, backend):
-    assert_follows_the_rules(Transcriber(bundle(name), backend=backend, slots=5), checkpoint(name))
+@pytest.mark.parametrize("backend", ["native", "onnxruntime"])
+def test_the_rules_are_transformers(checkpoint, bundle, backend):
+    assert_follows_the_rules(Transcriber(bundle("whisper"), backend=backend, slots=5), checkpoint("whisper"))
 
 
-def test_control_tokens_and_the_first_timestamp_are_limited_where_the_checkpoint_has_no_rules(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("whisper.en"), tmp_path / "bare")
-    stated = {"is_multilingual": False, "no_timestamps_token_id": UNTIMED, "eos_token_id": END}
-    (folder / "generation_config.json").write_text(json.dumps(stated))
+@pytest.mark.parametrize("has_rules", [True, False])
+def test_an_english_model_follows_its_rules_or_else_the_default_ones(checkpoint, tmp_path, has_rules):
+    """The defaults limit the control tokens and the first timestamp. Both cases have one config, and so one trace."""
+    folder = shutil.copytree(checkpoint("whisper.en"), tmp_path / "checkpoint")
+    if not has_rules:
+        stated = {"is_multilingual": False, "no_timestamps_token_id": UNTIMED, "eos_token_id": END}
+        (folder / "generation_config.json").write_text(json.dumps(stated))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"suppress_tokens": None, "begin_suppress_tokens": None}))
-    export(folder, tmp_path / "bundle")
-    assert_follows_the_rules(Transcriber(tmp_path / "bundle", slots=5), folder)
+    assert_follows_the_rules(Transcriber(export(folder, tmp_path / "bundle"), backend="native", slots=5), folder)
 
 
 @pytest.mark.parametrize("backend", STAND_IN_BACKENDS)

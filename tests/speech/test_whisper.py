@@ -23,7 +23,7 @@ from tests.speech.recordings import FORMATS, PROSE, SENTENCES, encoded, samples_
 
 pytestmark = pytest.mark.system
 GREEDY = SamplingParams(temperature=0)
-LONG = 70  # seconds
+LONG = 60  # seconds: whole windows, which are all that transformers takes without timestamps
 SAID = "Good morning. Today we are going to talk about the weather."
 
 
@@ -44,7 +44,7 @@ def hello(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
-    """Four short clips, of which the last is German, and then one that takes three windows."""
+    """Four short clips, of which the last is German, and then one that is longer than a window."""
     path = tmp_path_factory.mktemp("audio") / "clip.wav"
     texts = [(SENTENCES[0], "en-us"), (SENTENCES[1], "en-gb"), (" ".join(SENTENCES[2:4]), "en-us")]
     texts += [("Guten Morgen. Heute sprechen wir über das Wetter in der Stadt.", "de"), (PROSE, "en-us")]

@@ -183,6 +183,7 @@ def test_quantized_models_in_their_default_type_agree_with_the_cpu(bundle, runs,
     folder = bundle(family, target="webgpu", **options)
     assert Bundle(folder).manifest.options.dtype == {"gemma3": "float32", "llama": "float16"}[family]
     assert operators(folder / "model.webgpu.onnx")["GroupQueryAttention"] == fused
+    assert operators(folder / "model.webgpu.onnx")["RotaryEmbedding"] == 2 * (4 - fused)
     ids = np.random.default_rng(0).integers(4, 200, (2, 37)).tolist()
     steps = [[ids[0][:31], ids[1][:9]], *([[ids[0][at]], [ids[1][at]]] for at in range(31, 37))]
 

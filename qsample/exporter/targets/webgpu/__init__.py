@@ -46,11 +46,11 @@ class WebGpu(Target):
             wrap_caches,
             spell_out_attention,  # for the layers that the fused kernel would get wrong
             spell_out_cache_writes,
-            rotary.spell_out_rotary,
             gates.spell_out_gates,
             lower_to_matmul,
             reshape_without_arithmetic,
             *_ON_DEVICE,
+            rotary.use_standard_rotary,  # after `narrow_indices`, since it takes only int64 positions
             compute_outputs,
             check_replayable,
         ]

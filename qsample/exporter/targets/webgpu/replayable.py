@@ -15,7 +15,7 @@ _ON_DEVICE = {
     *("Sigmoid", "Tanh", "Erf", "Gelu", "Relu", "Softmax", "ReduceSum", "ReduceMean", "ReduceMax", "CumSum", "TopK"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "Where"),
     *("Concat", "Split", "Slice", "Expand", "Transpose", "Gather", "GatherElements"),
-    *("MatMul", "MatMulNBits", "GroupQueryAttention"),
+    *("MatMul", "MatMulNBits", "GroupQueryAttention", "RotaryEmbedding"),
     *("LayerNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
 }
 
