@@ -110,7 +110,7 @@ def test_the_simulators_draws_pass_chi_square(sampler_bundle, monkeypatch):
     """Top-k keeps 50 tokens, so a row's best 64 logits give the distribution of all 700, for far less simulation."""
     given = take(portability.feeds("chat"), slice(DRAWS))
     best = np.sort(np.argsort(given["logits"][1, 0])[-64:])
-    given |= {name: array[..., best] for name, array in given.items() if array.shape[-1] == portability.VOCAB}
+    given |= {name: array.take(best, -1) for name, array in given.items() if array.shape[-1] == portability.VOCAB}
     given["logits"][:], given["input_ids"][:] = given["logits"][1], given["logits"][1].argmax()
     backend = simulator(sampler_bundle, len(best))
     tokens, on_npu = draw(backend, given, monkeypatch)
