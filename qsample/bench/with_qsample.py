@@ -1,21 +1,19 @@
-"""qsample as a contender, through its public classes, with clocks attached to their insides."""
+"""qsample as a contender, through its public classes, with timers around some of their inner calls."""
 
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from qsample.backends import on_cpu
 from qsample.backends.runner import empty_arrays
-from qsample.bench.generators import Generator, Work
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
-from qsample.bench.samplers import PROMPT, Step, TimedSampler, timed
-from qsample.bench.settings import Settings
+from qsample.bench.workloads import PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
 from qsample.params import SamplingParams
@@ -25,12 +23,8 @@ from qsample.runtime.request import Request
 
 
 class QsampleGenerator(Generator):
-    def __init__(self, model: Path, slots: int, threads: int, **options: Any) -> None:
-        self.options = options
-        super().__init__(model, slots, threads)
-
     def load(self) -> None:
-        backend = on_cpu(Bundle(self.model))  # as the peers are
+        backend = on_cpu(Bundle(self.model))  # the peers run on the CPU too
         self.llm = LLM(self.model, backend=backend, slots=self.slots, threads=self.threads, **self.options)
         self.engine: Any = self.llm._runner.worker.engine
 
@@ -49,18 +43,15 @@ class QsampleGenerator(Generator):
         step = self.engine.step
 
         def clocked(notify: Callable[[Request], None]) -> None:
-            def heard(request: Request) -> None:
+            def noting_first(request: Request) -> None:
                 if request not in firsts:
                     firsts[request] = time.perf_counter()
                 notify(request)
 
-            step(heard if len(firsts) < len(work.prompts) else notify)
+            step(noting_first if len(firsts) < len(work.prompts) else notify)
 
-        self.engine.step = clocked
-        try:
+        with patch.object(self.engine, "step", clocked):
             self.generate(work)
-        finally:
-            del self.engine.step
         return list(firsts.values())
 
     def host_bytes(self) -> int:
@@ -72,15 +63,15 @@ class QsampleGenerator(Generator):
         return self.measure(Work([history + reply], [1], first.settings))
 
     def reply(self, message: str, opening: str, seed: int, tokens: int) -> Sample:
-        """The whole call is timed, prompt included."""
+        """Time a reply to `message` that begins with `opening`, the reading of the prompt included."""
         prompt = self.llm.chat_prompt([{"role": "user", "content": message}])
         prompt += self.llm._runner.preparation.needs_tokenizer().encode_plain(opening)
         start = time.perf_counter()
         (done,) = self.llm.generate(prompt, SamplingParams(temperature=0.7, seed=seed, max_tokens=tokens))
         sample = {RATE: len(done.token_ids) / (time.perf_counter() - start), PEAK: peak_mebibytes()}
-        return sample | (
-            {ACCEPTED: 100 * done.accepted / max(done.drafted, 1)} if self.options.get("speculate") else {}
-        )
+        if self.options.get("speculate"):
+            sample[ACCEPTED] = 100 * done.accepted / max(done.drafted, 1)
+        return sample
 
     def host_share(self, work: Work) -> Sample:
         session, spans = self.engine.batch.backend.sessions["step"], []
@@ -91,11 +82,8 @@ class QsampleGenerator(Generator):
             run(*arguments)
             spans.append((start, time.perf_counter()))
 
-        session.run_with_iobinding = clocked
-        try:
+        with patch.object(session, "run_with_iobinding", clocked):
             self.generate(work)
-        finally:
-            del session.run_with_iobinding
         # Steady decoding: every prompt is in, and no request has ended.
         steady = spans[-work.new_tokens[0] * 3 // 4 : -work.new_tokens[0] // 8]
         steps = [(after[0] - start, after[0] - end) for (start, end), after in pairwise(steady)]

@@ -5,6 +5,7 @@ import os
 import queue
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
 
@@ -24,7 +25,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """`model` is a bundle, or anything `export` takes. Calls from several threads or tasks share one batch.
+    """Generates text from `model`: a bundle, or anything `export` takes. All threads and tasks share one batch.
 
     `speculate` is "lookup", "mtp" or a draft model. It changes the speed, and not the tokens.
     `device` is one of OpenVINO's, such as "GPU", for `backend="openvino"`.
@@ -55,7 +56,7 @@ class LLM:
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Completions in the order of `prompts`, `n` in a row for each. `params` is one for all, or one each."""
+        """Complete `prompts`, giving `n` completions for each, in order. `params` is one for all, or one each."""
         with self._runner.running(self._jobs_for_all(prompts, params)) as jobs:
             return [job.result.result() for job in jobs]
 
@@ -76,8 +77,8 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Completion]:
         """`generate` for one conversation, or a list of them. docs/chat.md has the keywords."""
-        many = isinstance(messages, Sequence) and messages and _is_conversation(messages[0])
-        conversations: Any = messages if many else [messages]
+        first = messages[0] if isinstance(messages, Sequence) and messages else None
+        conversations: Any = messages if isinstance(first, Sequence) and not isinstance(first, str) else [messages]
         options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message)
         return self.generate([self._runner.preparation.chat.encode(each, options) for each in conversations], params)
 
@@ -114,12 +115,8 @@ class LLM:
         return jobs
 
 
-def _is_conversation(item: object) -> bool:
-    return isinstance(item, Sequence) and not isinstance(item, str)
-
-
-class Stream(Iterator[str]):
-    """Pieces of text. Closing or dropping it cancels the request."""
+class Stream(Iterator[str], AbstractContextManager["Stream"]):
+    """An iterator over the text of one completion. Closing or dropping it cancels the request."""
 
     def __init__(self, worker: Worker, job: Job) -> None:
         pieces: queue.SimpleQueue[Piece | None] = queue.SimpleQueue()
@@ -133,21 +130,18 @@ class Stream(Iterator[str]):
         return next(piece.text for piece in self.parts() if piece.text)
 
     def parts(self) -> Iterator[Piece]:
-        """Reasoning and calls too."""
+        """Iterate over the reply's pieces, which hold its reasoning and tool calls as well as its text."""
         yield from iter(self._pieces.get, None)
         self._pieces.put(None)
         self._job.result.result()  # raises if the back end failed
 
     @property
     def completion(self) -> Completion:
-        """Waits for the request to end."""
+        """The finished completion. Reading it waits for the request to end."""
         return self._job.result.result()
 
     def close(self) -> None:
         self._worker.cancel([self._job])
-
-    def __enter__(self) -> "Stream":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -1,4 +1,4 @@
-"""The drafts of one decode step: how many, which, and what came of them."""
+"""Speculative decoding: choose each decode step's drafts, and learn from how many were accepted."""
 
 import time
 from collections.abc import Sequence
@@ -18,17 +18,14 @@ class Speculation:
     def draft(self, rows: range, requests: Sequence[Request]) -> list[list[int]]:
         self._started = time.perf_counter()
         self._confidences = [
-            self.drafter.confidence(request) if request.pending == 1 and not request.scores_only else 0
+            self.drafter.confidence(request) if request.pending == 1 and not request.is_beam else 0
             for request in requests
         ]
-        chances, limits, rooms = [], [], []
-        for request, confidence in zip(requests, self._confidences, strict=True):
-            room = request.room - 1
-            chances.append(self.pacer.chance(request, confidence))
-            limits.append(min(self.limit, room) if confidence else 0)
-            rooms.append(room)
+        pairs = list(zip(requests, self._confidences, strict=True))
+        chances = [self.pacer.chance(request, confidence) for request, confidence in pairs]
+        limits = [min(self.limit, request.room - 1) if confidence else 0 for request, confidence in pairs]
         self._backlog = sum(self.drafter.backlog(each) for each, limit in zip(requests, limits, strict=True) if limit)
-        most = self.pacer.choose(chances, limits, self._backlog, max(rooms))
+        most = self.pacer.choose(chances, limits, self._backlog, max(request.room for request in requests) - 1)
         if not most:
             return [[] for _ in requests]
         proposed = self.drafter.propose(rows, requests, [min(most, limit) for limit in limits])
@@ -45,5 +42,5 @@ class Speculation:
 
 
 def _before_any_stop(request: Request, drafts: list[int]) -> list[int]:
-    """Nothing follows a stop token, and the position before it samples it anyway."""
+    """The drafts before the first stop token. The model samples that token itself, and nothing follows it."""
     return list(takewhile(lambda token: token not in request.stop_ids, drafts))

@@ -18,12 +18,11 @@ from qsample.runtime.request import Request
 
 @dataclass
 class _States:
-    real: list[np.ndarray] = field(default_factory=list)  # the main model's, by position
-    drafted: np.ndarray | None = None  # the head's latest
+    real: list[np.ndarray] = field(default_factory=list)  # the main model's hidden state at each position
+    drafted: np.ndarray | None = None  # the head's own latest hidden state
 
 
 class MtpDrafter(ModelDrafter):
-    sees_prompts = True
     skipped = 1
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
@@ -32,11 +31,12 @@ class MtpDrafter(ModelDrafter):
         self._states: WeakKeyDictionary[Request, _States] = WeakKeyDictionary()
 
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
+        """Keep the main model's hidden states for the first `settled` tokens of a row: all but rejected drafts."""
         real = self._states.setdefault(request, _States()).real
         real[request.fed - settled :] = outputs["hidden_states"][row, :settled].copy()  # an evicted request starts over
 
     def reusable(self, held: DraftSlot, tokens: list[int]) -> int:
-        """Even a draft that was kept is fed again, now with the main model's state."""
+        """How much of the slot's cache is right. Accepted drafts are fed again, with the main model's state."""
         return min(held.verified, len(tokens) - 1)
 
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
