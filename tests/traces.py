@@ -28,6 +28,8 @@ def sharing(trace, folder):
 def _key(owner, weights, *arguments):
     """Everything that shapes a trace. Hooks mark where a split model's stages begin."""
     config = {name: value for name, value in vars(owner.model.config).items() if name != "_name_or_path"}
+    if rules := getattr(owner, "rules", None):  # Whisper's config holds a function, whose address is new each time
+        config |= {"get_text_config": None, "rules": (rules.speech, rules.latest_start)}
     modules = [(type(m), len(m._forward_pre_hooks), len(m._forward_hooks)) for m in owner.modules()]
     shapes = [(name, x.shape, x.dtype) for name, x in weights.items()]
     return xxhash.xxh3_128_hexdigest(repr([config, modules, shapes, owner.max_context, *arguments]).encode()) + ".onnx"
