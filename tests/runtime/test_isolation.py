@@ -199,17 +199,17 @@ def test_the_host_reads_each_token_a_fixed_number_of_times(llm):
     assert long < 1.2 * short
 
 
-@pytest.mark.parametrize("shared", [0, 40])
-def test_finding_a_prefix_costs_the_same_among_any_number_of_slots(shared):
+@pytest.mark.parametrize("common", [0, 40])
+def test_finding_a_prefix_costs_the_same_among_any_number_of_slots(common):
     def admit(slots):
         held = prefixes.Prefixes(slots, True, Layout(()))
         for slot in range(slots):
             request = Request(
-                Counting(prompt(0, shared) + prompt(slot + 1, 30)), shared + 30, BRIEF, 0, frozenset(), 99
+                Counting(prompt(0, common) + prompt(slot + 1, 30)), common + 30, BRIEF, 0, frozenset(), 99
             )
-            assert held.best(request, slot).length >= (shared if slot else 0)
+            assert held.best(request, slot).length >= (common if slot else 0)
             held.hold(slot, request)
-            assert held.leader(request) is None or shared
+            assert held.leader(request) is None or common
             request.fed = request.prompt_length
 
     few, many = reads_of(admit, 64, 1024)

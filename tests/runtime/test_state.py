@@ -77,7 +77,9 @@ def test_a_hybrids_beams_are_those_of_one_slot_each(checkpoint, bundle):
 def test_a_hybrid_does_not_speculate_and_says_so(checkpoint, bundle, tmp_path):
     with pytest.warns(UserWarning, match="exported without speculation"):
         folder = export(checkpoint("lfm2"), tmp_path / "out", speculative_tokens=4, target="portable")
-    assert json.loads((folder / "qsample.json").read_text())["format_version"] == 2  # qsample 0.2 would rewind it
+    assert (
+        json.loads((folder / "qsample.json").read_text())["format_version"] > 1
+    )  # a release that reads only 1 would rewind it
     with pytest.warns(UserWarning, match="speculation is off"):
         llm = LLM(folder, speculate="lookup")
     params = SamplingParams(seed=1, max_tokens=9)

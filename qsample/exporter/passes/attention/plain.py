@@ -7,37 +7,36 @@ decompose it, it reads freed memory if the graph also has a `Loop`.
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, replace, size, to_rewrite, weight
+from qsample.exporter.editing import Builder, attribute, cast, replace, size, to_rewrite, weight
 from qsample.exporter.passes.attention.parts import Attended
 
-FLOAT = int(ir.DataType.FLOAT)
+HIDDEN_IN_HALF = -30000  # the score of a masked position where float16 is all that there is
 
 
-def spell_out_attention(model: ir.Model) -> None:
+def spell_out_attention(model: ir.Model, in_half: bool = False) -> None:
     for add, node in to_rewrite(model, "Attention"):
-        spell_out(add, node)
+        spell_out(add, node, in_half)
 
 
-def spell_out(add: Builder, node: ir.Node) -> None:
+def spell_out(add: Builder, node: ir.Node, in_half: bool = False) -> None:
+    """Scores are float32, or with `in_half` float16, for which the query is scaled first and the mask is finite."""
     result, (query, keys, values, mask, sinks) = node.outputs[0], Attended.of(node)
     heads, width, softcap = size(query, 1), size(query, 3), attribute(result, "softcap")
-    kv_heads, length = size(keys, 1), size(keys, 2)
+    kv_heads, length, number = size(keys, 1), size(keys, 2), np.float16 if in_half else np.float32
+    scale = number(attribute(result, "scale"))
     # The heads that share a key become more rows of one product, so the cache is never repeated.
-    grouped = add("Reshape", query, [0, kv_heads, -1, width])
-    scores = add("Cast", add("MatMul", grouped, add("Transpose", keys, perm=[0, 1, 3, 2])), to=FLOAT)
-    scores = add("Mul", add("Reshape", scores, [0, heads, -1, length]), np.float32(attribute(result, "scale")))
+    grouped = add("Reshape", add("Mul", query, scale) if in_half else query, [0, kv_heads, -1, width])
+    scores = add("Reshape", add("MatMul", grouped, add("Transpose", keys, perm=[0, 1, 3, 2])), [0, heads, -1, length])
+    if not in_half:
+        scores = add("Mul", cast(add, scores, ir.DataType.FLOAT), scale)
     if softcap:
-        scores = add("Mul", add("Tanh", add("Div", scores, np.float32(softcap))), np.float32(softcap))
-    weights = softmax(add, add("Where", mask, scores, np.float32(-np.inf)), sinks, length, np.float32)
-    weights = add("Cast", add("Reshape", weights, [0, kv_heads, -1, length]), to=int(query.dtype or FLOAT))
+        scores = add("Mul", add("Tanh", add("Div", scores, number(softcap))), number(softcap))
+    scores = add("Where", mask, scores, number(HIDDEN_IN_HALF if in_half else -np.inf))
+    if sinks is not None:  # each head's sink is one more score, whose weight is then dropped
+        column = add("Shape", add("Slice", scores, [0], [1], [3]))
+        each = add("Expand", weight(sinks).numpy().astype(number)[:, None, None], column)
+        scores = add("Concat", scores, each, axis=-1)
+    weights = add("Softmax", scores, axis=-1)
+    weights = weights if sinks is None else add("Slice", weights, [0], [length], [3])
+    weights = cast(add, add("Reshape", weights, [0, kv_heads, -1, length]), None if in_half else query.dtype)
     replace(result, add("Reshape", add("MatMul", weights, values), [0, heads, -1, width]))
-
-
-def softmax(add: Builder, scores: ir.Value, sinks: ir.Value | None, length: int, dtype: type) -> ir.Value:
-    """The softmax of `scores` [B, heads, S, length], in which each head's sink takes its share if it has one."""
-    if sinks is None:
-        return add("Softmax", scores, axis=-1)
-    each = add(
-        "Expand", weight(sinks).numpy().astype(dtype)[:, None, None], add("Shape", add("Slice", scores, [0], [1], [3]))
-    )
-    return add("Slice", add("Softmax", add("Concat", scores, each, axis=-1), axis=-1), [0], [length], [3])

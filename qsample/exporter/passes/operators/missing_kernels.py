@@ -67,3 +67,6 @@ def pick_in_float32(model: ir.Model) -> None:
             picked = add(node.op_type, add("Cast", data, to=int(FLOAT)), *rest, **node.attributes)
             result = add("Cast", picked, to=int(data.dtype))
         replace(node.outputs[0], result)
+
+
+FOR_WEBGPU = spell_out_logic, spell_out_padding, spell_out_remainders, pick_in_float32

@@ -18,8 +18,3 @@ def fix_axes(model: ir.Model, sizes: Mapping[str, int]) -> None:
             value.shape = ir.Shape([sizes.get(str(axis), axis) for axis in value.shape])
     fold_constants(model, onnx_shape_inference=True, input_size_limit=64, output_size_limit=1 << 12)
     prune(model)
-
-
-def fold_shapes(model: ir.Model) -> None:
-    """Give every value of a static graph its shape, and compute none at run time."""
-    fix_axes(model, {})

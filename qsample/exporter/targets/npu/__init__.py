@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from qsample.exporter.passes import Pass
+from qsample.exporter.passes.attention.plain import spell_out_attention
 from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_caches
-from qsample.exporter.passes.layers import experts, gates, norms, rotary
+from qsample.exporter.passes.layers import norms
 from qsample.exporter.passes.operators.missing_kernels import spell_out_padding, spell_out_remainders
-from qsample.exporter.passes.structure.static_shapes import fold_shapes
-from qsample.exporter.passes.weights.linears import lower_to_matmul
+from qsample.exporter.passes.structure.static_shapes import fix_axes
 from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
-from qsample.exporter.targets.npu.attention import attend_in_half
 from qsample.exporter.targets.npu.broadcasts import expand_comparisons
 from qsample.exporter.targets.npu.flat_indices import flatten_cache_writes, flatten_gathers, flatten_scatters
 from qsample.exporter.targets.npu.plain_lookups import look_up_plainly
@@ -32,16 +32,12 @@ class Npu(Target):
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
         return (
-            experts.run_every_expert,
             norms.use_standard_norms,  # spelled out in float16, a norm's squares would overflow
-            rotary.spell_out_rotary,
-            gates.spell_out_gates,
             share_caches,
             wrap_caches,
-            attend_in_half,
+            partial(spell_out_attention, in_half=True),
             look_up_plainly,
             lower_to_gpu_nbits,
-            lower_to_matmul,
         )
 
     def sampler(self, options: Options) -> type[Sampler]:
@@ -52,13 +48,13 @@ class Npu(Target):
         return flatten_gathers, flatten_scatters, spell_out_padding, spell_out_remainders
 
     def step_passes(self, options: Options) -> Sequence[Pass]:
-        return fold_shapes, flatten_cache_writes, expand_comparisons
+        return partial(fix_axes, sizes={}), flatten_cache_writes, expand_comparisons
 
     def signature(self, standard: Signature) -> Signature:
         return standard.with_caches(alias="cpu")
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
-        return IN_FLOAT32 if options.dtype == "float16" else ()
+        return IN_FLOAT32
 
     def with_defaults(self, options: Options) -> Options:
         length = options.prefill_length or min(PREFILL_LENGTH, options.max_context or PREFILL_LENGTH)

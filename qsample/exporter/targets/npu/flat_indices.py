@@ -7,7 +7,7 @@ and there is no `TensorScatter`. Intel's compiler fails on a large `ScatterEleme
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, inputs, made_by, nodes, replace
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, nodes, replace, to_rewrite
 from qsample.exporter.passes.attention.cache_writes import is_circular
 from qsample.exporter.passes.attention.smaller_caches import remainder
 
@@ -25,8 +25,8 @@ def flatten_scatters(model: ir.Model) -> None:
 
 
 def flatten_cache_writes(model: ir.Model) -> None:
-    for node in nodes(model.graph, "TensorScatter"):
-        add, (cache, new, start) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, "TensorScatter"):
+        cache, new, start = inputs(node)
         slots, heads, length, width = _shape(cache)
         first_entries = np.arange(slots * heads, dtype=np.int32).reshape(slots, heads, 1) * length
         offsets, begin = np.arange(_shape(new)[2], dtype=np.int32), add("Reshape", _int32(add, start), [slots, 1, 1])

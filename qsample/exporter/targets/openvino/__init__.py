@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
 from qsample.exporter.passes.attention.plain import spell_out_attention
-from qsample.exporter.passes.attention.unmasked import attend_all_plainly
-from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
-from qsample.exporter.passes.weights.linears import lower_to_matmul
+from qsample.exporter.passes.layers.experts import route_by_rows
 from qsample.exporter.passes.weights.nbits import lower_to_nbits
 from qsample.exporter.passes.weights.widen import widen
 from qsample.exporter.targets.openvino.attention import name_attention, rotate_token_by_token
@@ -21,13 +19,11 @@ class OpenVino(Target):
         return {"openvino": "2026.5"}
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
-        passes: list[Pass] = [experts.route_by_rows, recurrence.spell_out_recurrences, lower_to_nbits, widen]
-        passes += [norms.spell_out_norms, gates.spell_out_gates, rotate_token_by_token, rotary.spell_out_rotary]
-        passes += [name_attention, spell_out_attention, attend_all_plainly, lower_to_matmul]
+        passes = [route_by_rows, lower_to_nbits, widen, rotate_token_by_token, name_attention, spell_out_attention]
         return passes if options.opset == 24 else [*passes, spell_out_cache_writes]
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        return lower_to_nbits, widen, norms.spell_out_norms, gates.spell_out_gates, attend_all_plainly, lower_to_matmul
+        return lower_to_nbits, widen
 
     def signature(self, standard: Signature) -> Signature:
         return standard.in_float32()

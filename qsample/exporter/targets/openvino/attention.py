@@ -18,6 +18,7 @@ from qsample.exporter.editing import (
     only_consumer,
     replace,
     size,
+    to_rewrite,
 )
 from qsample.exporter.passes.attention.parts import Attended, needs_its_mask, tokens_first
 from qsample.nn.markers import ROTARY
@@ -34,8 +35,8 @@ def name_attention(model: ir.Model) -> None:
 def rotate_token_by_token(model: ir.Model) -> None:
     """Give the rotary marker its input as [B * S, heads, 1, size], the shape in which OpenVINO fuses it."""
     flat = cache(lambda positions: add("Reshape", positions, [-1, 1]))
-    for node in nodes(model.graph, ROTARY):
-        add, (x, positions, *tables) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, ROTARY):
+        x, positions, *tables = inputs(node)
         tokens = add("Reshape", (made_by(x, "Reshape") or [x])[0], [-1, size(x, 2), 1, size(x, 3)])
         rotated = add(ROTARY, tokens, flat(positions), *tables, domain=node.domain, **node.attributes)
         replace(node.outputs[0], add("Reshape", rotated, add("Shape", x)))

@@ -7,14 +7,8 @@ from qsample.exporter.passes.attention.cache_writes import spell_out_cache_write
 from qsample.exporter.passes.attention.plain import spell_out_attention
 from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_caches
 from qsample.exporter.passes.layers import experts, gates, norms, recurrence, rotary
+from qsample.exporter.passes.operators import missing_kernels
 from qsample.exporter.passes.operators.local_constants import copy_constants_into_bodies
-from qsample.exporter.passes.operators.missing_kernels import (
-    pick_in_float32,
-    spell_out_logic,
-    spell_out_padding,
-    spell_out_remainders,
-    spell_out_softplus,
-)
 from qsample.exporter.passes.weights.linears import lower_to_matmul
 from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
 from qsample.exporter.targets.target import IN_FLOAT32, Target
@@ -26,8 +20,7 @@ from qsample.nn import Sampler
 from qsample.nn.split import StepSampler
 from qsample.options import Options
 
-_WITH_KERNELS: tuple[Pass, ...] = (spell_out_logic, spell_out_padding, spell_out_remainders, pick_in_float32)
-_ON_DEVICE: tuple[Pass, ...] = (count_on_device, narrow_indices, *_WITH_KERNELS)
+_ON_DEVICE: tuple[Pass, ...] = (count_on_device, narrow_indices, *missing_kernels.FOR_WEBGPU)
 
 
 class WebGpu(Target):
@@ -38,7 +31,7 @@ class WebGpu(Target):
         return [
             experts.run_every_expert,  # onnxruntime-ep-webgpu 0.4 has no MoE, and its QMoE crashes under capture
             recurrence.spell_out_recurrences,
-            spell_out_softplus,
+            missing_kernels.spell_out_softplus,
             lower_to_gpu_nbits,
             norms.fuse_norms,
             fuse_padded_attention,
@@ -63,7 +56,7 @@ class WebGpu(Target):
 
     def dense_passes(self, options: Options) -> Sequence[Pass]:
         # A body that reads an outer constant may be handed it on the host where its kernel needs it on the device.
-        return *_WITH_KERNELS, copy_constants_into_bodies
+        return *missing_kernels.FOR_WEBGPU, copy_constants_into_bodies
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return [count_padding] if options.dtype == "float32" else [count_padding, *IN_FLOAT32]

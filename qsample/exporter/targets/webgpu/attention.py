@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from qsample.exporter.editing import Builder, attribute, graph_input, inputs, size, step_width, to_rewrite
 from qsample.exporter.passes.attention.grouped import Lengths, group_attention
 from qsample.exporter.passes.attention.parts import Attended
-from qsample.exporter.editing import Builder, attribute, graph_input, inputs, nodes, size, step_width
 from qsample.nn.attention import WINDOW
 
 INT32 = int(ir.DataType.INT32)
@@ -33,8 +33,8 @@ def _padded_lengths(graph: ir.Graph) -> Lengths:
 
 def count_padding(model: ir.Model) -> None:
     """Tell GroupQueryAttention how many tokens each row has, without which the CPU's kernel refuses several rows."""
-    for node in nodes(model.graph, "GroupQueryAttention"):
-        add, query, last = Builder(model.graph, node), node.inputs[0], node.inputs[5]
+    for add, node in to_rewrite(model, "GroupQueryAttention"):
+        query, last = node.inputs[0], node.inputs[5]
         width = add("Cast", add("Shape", query, start=1, end=2), to=INT32)
         node.resize_inputs(COUNTS + 1)
         node.replace_input_with(COUNTS, add("Expand", width, add("Shape", last)))

@@ -8,19 +8,18 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace
+from qsample.exporter.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace, to_rewrite
 
 
 def count_on_device(model: ir.Model) -> None:
     """Rewrite `Range(0, size, 1)` and `Cast(size)`, where the size is that of an axis."""
-    for node in nodes(model.graph, "Range"):
-        add, (start, limit, step) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, "Range"):
+        start, limit, step = inputs(node)
         if constant(start) == 0 and constant(step) == 1 and (ones := _ones(add, limit)) is not None:
             counted = add("CumSum", ones, np.int32(0), exclusive=1)
             replace(node.outputs[0], add("Cast", counted, to=int(start.dtype or ir.DataType.INT64)))
     prune(model)
-    for node in nodes(model.graph, "Cast"):
-        add = Builder(model.graph, node)
+    for add, node in to_rewrite(model, "Cast"):
         if (ones := _ones(add, inputs(node)[0])) is not None:
             node.replace_input_with(0, add("ReduceSum", ones, keepdims=0))
 

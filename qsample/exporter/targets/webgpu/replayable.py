@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from qsample.errors import ParameterError
-from qsample.exporter.editing import UNPICKED, Builder, inputs, nodes, replace
+from qsample.exporter.editing import UNPICKED, Builder, inputs, replace, to_rewrite
 
 BOOL, INT32 = ir.DataType.BOOL, ir.DataType.INT32
 _COPIES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}  # these copy a buffer only into an output
@@ -26,8 +26,8 @@ def scatter_in_place(model: ir.Model) -> None:
     ONNX Runtime must see that the shapes are equal. It has no scatter of booleans, so those are cast to int32.
     """
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for node in nodes(model.graph, "ScatterElements"):
-        add, (data, index, updates) = Builder(model.graph, node), inputs(node)
+    for add, node in to_rewrite(model, "ScatterElements"):
+        data, index, updates = inputs(node)
         is_bool = data.dtype == BOOL
         if is_bool:
             data, updates = (add("Cast", each, to=int(INT32)) for each in (data, updates))
