@@ -19,7 +19,7 @@ def guard_top_k(model: ir.Model) -> None:
         row, count = inputs(node)
         floor = _above_padding(row.dtype or ir.DataType.FLOAT)  # the sampler's values have no type, and are float32
         finite = add("Where", add("Greater", row, floor), row, floor)
-        _, ids = add.many("TopK", 2, finite, count, **node.attributes)
+        _, ids = add.many("TopK", 2, finite, count, domain=node.domain, **node.attributes)
         values = add("GatherElements", row, ids, axis=node.attributes.get_int("axis", -1))
         replace_node(node, values, ids)
 
