@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qsample.backends import Arrays, Setup, Step
-from qsample.backends.state import SpanBackend
+from qsample.backends.state import Backend
 from qsample.bundle import Manifest, Runnable
 from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP
 from qsample.signature import POSITIONS, SEQUENCE, STEP_STATUS, TARGET_IDS, Port, Signature, Status
@@ -29,7 +29,7 @@ class GraphRun(NamedTuple):
     kept: Sequence[Port] = ()  # the outputs that only a later graph reads
 
 
-class GraphBackend(SpanBackend):
+class GraphBackend(Backend):
     """The base of every back end that runs a bundle's own graphs."""
 
     def __init__(self, manifest: Manifest, graphs: Mapping[str, Runnable], setup: Setup) -> None:

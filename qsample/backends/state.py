@@ -1,14 +1,14 @@
-"""The protocol of a back end, and two bases for its retained state."""
+"""The protocol of a back end, and a base for one that keeps its state in arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from qsample.backends import Arrays, Step
 from qsample.bundle import Bundle
-from qsample.bundle.layout import Layout, Span
+from qsample.bundle.layout import Layout
 from qsample.errors import QsampleError
 from qsample.signature import Port
 
@@ -57,30 +57,7 @@ class Backend(ABC):
         """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
 
 
-class SpanBackend(Backend):
-    """A back end whose state is in this process. It only has to copy, zero and write what a layout names."""
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        if source != target:
-            self.copy_spans(self.layout.live(length), source, target)
-
-    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
-        self.write_rows(dict(zip(self.layout.history, history, strict=True)), slot)
-
-    def clear(self, slot: int) -> None:
-        self.zero_rows(self.layout.ports, slot)
-
-    @abstractmethod
-    def copy_spans(self, spans: Sequence[Span], source: int, target: int) -> None: ...
-
-    @abstractmethod
-    def write_rows(self, rows: Mapping[Port, np.ndarray], slot: int) -> None: ...
-
-    @abstractmethod
-    def zero_rows(self, ports: Sequence[Port], slot: int) -> None: ...
-
-
-class ArrayBackend(SpanBackend):
+class ArrayBackend(Backend):
     """A back end whose state is in numpy arrays or torch tensors, with a row for each slot."""
 
     state: dict[str, Any]
@@ -88,15 +65,15 @@ class ArrayBackend(SpanBackend):
     def rows(self, port: Port, rows: range) -> Any:
         return self.state[port.name][rows.start : rows.stop]
 
-    def copy_spans(self, spans: Sequence[Span], source: int, target: int) -> None:
-        for span in spans:
+    def copy(self, source: int, target: int, length: int) -> None:
+        for span in self.layout.live(length) if source != target else ():
             array = self.state[span.port.name]
             array[target][span.slices] = array[source][span.slices]
 
-    def write_rows(self, rows: Mapping[Port, Any], slot: int) -> None:
-        for port, row in rows.items():
+    def set_history(self, slot: int, history: Sequence[Any]) -> None:
+        for port, row in zip(self.layout.history, history, strict=True):
             self.state[port.name][slot] = row
 
-    def zero_rows(self, ports: Sequence[Port], slot: int) -> None:
-        for port in ports:
-            self.state[port.name][slot] = 0
+    def clear(self, slot: int) -> None:
+        for array in self.state.values():
+            array[slot] = 0

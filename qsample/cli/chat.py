@@ -26,11 +26,7 @@ REPLY_SHARE = 4  # the oldest turns are dropped until a quarter of the context i
 @options.model
 @click.option("--system", help="A system message.")
 @options.template_kwargs
-@options.backend
-@options.device
-@options.threads
-@options.speculate
-@options.ray
+@options.engine
 @of_one_text
 @on_demand
 def chat(model: str, system: str | None, chat_template_kwargs: Any, **settings: Any) -> None:

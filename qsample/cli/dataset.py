@@ -57,9 +57,7 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 )
 @click.option("--workers", type=click.IntRange(1), help="With --ray: engines.  [default: one a GPU, or one a machine]")
 @click.option("--slots", type=int, help=f"Samples at once in each engine.  [default: {DEFAULT_SLOTS}]")
-@options.backend
-@options.device
-@options.threads
+@options.runtime
 @distribution
 @on_demand
 def dataset(

@@ -30,11 +30,7 @@ if TYPE_CHECKING:
 @options.template_kwargs
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
-@options.backend
-@options.device
-@options.threads
-@options.speculate
-@options.ray
+@options.engine
 @every_parameter
 @on_demand
 def generate(

@@ -63,3 +63,5 @@ share_prefixes = click.option(
 ray = click.option(
     "--ray", metavar="ADDRESS", help="The cluster for a split model's ranks.  [default: start a local one]"
 )
+runtime = together(backend, device, threads)
+engine = together(runtime, speculate, ray)

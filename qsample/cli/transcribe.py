@@ -39,9 +39,7 @@ SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 )
 @click.option("--overwrite", is_flag=True, help="Replace files that are already in DIR.")
 @click.option("--slots", type=int, help="Files to run at once.  [default: 8]")
-@options.backend
-@options.device
-@options.threads
+@options.runtime
 @of_speech
 @on_demand
 def transcribe(

@@ -15,11 +15,7 @@ from qsample.cli.export_flags import on_demand
 @click.option("-o", "--output", type=Path, metavar="REPO", required=True, help="The model repository to write into.")
 @click.option("--name", default="qsample", show_default=True, help="What requests call the model.")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
-@options.backend
-@options.device
-@options.threads
-@options.speculate
-@options.ray
+@options.engine
 @options.share_prefixes
 @on_demand
 def triton(model: str, output: Path, name: str, export_options: dict[str, Any], **settings: Any) -> None:

@@ -11,9 +11,7 @@ from qsample.cli.export_flags import on_demand
 
 @click.command()
 @options.model
-@options.backend
-@options.device
-@options.threads
+@options.runtime
 @click.option("--source", "checkpoint", help="The checkpoint to compare with.  [default: the one the bundle names]")
 @click.option("--text", metavar="FILE", help="Text to score.  [default: built-in English prose]")
 @click.option("--tokens", type=click.IntRange(16, 8192), default=1024, show_default=True, help="Most tokens to score.")

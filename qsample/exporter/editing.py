@@ -30,6 +30,10 @@ def made_by(value: ir.Value | None, op_type: str) -> list[ir.Value]:
     return inputs(node) if node is not None and node.op_type == op_type else []
 
 
+def before_casts(value: ir.Value) -> ir.Value:
+    return before_casts(source[0]) if (source := made_by(value, "Cast")) else value
+
+
 def attribute(value: ir.Value, name: str) -> Any:
     """An attribute of the node that makes `value`."""
     node = value.producer()
@@ -135,12 +139,7 @@ class Builder:
 
     def constant(self, data: Any, name: str | None = None) -> ir.Value:
         tensor = data if isinstance(data, ir.TensorProtocol) else ir.tensor(np.asarray(data))
-        value = ir.val(
-            name or f"qsample/constant.{next(_serial)}",
-            tensor.dtype,
-            ir.Shape(tensor.shape.numpy()),
-            const_value=tensor,
-        )
+        value = ir.val(name or f"qsample/constant.{next(_serial)}", const_value=tensor)
         tensor.name = value.name
         self.graph.register_initializer(value)
         return value

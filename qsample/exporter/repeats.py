@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qsample.exporter.editing import MODULE, inputs, nodes, prune, replace
 from qsample.nn.lm import Decoder
-from qsample.nn.step import current_step
+from qsample.nn.step import running_step
 
 
 def layers_of(model: Any) -> nn.ModuleList:
@@ -75,8 +75,7 @@ def first_of_kind(decoder: Decoder) -> tuple[list[int], list[list[Any]]]:
     claims: list[list[Any]] = []
 
     def observe(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        step = current_step()
-        assert step is not None
+        step = running_step()
         before = len(step.met)
         # A layer that could hand something to a later one, through a container or an object, is traced itself.
         plain = args and all(isinstance(x, Tensor | tuple | bool | None) for x in [*args, *kwargs.values()])
@@ -108,8 +107,7 @@ def marking_repeats(decoder: Decoder) -> Iterator[None]:
     def mark(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if kinds.count(kinds[index]) == 1:
             return forward(*args, **kwargs)
-        step = current_step()
-        assert step is not None
+        step = running_step()
         own = slice(step.claimed, step.claimed + sum(kind.tensors for kind, _ in claims[index]))
         hidden, *weights = _tensors(layers[index], args)
         flowing = [hidden, *step.state[own]]

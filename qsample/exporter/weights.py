@@ -21,8 +21,7 @@ class WeightFiles:
         """`shared` are the weights as the model has them. Those that some graph reads unchanged go to one file."""
         self._folder = folder
         self._shared = {id(tensor): tensor for tensor in map(weight, shared)}  # held, so that no id is reused
-        self._by_identity: dict[int, _Place] = {}
-        self._by_content: dict[bytes, _Place] = {}
+        self._places: dict[int | bytes, _Place] = {}  # by a shared tensor's id, or another's digest
 
     def move(self, model: ir.Model, own_file: str) -> None:
         """Stream the large tensors of `model` to disk, one at a time."""
@@ -31,7 +30,7 @@ class WeightFiles:
             if isinstance(tensor, ir.ExternalTensor) and Path(tensor.base_dir) == self._folder:
                 continue
             if tensor.nbytes >= INLINE_BYTES:
-                place = self._place_shared(tensor) if id(tensor) in self._shared else self._place(tensor, own_file)
+                place = self._place(tensor, own_file)
                 shape = ir.Shape(tensor.shape.numpy())
                 value.const_value = ir.ExternalTensor(
                     *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name), base_dir=self._folder
@@ -39,17 +38,12 @@ class WeightFiles:
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
 
-    def _place_shared(self, tensor: ir.TensorProtocol) -> _Place:
-        if id(tensor) not in self._by_identity:
-            self._by_identity[id(tensor)] = self._append(tensor, SHARED)
-        return self._by_identity[id(tensor)]
-
     def _place(self, tensor: ir.TensorProtocol, own_file: str) -> _Place:
-        content = tensor.tobytes()
-        digest = xxhash.xxh3_128_digest(content)
-        if digest not in self._by_content:
-            self._by_content[digest] = self._append(content, own_file)
-        return self._by_content[digest]
+        content, name = (tensor, SHARED) if id(tensor) in self._shared else (tensor.tobytes(), own_file)
+        key = xxhash.xxh3_128_digest(content) if isinstance(content, bytes) else id(tensor)
+        if key not in self._places:
+            self._places[key] = self._append(content, name)
+        return self._places[key]
 
     def _append(self, content: ir.TensorProtocol | bytes, name: str) -> _Place:
         path = self._folder / name

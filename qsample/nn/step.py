@@ -49,5 +49,12 @@ class Step:
             _current.reset(token)
 
 
+def running_step() -> Step:
+    """The current step, for code that only ever runs within one."""
+    step = _current.get()
+    assert step is not None
+    return step
+
+
 def current_step() -> Step | None:
     return _current.get()

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from qsample.exporter.passes import apply
 from qsample.exporter.recorder import record
-from qsample.exporter.targets.native.scorer import score_natively
+from qsample.exporter.targets.native.sampler import score_natively
 from qsample.nn.scorer import Scorer
 
 

@@ -9,7 +9,7 @@ keep that buffer small for the caches, such a run is cut into pieces.
 
 import math
 from abc import abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Generic, TypeVar
@@ -19,7 +19,7 @@ import numpy as np
 from qsample.backends import Arrays, Step
 from qsample.backends.device.memory import ALIGNMENT, Memory, Mirror, Mirrored, Tensor
 from qsample.backends.runner import SIZING, GraphBackend, GraphRun, empty_arrays, shape_in_run
-from qsample.bundle.layout import Layout, Span, row_bytes, row_shape
+from qsample.bundle.layout import Layout, row_bytes, row_shape
 from qsample.bundle.manifest import ENCODER, STEP
 from qsample.signature import BATCH, FEATURES, TARGET_IDS, Port, Role
 
@@ -106,21 +106,21 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
                 self.device.copy(self._row(port, slot), self._encoded[port.name].address, row_bytes(port))
             self.device.synchronize()  # the next call writes the same pinned memory
 
-    def copy_spans(self, spans: Sequence[Span], source: int, target: int) -> None:
+    def copy(self, source: int, target: int, length: int) -> None:
         with self.device.current():
-            for span in spans:
+            for span in self.layout.live(length) if source != target else ():
                 self.device.copy(self._row(span.port, target), self._row(span.port, source), span.extent)
 
-    def write_rows(self, rows: Mapping[Port, np.ndarray], slot: int) -> None:
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
         with self.device.current():
-            for port, row in rows.items():
+            for port, row in zip(self.layout.history, history, strict=True):
                 self._history[port][:] = row.view(np.uint8)
                 self.device.upload(self._row(port, slot), self._history[port])
             self.device.synchronize()  # the next call writes the same pinned memory
 
-    def zero_rows(self, ports: Sequence[Port], slot: int) -> None:
+    def clear(self, slot: int) -> None:
         with self.device.current():
-            for port in ports:
+            for port in self.layout.ports:
                 self.device.zero(self._row(port, slot), row_bytes(port))
 
     def _row(self, port: Port, slot: int) -> int:

@@ -35,4 +35,4 @@ class NativeBackend(OnnxRuntimeBackend):
 
     def clear(self, slot: int) -> None:
         """These kernels read nothing past a row's live length, so its cache can stay as it is."""
-        self.zero_rows(self.layout.history, slot)
+        self.set_history(slot, [0] * len(self.layout.history))

@@ -87,7 +87,7 @@ class AttachedBackend(OnnxRuntimeBackend):
         feeds |= {name: rows[slot : slot + 1] for name, rows in self.state.items()}
         names = returned + [str(port.output) for port in (*self.layout.ports, *self._caches)]
         results = dict(zip(names, self.sessions[STEP].run(names, feeds), strict=True))
-        self.write_rows({port: results[str(port.output)][0] for port in self.layout.ports}, slot)
+        self.set_history(slot, [results[str(port.output)][0] for port in self.layout.history])
         self._pasts[slot] = {port.name: results[str(port.output)] for port in self._caches}
         return {name: results[name] for name in returned}
 

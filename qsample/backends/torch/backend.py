@@ -1,6 +1,6 @@
 """The exported torch modules, run eagerly on the source checkpoint: the reference that graphs are compared with."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from qsample.bundle.layout import Layout, row_shape
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.modules import make_sampler
 from qsample.nn.scorer import Scorer
-from qsample.signature import TARGET_IDS, Port
+from qsample.signature import TARGET_IDS
 
 
 class TorchBackend(ArrayBackend):
@@ -72,8 +72,8 @@ class TorchBackend(ArrayBackend):
             fed | {"logits": lm.decoder(ids, fed["start_position"], fed["num_tokens"], every, caches)[0]}
         )
 
-    def write_rows(self, rows: Mapping[Port, np.ndarray], slot: int) -> None:
-        super().write_rows({port: torch.from_numpy(row) for port, row in rows.items()}, slot)
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        super().set_history(slot, [torch.from_numpy(row) for row in history])
 
 
 class TorchCudaBackend(TorchBackend):

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from qsample.nn import markers
 from qsample.nn.lm import Decoder
-from qsample.nn.step import Step, current_step
+from qsample.nn.step import running_step
 
 TRIED_POSITIONS = 8
 
@@ -97,7 +97,7 @@ class RotaryMarker:
             args, kwargs = pytree.tree_map_only(Tensor, lambda start: start + every, (args, kwargs))
             self._tables[key] = forward(x.float(), *args, **kwargs)
 
-        positions = _step().positions
+        positions = running_step().positions
 
         def rows(table: Tensor) -> Tensor:
             # ONNX has no complex numbers, so such a table can only be read by a function that becomes a marker.
@@ -108,7 +108,7 @@ class RotaryMarker:
         return pytree.tree_map(rows, self._tables[key])
 
     def _apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        heads, step = [each for each in pytree.tree_leaves((args, kwargs)) if _is_heads(each)], _step()
+        heads, step = [each for each in pytree.tree_leaves((args, kwargs)) if _is_heads(each)], running_step()
         layer = (function, step.claimed, *(x.shape[3] for x in heads))  # no two layers have claimed the same state
         if step.is_probing and heads:
             self._by_layer[layer] = self._learn(function, heads[0].shape[3], (args, kwargs))
@@ -130,9 +130,3 @@ class RotaryMarker:
         if key not in self._by_tables:
             self._by_tables[key] = _find_rotation(run, size, tables[0]) if tables else None
         return self._by_tables[key]
-
-
-def _step() -> Step:
-    step = current_step()
-    assert step is not None
-    return step

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from qsample.exporter.editing import prune
 
-Pass = Callable[[ir.Model], None]
+Pass = Callable[[ir.Model], object]
 
 
 def apply(passes: Iterable[Pass], model: ir.Model) -> None:

@@ -20,14 +20,6 @@ def _numeric(op_type: str, g: Recorder, out: Symbol, *operands: Number) -> ir.Va
     return g.op(op_type, *(g.value(x, out.dtype) for x in operands))
 
 
-def _unary(op_type: str, g: Recorder, out: Symbol, x: Symbol, /) -> ir.Value:
-    return _numeric(op_type, g, out, x)
-
-
-def _binary(op_type: str, g: Recorder, out: Symbol, a: Number, b: Number, /) -> ir.Value:
-    return _numeric(op_type, g, out, a, b)
-
-
 def _reflected(op_type: str, g: Recorder, out: Symbol, b: Number, a: Number, /) -> ir.Value:
     return _numeric(op_type, g, out, a, b)
 
@@ -83,22 +75,22 @@ def _clamp(g: Recorder, out: Symbol, x: Operand, /, min: Number | None = None, m
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["add", "__add__"], partial(_binary, "Add")),
-    **dict.fromkeys(["sub", "__sub__"], partial(_binary, "Sub")),
-    **dict.fromkeys(["mul", "__mul__"], partial(_binary, "Mul")),
+    **dict.fromkeys(["add", "__add__"], partial(_numeric, "Add")),
+    **dict.fromkeys(["sub", "__sub__"], partial(_numeric, "Sub")),
+    **dict.fromkeys(["mul", "__mul__"], partial(_numeric, "Mul")),
     **dict.fromkeys(["div", "__truediv__"], _div),
     **dict.fromkeys(["remainder", "__mod__"], _remainder),
     "__radd__": partial(_reflected, "Add"),
     "__rsub__": partial(_reflected, "Sub"),
     "__rmul__": partial(_reflected, "Mul"),
     "__rtruediv__": partial(_reflected, "Div"),
-    "minimum": partial(_binary, "Min"),
-    "maximum": partial(_binary, "Max"),
-    "abs": partial(_unary, "Abs"),
-    "__matmul__": partial(_binary, "MatMul"),
-    "exp": partial(_unary, "Exp"),
-    "log": partial(_unary, "Log"),
-    "__neg__": partial(_unary, "Neg"),
+    "minimum": partial(_numeric, "Min"),
+    "maximum": partial(_numeric, "Max"),
+    "abs": partial(_numeric, "Abs"),
+    "__matmul__": partial(_numeric, "MatMul"),
+    "exp": partial(_numeric, "Exp"),
+    "log": partial(_numeric, "Log"),
+    "__neg__": partial(_numeric, "Neg"),
     **dict.fromkeys(["__and__", "__rand__"], partial(_logical, "And")),
     **dict.fromkeys(["__or__", "__ror__"], partial(_logical, "Or")),
     "__invert__": partial(_logical, "Not"),

@@ -18,19 +18,15 @@ def _axis(x: Symbol, dim: int) -> int:
     return dim % len(x.shape)
 
 
-def _reduce(op_type: str, g: Recorder, out: Symbol, x: Symbol, /, dim: Axes = None, keepdim: bool = False) -> ir.Value:
+def _reduce(
+    op_type: str, g: Recorder, out: Symbol, x: Symbol, /, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+) -> ir.Value:
+    """A sum's `dtype` is not read, since `out` already has it."""
     require(out.dtype != torch.bool, "TensorRT has no boolean reduction")
     dims = dim if isinstance(dim, Sequence) else [] if dim is None else [dim]
     axes = [_axis(x, each) for each in dims or range(len(x.shape))]
     value = g.value(x, out.dtype)
     return g.op(op_type, value, axes, keepdims=int(keepdim)) if axes else value
-
-
-def _sum(
-    g: Recorder, out: Symbol, x: Symbol, /, dim: Axes = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> ir.Value:
-    """The `dtype` is not read, since `out` already has it."""
-    return _reduce("ReduceSum", g, out, x, dim, keepdim)
 
 
 def _cumsum(g: Recorder, out: Symbol, x: Symbol, /, dim: int) -> ir.Value:
@@ -55,7 +51,7 @@ def _topk(
 
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
-    "sum": _sum,
+    "sum": partial(_reduce, "ReduceSum"),
     "amax": partial(_reduce, "ReduceMax"),
     "amin": partial(_reduce, "ReduceMin"),
     "cumsum": _cumsum,

@@ -29,6 +29,7 @@ class Target(ABC):
     lanes = 64  # how many rows take the sampler's dense path at once: many on an accelerator
     scores = True  # whether a model gets a scoring graph, for which its runtime must hand over the step's inner tensors
     rounds_again = False  # whether it rounds quantized weights once more, which the export's check must allow for
+    form: type[Sampler] = Sampler  # the sampler in its steps. A `StepSampler` gets a dense graph beside it
     checked_on = "onnxruntime"  # the back end that runs the export's check
 
     @abstractmethod
@@ -44,8 +45,8 @@ class Target(ABC):
         raise NotImplementedError
 
     def sampler(self, options: Options) -> type[Sampler]:
-        """The form of the sampler in a step. With a `StepSampler`, the step gets a dense graph beside it."""
-        return Sampler if options.control_flow else StepSampler
+        """The sampler's class for this export: `form`, unless that has control flow and none is wanted."""
+        return StepSampler if self.form.branches and not options.control_flow else self.form
 
     def sampler_graph(self, sampler: Sampler, sizes: dict[str, int], options: Options) -> ir.Model:
         """The sampler as a graph, in which the axes named in `sizes` are static."""

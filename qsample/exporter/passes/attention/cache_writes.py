@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import attribute, inputs, replace, size, to_rewrite
+from qsample.exporter.editing import attribute, inputs, replace_node, size, to_rewrite
 from qsample.exporter.passes.attention.smaller_caches import remainder
 
 
@@ -20,4 +20,4 @@ def spell_out_cache_writes(model: ir.Model, only_rings: bool = False) -> None:
         places = add("Add", add("Reshape", start, [-1, 1, 1, 1]), steps)
         if is_circular(node):
             places = remainder(add, add("Cast", places, to=int(ir.DataType.INT32)), size(cache, 2))
-        replace(node.outputs[0], add("ScatterElements", cache, add("Expand", places, shape), new, axis=2))
+        replace_node(node, add("ScatterElements", cache, add("Expand", places, shape), new, axis=2))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import MICROSOFT, Builder, step_width, to_rewrite
-from qsample.exporter.passes.attention.parts import Attended, head_width, needs_its_mask, put_in_place, take_apart
+from qsample.exporter.editing import MICROSOFT, Builder, size, step_width, to_rewrite
+from qsample.exporter.passes.attention.parts import Attended, needs_its_mask, put_in_place, take_apart
 
 
 class Lengths(NamedTuple):
@@ -21,17 +21,24 @@ class Lengths(NamedTuple):
     counts: ir.Value | None  # query_seqlens [B]: each row's new tokens
 
 
-def fuse_attention(model: ir.Model) -> None:
-    group_attention(model, live_lengths)
+def live_lengths(graph: ir.Graph) -> Lengths:
+    given = {value.name: value for value in graph.inputs}
+    add = Builder(graph, graph[0])
+    start, counts = (add("Reshape", given[name], [-1]) for name in ("start_position", "num_tokens"))
+    last = add("Max", add("Sub", add("Add", start, counts), np.int32(1)), np.int32(0))
+    width = add("Cast", step_width(add), to=int(ir.DataType.INT32))
+    return Lengths(last, add("Add", add("ReduceMax", start, keepdims=0), width), counts)
 
 
 def group_attention(
-    model: ir.Model, lengths: Callable[[ir.Graph], Lengths], accepts: Callable[[ir.Node], bool] = lambda node: True
+    model: ir.Model,
+    lengths: Callable[[ir.Graph], Lengths] = live_lengths,
+    accepts: Callable[[ir.Node], bool] = lambda node: True,
 ) -> None:
     graph = model.graph
     last, bound, counts = lengths(graph)
     for add, node in to_rewrite(model, "Attention"):
-        width = head_width(node)
+        width = size(Attended.of(node).query, 3)
         if width % 8 or needs_its_mask(node) or not accepts(node):
             continue
         parts = take_apart(add, node, [] if width % 16 else [width // 2])
@@ -49,15 +56,6 @@ def group_attention(
             do_rotary=int(parts.tables[0] is not None),
         )
         put_in_place(add, node, *results)
-
-
-def live_lengths(graph: ir.Graph) -> Lengths:
-    given = {value.name: value for value in graph.inputs}
-    add = Builder(graph, graph[0])
-    start, counts = (add("Reshape", given[name], [-1]) for name in ("start_position", "num_tokens"))
-    last = add("Max", add("Sub", add("Add", start, counts), np.int32(1)), np.int32(0))
-    width = add("Cast", step_width(add), to=int(ir.DataType.INT32))
-    return Lengths(last, add("Add", add("ReduceMax", start, keepdims=0), width), counts)
 
 
 def _packed(projections: list[ir.Value]) -> list[ir.Value | None]:

@@ -45,10 +45,6 @@ class Parts(NamedTuple):
     window: int  # or 0
 
 
-def head_width(node: ir.Node) -> int:
-    return size(inputs(node)[0], 3)
-
-
 def take_apart(add: Builder, node: ir.Node, pairs: Container[int]) -> Parts:
     """Find `node`'s parts. They take in a rotary embedding by halves, if it has one of these numbers of `pairs`.
 

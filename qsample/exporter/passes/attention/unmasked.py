@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import MICROSOFT, Builder, attribute, inputs, replace, size, to_rewrite
+from qsample.exporter.editing import MICROSOFT, Builder, attribute, inputs, replace_node, size, to_rewrite
 from qsample.exporter.passes.attention.parts import flattened, put_in_place, tokens_first
 from qsample.nn.attention import ATTEND_ALL
 
@@ -17,7 +17,7 @@ def attend_all_plainly(model: ir.Model) -> None:
     for add, node in to_rewrite(model, ATTEND_ALL):
         _, keys, values = inputs(node)
         scores = add("MatMul", scaled_query(add, node), add("Transpose", keys, perm=[0, 1, 3, 2]))
-        replace(node.outputs[0], add("MatMul", add("Softmax", scores, axis=-1), values))
+        replace_node(node, add("MatMul", add("Softmax", scores, axis=-1), values))
 
 
 def attend_all_by_heads(model: ir.Model) -> None:

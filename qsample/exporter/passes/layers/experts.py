@@ -3,13 +3,12 @@
 Only the two ends differ by target, so an expert's weights are spelled like any others.
 """
 
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, inputs, made_by, replace, size, to_rewrite, weight
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, replace_node, size, to_rewrite, weight
 from qsample.exporter.passes.weights.linears import DOMAIN, LINEAR
 from qsample.exporter.passes.weights.quantized import ORIGIN, quantized_weights
 from qsample.nn.experts import EXPERTS
@@ -28,7 +27,7 @@ def split_stacks(model: ir.Model) -> None:
             matrix.meta[ORIGIN] = stack.meta[ORIGIN]._replace(expert=expert)
             products.append(add(LINEAR, own, matrix, domain=DOMAIN))
             own.type = products[-1].type = x.type
-        replace(result, add(MERGE, chosen, weights[0] if weights else None, *products, domain=DOMAIN))
+        replace_node(node, add(MERGE, chosen, weights[0] if weights else None, *products, domain=DOMAIN))
 
 
 def route_by_rows(model: ir.Model) -> None:
@@ -59,7 +58,7 @@ def route_by_rows(model: ir.Model) -> None:
         order, _, counts = ordering(chosen, len(node.outputs))
         places = order if has_choices(x) else add("Div", order, size(chosen, 1))
         rows = add("Gather", add("Reshape", x, [-1, size(x, -1)]), places)
-        _replace_all(node.outputs, add.many("Split", len(node.outputs), rows, counts, axis=0))
+        replace_node(node, *add.many("Split", len(node.outputs), rows, counts, axis=0))
     for add, node in to_rewrite(model, MERGE):
         chosen, products = inputs(node)[0], node.inputs[2:]
         rows = add("Gather", add("Concat", *products, axis=0), ordering(chosen, len(products))[1])
@@ -84,7 +83,7 @@ def run_every_expert(model: ir.Model) -> None:
             zero = add.constant(np.zeros((), (x.dtype or ir.DataType.FLOAT).numpy()))
             picked = (add("Where", is_chosen(chosen, expert), x, zero) for expert in range(len(own)))
             own = [add("ReduceSum", each, [1], keepdims=0) for each in picked]
-        _replace_all(node.outputs, own)
+        replace_node(node, *own)
     for add, node in to_rewrite(model, MERGE):
         chosen, (first, *others) = inputs(node)[0], node.inputs[2:]
         results = add("Unsqueeze", first, [1])
@@ -107,13 +106,8 @@ def has_choices(x: ir.Value) -> bool:
     return len(x.shape or ()) == 3
 
 
-def _replace_all(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
-    for each, successor in zip(old, new, strict=True):
-        replace(each, successor)
-
-
 def _finish(add: Builder, merge: ir.Node, results: ir.Value) -> None:
     """Replace `merge` by `results` [N, K, out], or by their weighted sum if it has weights."""
     if (weights := merge.inputs[1]) is not None:
         results = add("ReduceSum", add("Mul", results, add("Unsqueeze", weights, [2])), [1], keepdims=0)
-    replace(merge.outputs[0], results)
+    replace_node(merge, results)

@@ -11,7 +11,6 @@ from qsample.exporter.editing import (
     columns_of,
     inputs,
     made_by,
-    nodes,
     only_consumer,
     replace,
     size,
@@ -24,12 +23,12 @@ FIRST_OPSET_WITH_GELU = 20
 
 def join_gates(model: ir.Model) -> None:
     """Where an activation is only multiplied by a tensor of its own shape, make that tensor the marker's factor."""
-    for node in nodes(model.graph, GATE):
+    for add, node in to_rewrite(model, GATE):
         activated, product = node.outputs[0], only_consumer(node.outputs[0], "Mul")
         for factor in made_by(product, "Mul") if len(node.inputs) == 1 else ():
             if product is not None and factor is not activated and factor.shape == activated.shape == product.shape:
-                add = Builder(model.graph, product.producer())
                 replace(product, add(GATE, node.inputs[0], factor, domain=node.domain, **node.attributes))
+    model.graph.sort()  # a factor may be made after its activation
 
 
 def packed_input(gated: ir.Value, *activations: str) -> ir.Value | None:

@@ -1,7 +1,6 @@
 """Lower the norm marker: to ONNX Runtime's operators, to the standard ones, or to plain arithmetic."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,22 +11,14 @@ from qsample.nn.markers import NORM
 FLOAT = ir.DataType.FLOAT
 
 
-class _RmsNorm(NamedTuple):
-    add: Builder
-    result: ir.Value
-    x: ir.Value
-    scale: ir.Value
-    epsilon: float
-
-
-def _rms_norms(model: ir.Model) -> Iterator[_RmsNorm]:
-    """Yield each RMSNorm for the caller to lower. A LayerNorm is lowered here, as every runtime has that operator."""
+def _rms_norms(model: ir.Model) -> Iterator[tuple[Builder, ir.Value, ir.Value, ir.Value, float]]:
+    """Yield each RMSNorm's builder, result, input, scale and epsilon. A LayerNorm gets the standard operator."""
     for add, node in to_rewrite(model, NORM):
         result, (x, scale, *bias) = node.outputs[0], inputs(node)
         if attribute(result, "centred"):
             replace(result, add("LayerNormalization", x, scale, *bias, axis=-1, epsilon=attribute(result, "epsilon")))
         else:
-            yield _RmsNorm(add, result, x, scale, attribute(result, "epsilon"))
+            yield add, result, x, scale, attribute(result, "epsilon")
 
 
 def fuse_norms(model: ir.Model) -> None:

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from qsample.exporter.editing import (
     SWAP_HEADS,
     Builder,
+    before_casts,
     columns,
     graph_input,
     inputs,
-    made_by,
     replace_node,
     size,
     to_rewrite,
@@ -72,8 +72,7 @@ def spell_out_recurrences(model: ir.Model) -> None:
 
 def taps_of(node: ir.Node) -> tuple[np.ndarray, np.ndarray | None]:
     """A convolution's weights [taps, channels] and its bias, in float32."""
-    stored = ((made_by(value, "Cast") or [value])[0] for value in inputs(node)[2:])
-    taps, *bias = (weight(value).numpy().astype(np.float32) for value in stored)
+    taps, *bias = (weight(before_casts(value)).numpy().astype(np.float32) for value in inputs(node)[2:])
     return np.ascontiguousarray(taps[:, 0].T), bias[0] if bias else None
 
 

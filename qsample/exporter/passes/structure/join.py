@@ -1,7 +1,5 @@
 """Append the sampler's graph to a model's."""
 
-from collections.abc import MutableSequence, Sequence
-
 import onnx_ir as ir
 
 from qsample.exporter.recorder import declare
@@ -28,7 +26,7 @@ def join(model: ir.Model, logits: ir.Value, sampler: ir.Model) -> None:
         graph.register_initializer(value)
     graph.extend(nodes)
     graph.opset_imports.update({domain: v for domain, v in tail.opset_imports.items() if domain})
-    _set(graph.outputs, [*outputs, *(value for value in graph.outputs if value is not logits)])
+    graph.outputs[:] = [*outputs, *(value for value in graph.outputs if value is not logits)]
 
 
 def declare_signature(model: ir.Model, signature: Signature) -> None:
@@ -36,9 +34,4 @@ def declare_signature(model: ir.Model, signature: Signature) -> None:
     graph = model.graph
     for values, ports in ((graph.inputs, signature.graph_inputs), (graph.outputs, signature.graph_outputs)):
         by_name = {value.name: value for value in values}
-        _set(values, [declare(by_name[port.name], port) for port in ports])
-
-
-def _set(values: MutableSequence[ir.Value], new: Sequence[ir.Value]) -> None:
-    values.clear()
-    values.extend(new)
+        values[:] = [declare(by_name[port.name], port) for port in ports]

@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from qsample.exporter.editing import constant, inputs, nodes, prune, replace
+from qsample.exporter.editing import constant, inputs, nodes, prune, replace_node
 
 
 def tidy(model: ir.Model) -> None:
@@ -21,12 +21,12 @@ def tidy(model: ir.Model) -> None:
     for node in nodes(model.graph, "Mul"):
         x, factor = inputs(node)
         if constant(factor) == 1 and not node.outputs[0].is_graph_output():
-            replace(node.outputs[0], x)
+            replace_node(node, x)
     for node in nodes(model.graph, "Slice"):
         x, *bounds = inputs(node)
         start, end, *rest = map(constant, bounds)
         if start == [0] and end == [2**63 - 1] and rest[1:] in ([], [[1]]) and not node.outputs[0].is_graph_output():
-            replace(node.outputs[0], x)
+            replace_node(node, x)
     prune(model)
     common.IdentityEliminationPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

@@ -6,7 +6,7 @@ probability is, so correcting a few logits removes nearly all of the harm that a
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, replace, weight
+from qsample.exporter.editing import Builder, replace_node, weight
 from qsample.exporter.passes.weights.linears import DOMAIN, LINEAR
 from qsample.exporter.passes.weights.quantized import IS_TABLE, PARTS, Reader, readers
 from qsample.exporter.quantize.coarse_head import mixer
@@ -35,7 +35,7 @@ def _rescore(add: Builder, head: Reader) -> None:
     ids = _candidates(add, rows, vocab)  # [B * T, K]
     precise = add("MatMul", add("Gather", matrix, ids), add("Reshape", hidden, [-1, width, 1]))
     corrected = add("ScatterElements", rows, ids, add("Reshape", precise, [0, -1]), axis=1)
-    replace(node.outputs[0], add("Reshape", corrected, add("Shape", scores)))
+    replace_node(node, add("Reshape", corrected, add("Shape", scores)))
 
 
 def _candidates(add: Builder, rows: ir.Value, vocab: int) -> ir.Value:

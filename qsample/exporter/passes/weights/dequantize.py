@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.editing import Builder, cast, replace, weight
+from qsample.exporter.editing import Builder, cast, replace_node, weight
 from qsample.exporter.passes.weights.quantized import (
     IS_TABLE,
     PARTS,
@@ -23,23 +23,19 @@ def lower_to_dequantize(model: ir.Model) -> None:
     found = readers(model)
     # TensorRT lets nothing but DequantizeLinear read an int8 constant, so a table that is looked up is unsigned.
     looked_up = {reader.matrix for reader in found if reader.matrix.meta.get(IS_TABLE)}
-
-    @cache
-    def stored(matrix: ir.Value) -> tuple[ir.Value, ir.Value]:
-        return _store(Builder(model.graph), matrix, is_unsigned=matrix in looked_up)
-
+    stored = cache(lambda matrix: _store(Builder(model.graph), matrix, is_unsigned=matrix in looked_up))
     for node, x, matrix, parts in found:
         add, (values, scales) = Builder(model.graph, node), stored(matrix)
         block, dtype = parts[0].block, weight(matrix).dtype
         if node.op_type == "Gather":
-            replace(node.outputs[0], _look_up(add, x, values, scales, block, dtype))
+            replace_node(node, _look_up(add, x, values, scales, block, dtype))
             continue
         if matrix in looked_up:  # a tied head: runtimes fold this when they load the graph
             values = add("Cast", centred(add, values), to=int(ir.DataType.INT8))
         by_row = len(weight(scales).shape) == 1
         layout = {"axis": 1} if by_row else {"axis": 0, "block_size": block}
         dequantized = add("DequantizeLinear", values, cast(add, scales, dtype), **layout)
-        replace(node.outputs[0], add("MatMul", x, dequantized))
+        replace_node(node, add("MatMul", x, dequantized))
 
 
 def _store(add: Builder, matrix: ir.Value, is_unsigned: bool) -> tuple[ir.Value, ir.Value]:

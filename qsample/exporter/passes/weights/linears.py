@@ -4,7 +4,7 @@ Weights keep torch's layout. A tied head is then the embedding table itself, and
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -89,15 +89,11 @@ def _stacked(parts: Sequence[ir.TensorProtocol]) -> ir.TensorProtocol:
 
 
 def lower_to_matmul(model: ir.Model) -> None:
-    _lower(model, lambda add, x, matrix: add("MatMul", x, add("Transpose", matrix, perm=[1, 0])))
+    for add, node in to_rewrite(model, LINEAR):
+        replace(node.outputs[0], add("MatMul", node.inputs[0], add("Transpose", node.inputs[1], perm=[1, 0])))
 
 
 def lower_to_fused_matmul(model: ir.Model) -> None:
     """Use ONNX Runtime's `FusedMatMul`, which packs a weight straight from the file, with no transposed copy."""
-    _lower(model, lambda add, x, matrix: add("FusedMatMul", x, matrix, transB=1, domain=MICROSOFT))
-
-
-def _lower(model: ir.Model, spell: Callable[[Builder, ir.Value, ir.Value], ir.Value]) -> None:
     for add, node in to_rewrite(model, LINEAR):
-        x, matrix = inputs(node)
-        replace(node.outputs[0], spell(add, x, matrix))
+        replace(node.outputs[0], add("FusedMatMul", *node.inputs, transB=1, domain=MICROSOFT))

@@ -5,7 +5,7 @@ from functools import cache
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.editing import MICROSOFT, Builder, cast, replace, weight
+from qsample.exporter.editing import MICROSOFT, Builder, cast, replace_node, weight
 from qsample.exporter.passes.weights.quantized import (
     PARTS,
     centred,
@@ -30,10 +30,7 @@ def lower_to_gpu_nbits(model: ir.Model) -> None:
 
 
 def _lower(model: ir.Model, dtype: ir.DataType | None, **accuracy: int) -> None:
-    @cache
-    def stored(matrix: ir.Value) -> tuple[ir.Value, ir.Value]:
-        return _store(Builder(model.graph), matrix)
-
+    stored = cache(lambda matrix: _store(Builder(model.graph), matrix))
     for node, x, matrix, (first, *_) in readers(model):
         add, (values, scales) = Builder(model.graph, node), stored(matrix)
         computed = dtype or weight(matrix).dtype
@@ -52,7 +49,7 @@ def _lower(model: ir.Model, dtype: ir.DataType | None, **accuracy: int) -> None:
             sizes = {"N": rows, "K": columns, "bits": first.bits, "block_size": first.block}
             scales = cast(add, scales, computed)
             result = add("MatMulNBits", x, values, scales, domain=MICROSOFT, **sizes, **accuracy)
-        replace(node.outputs[0], result)
+        replace_node(node, result)
 
 
 def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value]:

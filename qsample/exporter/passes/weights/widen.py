@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, inputs, nodes, replace, weight
+from qsample.exporter.editing import Builder, inputs, nodes, replace_node, weight
 
 HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 FLOAT = ir.DataType.FLOAT
@@ -25,9 +25,9 @@ def widen(model: ir.Model) -> None:
         for node, index in list(value.uses()):
             add = Builder(graph, node)
             if node.op_type == "Gather":  # only the rows that are looked up
-                replace(node.outputs[0], add("Cast", add("Gather", *node.inputs, **node.attributes), to=int(FLOAT)))
+                replace_node(node, add("Cast", add("Gather", *node.inputs, **node.attributes), to=int(FLOAT)))
             else:
                 node.replace_input_with(index, add("Cast", value, to=int(FLOAT)))
     for node in nodes(graph, "Cast"):
         if inputs(node)[0].dtype == node.attributes["to"].value == FLOAT:
-            replace(node.outputs[0], inputs(node)[0])
+            replace_node(node, inputs(node)[0])

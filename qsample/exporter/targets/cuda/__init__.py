@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qsample.exporter.editing import Builder, capacity
 from qsample.exporter.passes import Pass
-from qsample.exporter.passes.attention.grouped import Lengths, group_attention, live_lengths
+from qsample.exporter.passes.attention.grouped import group_attention, live_lengths
 from qsample.exporter.passes.attention.plain import spell_out_attention
 from qsample.exporter.passes.attention.unmasked import attend_all_by_heads
 from qsample.exporter.passes.layers import norms, rotary
@@ -21,7 +21,6 @@ from qsample.exporter.targets.cuda.fused_experts import fuse_experts
 from qsample.exporter.targets.cuda.swiglu import fuse_swiglu, spell_out_swiglu
 from qsample.exporter.targets.cuda.unit_axis import drop_unit_axis
 from qsample.exporter.targets.target import IN_FLOAT32, Target
-from qsample.nn import Sampler
 from qsample.nn.split import StepSampler
 from qsample.options import Options
 
@@ -34,16 +33,8 @@ class CudaSampler(StepSampler):
 
 def fuse_attention(model: ir.Model) -> None:
     """Use `GroupQueryAttention`, bounded by the cache's length: a capture would freeze any other bound."""
-
-    def lengths(graph: ir.Graph) -> Lengths:
-        return live_lengths(graph)._replace(bound=Builder(graph).constant(np.int32(capacity(model))))
-
-    group_attention(model, lengths)
-
-
-def infer_shapes(model: ir.Model) -> None:
-    """Give the sampler's values their types and shapes, since its graph is recorded without them."""
-    ShapeInferencePass()(model)
+    bound = Builder(model.graph).constant(np.int32(capacity(model)))
+    group_attention(model, lambda graph: live_lengths(graph)._replace(bound=bound))
 
 
 def drop_shapes(model: ir.Model) -> None:
@@ -55,6 +46,8 @@ def drop_shapes(model: ir.Model) -> None:
 
 
 class Cuda(Target):
+    form = CudaSampler
+
     def requires(self, options: Options) -> dict[str, str]:
         return {"onnxruntime-cuda": "1.32"}  # SwiGLU, and GroupQueryAttention with a count of new tokens for each row
 
@@ -74,10 +67,8 @@ class Cuda(Target):
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
         return lower_to_gpu_nbits, norms.fuse_norms, attend_all_by_heads, lower_to_fused_matmul
 
-    def sampler(self, options: Options) -> type[Sampler]:
-        return CudaSampler
-
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
+        infer_shapes = ShapeInferencePass()  # the sampler's graph is recorded without them
         passes = [infer_shapes, *direct_lookups.PASSES, guard_top_k]
         return [*passes, *([] if options.speculative_tokens else [infer_shapes, drop_unit_axis]), drop_shapes]
 

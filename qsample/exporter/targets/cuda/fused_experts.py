@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import MICROSOFT, Builder, cast, inputs, made_by, replace, size, to_rewrite, weight
+from qsample.exporter.editing import MICROSOFT, Builder, cast, inputs, made_by, replace_node, size, to_rewrite, weight
 from qsample.exporter.passes.layers.experts import MERGE, experts_of, routed_input
 from qsample.exporter.passes.layers.gates import packed_input
 from qsample.exporter.passes.weights.quantized import PARTS, lazy, packed, stacked_scales
@@ -41,7 +41,7 @@ def _fuse(add: Builder, merge: ir.Node, x: ir.Value, ups: list[ir.Value], downs:
     if parts := ups[0].meta.get(PARTS):
         settings |= {"expert_weight_bits": parts[0].bits, "block_size": parts[0].block, "weights_prepacked": 0}
     mixed = add("QMoE" if parts else "MoE", x, logits, *given, domain=MICROSOFT, **settings)
-    replace(merge.outputs[0], add("Mul", mixed, add("ReduceSum", weights, [1])))
+    replace_node(merge, add("Mul", mixed, add("ReduceSum", weights, [1])))
 
 
 def _stacked(add: Builder, matrices: list[ir.Value], order: np.ndarray) -> list[ir.Value]:

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import MICROSOFT, replace, to_rewrite
+from qsample.exporter.editing import MICROSOFT, replace_node, to_rewrite
 from qsample.exporter.passes.layers.gates import packed_input
 from qsample.nn.markers import GATE
 
@@ -10,11 +10,11 @@ from qsample.nn.markers import GATE
 def fuse_swiglu(model: ir.Model) -> None:
     for add, node in to_rewrite(model, GATE):
         if packed := packed_input(node.outputs[0], "silu"):
-            replace(node.outputs[0], add("SwiGLU", packed, domain=MICROSOFT))
+            replace_node(node, add("SwiGLU", packed, domain=MICROSOFT))
 
 
 def spell_out_swiglu(model: ir.Model) -> None:
     """Replace the operator by its definition, for the export's check. The CPU provider has no kernel for it."""
     for add, node in to_rewrite(model, "SwiGLU"):
         gate, up = add.many("Split", 2, *node.inputs, axis=-1, num_outputs=2)
-        replace(node.outputs[0], add("Mul", add("Mul", gate, add("Sigmoid", gate)), up))
+        replace_node(node, add("Mul", add("Mul", gate, add("Sigmoid", gate)), up))

@@ -19,8 +19,7 @@ from qsample.exporter.targets.native.fixed_rounding import sum_in_one_order, tak
 from qsample.exporter.targets.native.linears import pack_biases, project_natively, route_natively
 from qsample.exporter.targets.native.recurrence import convolve_natively, recur_natively
 from qsample.exporter.targets.native.rows import compute_rows_natively
-from qsample.exporter.targets.native.sampler import native_sampler
-from qsample.exporter.targets.native.scorer import score_natively
+from qsample.exporter.targets.native.sampler import native_sampler, score_natively
 from qsample.exporter.targets.onnxruntime import OnnxRuntime
 from qsample.kernels import GROUP
 from qsample.nn import Sampler

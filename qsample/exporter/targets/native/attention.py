@@ -4,8 +4,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import attribute, columns_of, made_by, to_rewrite
-from qsample.exporter.passes.attention.parts import RING, Attended, head_width, put_in_place, take_apart
+from qsample.exporter.editing import attribute, columns_of, made_by, size, to_rewrite
+from qsample.exporter.passes.attention.parts import RING, Attended, put_in_place, take_apart
 from qsample.exporter.targets.native.chains import add_operation, slot_operands
 from qsample.nn.attention import CHUNKED
 from qsample.nn.markers import NORM
@@ -13,7 +13,7 @@ from qsample.nn.markers import NORM
 
 def attend_natively(model: ir.Model) -> None:
     for add, node in to_rewrite(model, "Attention"):
-        parts = take_apart(add, node, range(head_width(node)))
+        parts = take_apart(add, node, range(size(Attended.of(node).query, 3)))
         operands: dict[str, ir.Value | None] = slot_operands(model.graph)
         operands |= zip(("key_cache", "value_cache", "cos", "sin"), (*parts.caches, *parts.tables), strict=True)
         settings: dict[str, Any] = {"heads": parts.heads, "kv_heads": parts.kv_heads, "size": parts.width}

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qsample.exporter.editing import (
     Builder,
     attribute,
+    before_casts,
     inputs,
     made_by,
     only_consumer,
@@ -75,15 +76,8 @@ def project_natively(model: ir.Model) -> None:
         replace(result, *add_operation(add, "linear", operands, **matrix.settings, **gate))
 
 
-def _stored(value: ir.Value) -> ir.Value:
-    """The weight before it was widened: the kernels take half precision as it is."""
-    while source := made_by(value, "Cast"):
-        value = source[0]
-    return value
-
-
 def _matrix(node: ir.Node) -> _Matrix:
-    values, *scales = map(_stored, inputs(node)[1:])
+    values, *scales = map(before_casts, inputs(node)[1:])  # the kernels take half precision as it is
     settings = {"bits": attribute(node.outputs[0], "bits")} if scales else {}
     return _Matrix({"weight": values, "scales": scales[0] if scales else None}, settings, size(values, 0))
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, columns_of, graph_input, inputs, replace, size
+from qsample.exporter.editing import Builder, columns_of, graph_input, inputs, replace_node, size
 from qsample.exporter.passes.layers.norms import is_residual
 from qsample.exporter.targets.native.chains import add_operation
 from qsample.nn.markers import GATE, NORM, ROTARY
@@ -26,4 +26,4 @@ def compute_rows_natively(model: ir.Model) -> None:
             kind, operands = "add", {"a": given[0], "b": given[1]}
         else:
             continue
-        replace(node.outputs[0], *add_operation(Builder(graph, node), kind, operands, **settings))
+        replace_node(node, *add_operation(Builder(graph, node), kind, operands, **settings))

@@ -1,9 +1,9 @@
-"""The sampler as one node of the native kernels."""
+"""The sampler and the scorer, each as one node of the native kernels. They share their arithmetic."""
 
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder
+from qsample.exporter.editing import Builder, replace, size
 from qsample.exporter.recorder import declare
 from qsample.kernels import DOMAIN
 from qsample.nn import Sampler, noise
@@ -38,3 +38,13 @@ def native_sampler(sampler: Sampler, sizes: dict[str, int], opset: int) -> ir.Mo
     graph[0].name = "sampler/Sampler"
     graph.outputs.extend(declare(results[OUTPUTS.index(port.name)], port) for port in signature.graph_outputs)
     return ir.Model(graph, ir_version=10, producer_name="qsample")
+
+
+def score_natively(scorer: ir.Model) -> None:
+    """Replace the graph of `nn.scorer.Scorer` by the operator, which has the same inputs and outputs in order."""
+    graph = scorer.graph
+    logits = graph.inputs[0]
+    valid = next((node.outputs[0] for node in logits.consumers() if node.op_type == "Slice"), logits)
+    results = Builder(graph).many("Scorer", len(graph.outputs), *graph.inputs, domain=DOMAIN, num_valid=size(valid, 2))
+    for old, new in zip(list(graph.outputs), results, strict=True):
+        replace(old, new)

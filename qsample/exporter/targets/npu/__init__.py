@@ -15,7 +15,6 @@ from qsample.exporter.targets.npu.broadcasts import expand_comparisons
 from qsample.exporter.targets.npu.flat_indices import flatten_cache_writes, flatten_gathers, flatten_scatters
 from qsample.exporter.targets.npu.plain_lookups import look_up_plainly
 from qsample.exporter.targets.target import IN_FLOAT32, Target
-from qsample.nn import Sampler
 from qsample.nn.half import HalfSampler
 from qsample.options import Options
 from qsample.signature import Signature
@@ -24,6 +23,7 @@ BATCH_SIZE, PREFILL_LENGTH = 1, 64
 
 
 class Npu(Target):
+    form = HalfSampler
     lanes = 1  # the dense graph runs on the CPU
     scores = False
 
@@ -39,9 +39,6 @@ class Npu(Target):
             look_up_plainly,
             lower_to_gpu_nbits,
         )
-
-    def sampler(self, options: Options) -> type[Sampler]:
-        return HalfSampler
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         # Remainders are spelled out because int32 `Mod` is wrong in onnxruntime-qnn 2.7.

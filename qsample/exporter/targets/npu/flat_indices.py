@@ -7,7 +7,7 @@ and there is no `TensorScatter`. Intel's compiler fails on a large `ScatterEleme
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, inputs, made_by, nodes, replace, to_rewrite
+from qsample.exporter.editing import Builder, attribute, inputs, made_by, nodes, replace_node, to_rewrite
 from qsample.exporter.passes.attention.cache_writes import is_circular
 from qsample.exporter.passes.attention.smaller_caches import remainder
 
@@ -15,13 +15,13 @@ from qsample.exporter.passes.attention.smaller_caches import remainder
 def flatten_gathers(model: ir.Model) -> None:
     for node in [node for node in nodes(model.graph, "GatherElements") if _is_along_last_axis(node)]:
         add, (data, index) = Builder(model.graph, node), inputs(node)
-        replace(node.outputs[0], add("Gather", add("Reshape", data, [-1]), _flat_index(add, data, index)))
+        replace_node(node, add("Gather", add("Reshape", data, [-1]), _flat_index(add, data, index)))
 
 
 def flatten_scatters(model: ir.Model) -> None:
     for node in [node for node in nodes(model.graph, "ScatterElements") if _is_along_last_axis(node)]:
         add, (data, index, updates) = Builder(model.graph, node), inputs(node)
-        replace(node.outputs[0], _scatter(add, data, _flat_index(add, data, index), updates, entry=[]))
+        replace_node(node, _scatter(add, data, _flat_index(add, data, index), updates, entry=[]))
 
 
 def flatten_cache_writes(model: ir.Model) -> None:
@@ -34,7 +34,7 @@ def flatten_cache_writes(model: ir.Model) -> None:
             index = add("Add", remainder(add, add("Add", begin, offsets), length), first_entries + 0 * offsets)
         else:
             index = add("Add", begin, first_entries + offsets)  # [B, heads, S]
-        replace(node.outputs[0], _scatter(add, cache, index, new, entry=[width]))
+        replace_node(node, _scatter(add, cache, index, new, entry=[width]))
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qsample import kernels
 from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
-from qsample.exporter.passes.attention.grouped import fuse_attention
+from qsample.exporter.passes.attention.grouped import group_attention
 from qsample.exporter.passes.attention.plain import spell_out_attention
 from qsample.exporter.passes.attention.unmasked import attend_all_by_heads
 from qsample.exporter.passes.layers import experts, norms, rotary
@@ -26,7 +26,7 @@ class OnnxRuntime(Target):
         return {"onnxruntime": "1.32"}  # GroupQueryAttention with a count of new tokens for each row
 
     def model_passes(self, options: Options) -> Sequence[Pass]:
-        attention = fuse_attention, spell_out_attention  # the second for any layer that the fused kernel refuses
+        attention = group_attention, spell_out_attention  # the second for any layer that the fused kernel refuses
         by_opset = rotary.use_standard_rotary if options.opset == 24 else spell_out_cache_writes
         weights = experts.route_by_rows, lower_to_nbits, widen
         return *weights, norms.fuse_norms, *attention, by_opset, lower_to_fused_matmul

@@ -10,12 +10,12 @@ from qsample.exporter.passes.layers import norms, rotary
 from qsample.exporter.targets.target import IN_FLOAT32, Target
 from qsample.exporter.targets.tensorrt.attention import attend_all_fused, attend_to_live
 from qsample.exporter.targets.tensorrt.by_channel import lower_by_channel
-from qsample.nn import Sampler
 from qsample.nn.split import StepSampler
 from qsample.options import Options
 
 
 class TensorRT(Target):
+    form = StepSampler
     rounds_again = True  # int8 in blocks is rounded again, to one scale for each channel
 
     def requires(self, options: Options) -> dict[str, str]:
@@ -34,9 +34,6 @@ class TensorRT(Target):
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
         return norms.use_standard_norms, attend_all_fused, lower_by_channel
-
-    def sampler(self, options: Options) -> type[Sampler]:
-        return StepSampler
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return () if options.dtype == "float32" else IN_FLOAT32

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.exporter.editing import Builder, replace, weight
+from qsample.exporter.editing import Builder, replace_node, weight
 from qsample.exporter.passes.weights.quantized import PARTS, lazy, readers, stacked_scales, stacked_values
 from qsample.exporter.quantize.rounding import Quantized, to_nearest
 
@@ -25,7 +25,7 @@ def lower_by_channel(model: ir.Model) -> None:
             result = add("Transpose", add("Gather", dequantized, x, axis=1), perm=[1, 2, 0])
         else:
             result = add("MatMul", x, dequantized)
-        replace(node.outputs[0], result)
+        replace_node(node, result)
 
 
 def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value, dict[str, int]]:

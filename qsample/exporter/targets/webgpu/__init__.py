@@ -16,7 +16,6 @@ from qsample.exporter.targets.webgpu.attention import count_padding, fuse_padded
 from qsample.exporter.targets.webgpu.device_sizes import count_on_device, reshape_without_arithmetic
 from qsample.exporter.targets.webgpu.narrow_indices import narrow_indices
 from qsample.exporter.targets.webgpu.replayable import check_replayable, compute_outputs, scatter_in_place
-from qsample.nn import Sampler
 from qsample.nn.split import StepSampler
 from qsample.options import Options
 
@@ -24,6 +23,8 @@ _ON_DEVICE: tuple[Pass, ...] = (count_on_device, narrow_indices, *missing_kernel
 
 
 class WebGpu(Target):
+    form = StepSampler
+
     def requires(self, options: Options) -> dict[str, str]:
         return {"webgpu": "0.4"}  # the version of onnxruntime-ep-webgpu
 
@@ -47,9 +48,6 @@ class WebGpu(Target):
             compute_outputs,
             check_replayable,
         ]
-
-    def sampler(self, options: Options) -> type[Sampler]:
-        return StepSampler
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return *_ON_DEVICE, scatter_in_place, compute_outputs

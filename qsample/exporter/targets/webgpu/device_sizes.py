@@ -8,7 +8,17 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, attribute, constant, inputs, made_by, nodes, prune, replace, to_rewrite
+from qsample.exporter.editing import (
+    Builder,
+    attribute,
+    constant,
+    inputs,
+    made_by,
+    nodes,
+    prune,
+    replace_node,
+    to_rewrite,
+)
 
 
 def count_on_device(model: ir.Model) -> None:
@@ -17,7 +27,7 @@ def count_on_device(model: ir.Model) -> None:
         start, limit, step = inputs(node)
         if constant(start) == 0 and constant(step) == 1 and (ones := _ones(add, limit)) is not None:
             counted = add("CumSum", ones, np.int32(0), exclusive=1)
-            replace(node.outputs[0], add("Cast", counted, to=int(start.dtype or ir.DataType.INT64)))
+            replace_node(node, add("Cast", counted, to=int(start.dtype or ir.DataType.INT64)))
     prune(model)
     for add, node in to_rewrite(model, "Cast"):
         if (ones := _ones(add, inputs(node)[0])) is not None:
