@@ -1,5 +1,7 @@
 """Trace each kind of checkpoint once a run. Tracing is most of a tiny export, and no weight's value affects it."""
 
+from inspect import getclosurevars
+
 import onnx_ir as ir
 import xxhash
 from filelock import FileLock
@@ -11,8 +13,6 @@ def sharing(trace, folder):
     folder.mkdir(exist_ok=True)
 
     def shared_trace(owner, function, inputs, outputs, opset):
-        if "forward" in vars(owner.model.get_input_embeddings()):  # a shard, whose trace has its own number in it
-            return trace(owner, function, inputs, outputs, opset)
         weights = dict([*owner.named_parameters("m", remove_duplicate=False), *owner.named_buffers("m", True, False)])
         path = folder / _key(owner, weights, function.__qualname__, inputs, outputs, opset)
         with FileLock(f"{path}.lock"):
@@ -31,6 +31,8 @@ def _key(owner, weights, *arguments):
     if rules := getattr(owner, "rules", None):  # Whisper's config holds a function, whose address is new each time
         config |= {"get_text_config": None, "rules": (rules.speech, rules.latest_start)}
     modules = [(type(m), len(m._forward_pre_hooks), len(m._forward_hooks)) for m in owner.modules()]
+    if look_up := vars(owner.model.get_input_embeddings()).get("forward"):  # a shard's trace has its share of the ids
+        config["share"] = getclosurevars(getclosurevars(look_up).nonlocals["wrapper"]).nonlocals["own"]
     shapes = [(name, x.shape, x.dtype) for name, x in weights.items()]
     return xxhash.xxh3_128_hexdigest(repr([config, modules, shapes, owner.max_context, *arguments]).encode()) + ".onnx"
 

@@ -120,7 +120,8 @@ class Builder:
     def many(self, op_type: str, count: int, *inputs: Any, domain: str = "", **attributes: Any) -> Sequence[ir.Value]:
         """Add a node with `count` outputs. Other inputs than graph values become constants, integers in int64."""
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
-        name = f"{self._scope()}/{op_type}.{next(_serial)}"
+        scope = "" if self.anchor is None else (self.anchor.name or "").rpartition("/")[0]
+        name = f"{scope or 'qsample'}/{op_type}.{next(_serial)}"
         outputs = [ir.Value(name=f"{name}.{i}") for i in range(count)]
         node = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
         if self.anchor is None:
@@ -132,10 +133,6 @@ class Builder:
         if domain:
             self.graph.opset_imports[domain] = 1
         return outputs
-
-    def _scope(self) -> str:
-        anchor = "" if self.anchor is None else self.anchor.name or ""
-        return anchor.rpartition("/")[0] or "qsample"
 
     def constant(self, data: Any, name: str | None = None) -> ir.Value:
         tensor = data if isinstance(data, ir.TensorProtocol) else ir.tensor(np.asarray(data))

@@ -96,12 +96,13 @@ def write_graphs(
 ) -> Manifest:
     """Write each target's graphs, of the sampler alone if there is no `decoder`. Returns `manifest` with them."""
     options, files, details = manifest.options, {}, {}
+    samples = all(port.name != STAGE_OUTPUT for port in of_module.outputs)  # an earlier stage has no sampler
     weights = WeightFiles(folder, () if decoder is None else decoder.graph.initializers.values())
     for target_name, target in targets_of(options).items():
         lowered, others, own_file = None, [], graph_file(target_name).removesuffix("onnx") + "data"
         if decoder is not None:
             weights.move(lowered := _lower(decoder, target, target.model_passes(options)), own_file)
-        if decoder is not None and target.scores and manifest.kind in ("model", RANK) and _samples(of_module):
+        if decoder is not None and target.scores and manifest.kind in ("model", RANK) and samples:
             weights.move(end := _lower(after_picks(decoder), target, target.model_passes(options)), own_file)
             others.append(_scoring_graph(target, options, end, sampler))
         if encoder is not None:
@@ -109,7 +110,7 @@ def write_graphs(
             name_nodes(own)
             features = size(own.graph.inputs[0], 1), size(own.graph.inputs[0], 2)
             others.append((ENCODER, own, encoder_signature(target.signature(of_module), features)))
-        if lowered is None or _samples(of_module):
+        if lowered is None or samples:
             steps = _graphs(target, options, lowered, sampler, of_module)
         else:
             steps = _stage_graphs(target, options, lowered, of_module)
@@ -150,10 +151,6 @@ def dense_graph(target: Target, options: Options, sampler: Sampler) -> tuple[str
     model = target.sampler_graph(dense, sizes, options)
     apply(target.dense_passes(options), model)
     return DENSE, model, dense.signature.fixed(sizes)
-
-
-def _samples(signature: Signature) -> bool:
-    return all(port.name != STAGE_OUTPUT for port in signature.outputs)
 
 
 def _stage_graphs(

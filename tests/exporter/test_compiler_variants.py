@@ -80,10 +80,10 @@ def test_impossible_options_are_refused_at_once(tmp_path, options):
 
 
 def test_without_control_flow_tokens_follow_the_whole_distribution(sampler_bundle):
-    logits, slots = np.random.default_rng(0).normal(size=900).astype(np.float32), 5000
+    logits, slots = np.random.default_rng(0).normal(size=900).astype(np.float32), 50
     sampler = LogitsSampler(sampler_bundle(900, no_control_flow=True, max_top_k=40), backend="onnxruntime", slots=slots)
     for slot in range(slots):
         sampler.admit(slot, SamplingParams(seed=slot))
-    tokens = sampler.step(np.tile(logits, (slots, 1)))
+    tokens = np.concatenate([sampler.step(np.tile(logits, (slots, 1))).copy() for _ in range(100)])
     assert set(sampler.outputs["status"].ravel()) == {Status.OK}
     assert reference.chi_square(tokens, reference.distribution(logits, SamplingParams())) > 1e-4

@@ -33,7 +33,7 @@ def test_each_rank_has_its_own_layers_heads_and_weights(both_ways, bundle):
         {port.name: port.shape[1] for port in rank.manifest.signature.state if "key" in port.name} for rank in ranks
     ]
     assert caches == [{"key_cache_0": 1, "key_cache_1": 1}] * 2 + [{"key_cache_2": 1, "key_cache_3": 1}] * 2
-    assert json.loads((both_ways / "qsample.json").read_text())["format_version"] == 2
+    assert json.loads((both_ways / "qsample.json").read_text())["format_version"] == 3
 
 
 def test_the_last_stage_gives_up_layers_for_its_head():

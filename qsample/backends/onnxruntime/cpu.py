@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -14,9 +14,6 @@ from qsample.backends.onnxruntime.extra_outputs import with_outputs
 from qsample.bundle import Bundle, Runnable, Runtime
 from qsample.bundle.manifest import DENSE, STEP
 from qsample.errors import QsampleError, first_line
-
-if TYPE_CHECKING:
-    from qsample.backends.onnxruntime.gloo import Gloo
 
 NO_CAPTURE = -1
 
@@ -56,9 +53,9 @@ def open_session(
     is_half: bool = False,
     operators: Path | None = None,
     extra_outputs: Sequence[str] = (),
-    peers: "Gloo | None" = None,
+    peers: Any = None,
 ) -> Any:
-    """Load a graph. `peers` are the other shards, if the graph is a shard's."""
+    """Load a graph. `peers` is the `Gloo` group of the other shards, if the graph is a shard's."""
     options, path = session_options(setup.threads), graph.path
     if setup.shares_cores:
         options.add_session_config_entry("session.force_spinning_stop", "1")

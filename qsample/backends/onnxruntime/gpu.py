@@ -97,9 +97,9 @@ class TensorRTProviderBackend(CudaProviderBackend):
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no option that keeps float32 whole
         with suppress(ImportError, OSError):  # pip's TensorRT is not on the library path, but importing it loads it
             importlib.import_module("tensorrt")
-        options = {"device_id": "0"}
+        options, graph = {"device_id": "0"}, bundle.best_graph(self.runtime)
         # Without a profile that covers every run, the provider builds its engine again for each larger shape.
-        if ranges := profiles(bundle.manifest, setup.slots)[PREFILL]:
+        if ranges := profiles(bundle.manifest, setup.slots, graph.name)[PREFILL]:
             for index, bound in enumerate(("min", "opt", "max")):
                 shapes = (f"{name}:{'x'.join(map(str, each[index]))}" for name, each in ranges.items())
                 options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)

@@ -21,10 +21,17 @@ _FUNCTIONS = {functional.silu: "silu", functional.gelu: "gelu", torch.sigmoid: "
 
 
 class MarkingActivations(TorchFunctionMode):
-    """Within a trace, turns each call of one of torch's activation functions into a marker."""
+    """Within a trace, turns each call of one of torch's activation functions into a marker.
+
+    It also skips casts that change nothing, which torch would spend as long on as on any other node.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function in (Tensor.to, Tensor.type_as, Tensor.float):
+            named = [getattr(each, "dtype", each) for each in (*args[1:], *kwargs.values())] or [torch.float32]
+            if "copy" not in kwargs and all(each == args[0].dtype for each in named if type(each) is torch.dtype):
+                return args[0]
         if function not in _FUNCTIONS or kwargs.get("inplace"):
             return function(*args, **kwargs)
         return markers.activate(args[0], "gelu_tanh" if kwargs.get("approximate") == "tanh" else _FUNCTIONS[function])

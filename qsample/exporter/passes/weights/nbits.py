@@ -39,8 +39,7 @@ def _lower(model: ir.Model, dtype: ir.DataType | None, **accuracy: int) -> None:
             blocks = centred(add, add("Gather", values, x))  # [B, S, blocks, block]
             factors = add("Cast", add("Gather", scales, x), to=int(ir.DataType.FLOAT))
             result = add("Reshape", add("Mul", blocks, add("Unsqueeze", factors, [3])), [0, 0, -1])
-            if computed != ir.DataType.FLOAT:
-                result = add("Cast", result, to=int(computed))
+            result = cast(add, result, None if computed == ir.DataType.FLOAT else computed)
         elif first.values.dtype != torch.int8:  # no CPU kernel for fp8: this becomes float32 when it is loaded
             widened = add("Mul", add("Cast", values, to=int(ir.DataType.FLOAT)), scales)
             result = add("FusedMatMul", x, widened, transB=1, domain=MICROSOFT)
