@@ -50,7 +50,7 @@ class GraphBackend(Backend):
         """Prepare to run one graph. The result is as for `bind`."""
 
     def open_graphs(self, *purposes: str) -> None:
-        """By default all but the scoring graph, which takes memory and which few callers use."""
+        """Open graphs: by default all but the scoring graph, which takes memory and which few callers use."""
         for purpose in purposes or [each for each in self.graphs if each != SCORE]:
             signature, setup = self.graphs[purpose].signature, self._setup
             extra_outputs = [port.name for port in self.exposed] if purpose == STEP else []

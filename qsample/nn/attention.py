@@ -109,7 +109,7 @@ def _tuned(module: Any, query: Tensor, step: Step) -> Tensor:
 
 
 def _mask(step: Step, window: int | None, is_chunked: bool) -> Tensor:
-    """[B, 1, S, C]: which cache entries each new token sees."""
+    """The mask [B, 1, S, C] of the cache entries that each new token sees."""
     if (window, is_chunked) not in step.masks:
         entry = torch.arange(step.capacity, dtype=torch.int32, device=step.positions.device)
         position = step.positions[:, None, :, None]

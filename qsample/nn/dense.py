@@ -59,7 +59,7 @@ def rows_at(problem: Problem, index: Tensor | None = None) -> Rows:
 
 
 def adjusted(problem: Problem, rows: Rows) -> Tensor:
-    """[R, 1, V] logits after masks, biases and penalties. The buffers may be wider than the logits."""
+    """The logits [R, 1, V] after masks, biases and penalties. The buffers may be wider than the logits."""
     logits, by = rows.of((problem.logits, problem.penalties))
     vocab = logits.shape[-1]
     seen = History(*(buffer[rows.slots][:, None, :vocab] for buffer in problem.history))

@@ -120,7 +120,7 @@ def context_limit(config: Any, asked: int | None) -> int:
 
 
 def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
-    """[B, T]: the columns of `input_ids` that need logits: the last settled token, then each draft."""
+    """The columns [B, T] of `input_ids` that need logits: the last settled token, then each draft."""
     last = inputs["num_tokens"] - 1
     if "num_drafts" not in inputs:
         return last.clamp(min=0)

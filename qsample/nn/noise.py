@@ -31,7 +31,7 @@ def round_table() -> Tensor:
 
 
 def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:
-    """[B, T, ROUNDS] keys from seed bytes [B, 8] and positions [B, T]."""
+    """The round keys [B, T, ROUNDS], from seed bytes [B, 8] and positions [B, T]."""
     offsets = torch.arange(KEY_BYTES, device=seed.device) * 256
     place_values = (256 ** torch.arange(3, device=seed.device)).int()
     position_bytes = divide(position[..., None], place_values) % 256

@@ -77,6 +77,6 @@ def ceiling(logit: Tensor, generated: Tensor, by: Penalties) -> Tensor:
 
 
 def is_active(by: Penalties) -> Tensor:
-    """[B, T, 1]: whether any logit can change."""
+    """Whether any logit can change, as [B, T, 1]."""
     biased = (by.bias_values != 0).float().sum(-1, keepdim=True) > 0
     return biased | (by.repetition != 1) | (by.presence != 0) | (by.frequency != 0) | (by.mask_index >= 0)

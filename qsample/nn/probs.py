@@ -26,7 +26,7 @@ def distribution(problem: Problem, cut: Cut) -> Tensor:
 
 
 def _nucleus_floor(scaled: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:
-    """By bisection, the largest log-weight with at least `top_p` of the mass strictly above it."""
+    """Find by bisection the largest log-weight with at least `top_p` of the mass strictly above it."""
 
     def halve(_: Tensor, step: Tensor, low: Tensor, high: Tensor) -> Tensors:
         middle = (low + high) / 2

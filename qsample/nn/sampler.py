@@ -112,7 +112,7 @@ class Sampler(nn.Module):
         return record(before, inputs["input_ids"], column < settled, is_output, inputs["reset"])
 
     def _active(self, inputs: Mapping[str, Tensor], position: Tensor, settled: Tensor) -> Tensor:
-        """[B, 1]: the rows that are to be sampled."""
+        """Which rows [B, 1] are to be sampled."""
         return (settled > 0) & (position >= inputs["prompt_length"])
 
     def _drafts_to_record(self, outputs: Mapping[str, Tensor]) -> Tensor:

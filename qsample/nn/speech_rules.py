@@ -78,7 +78,7 @@ class SpeechRules(nn.Module):
         return {"logits": ruled[:, None], f"{STATE}_out": state, NO_SPEECH: raw.softmax(1)[:, first - 2 : first - 1]}
 
     def _forced(self, special: Tensor, inputs: Mapping[str, Tensor], made: Tensor) -> Tensor:
-        """[B, 1]: the header's next token."""
+        """The header's next token, as [B, 1]."""
         untimed = torch.full_like(made, self.speech.first_timestamp - 1)
         if not self.speech.languages:
             return untimed
