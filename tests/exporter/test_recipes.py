@@ -89,14 +89,14 @@ def test_a_context_past_the_switch_of_long_rope_is_refused(checkpoint, tmp_path)
 
 
 def test_an_export_that_disagrees_with_its_source_writes_nothing(checkpoint, tmp_path, monkeypatch):
-    real = onnxruntime.fuse_attention
+    real = onnxruntime.group_attention
 
     def forgetting_the_window(model):
         for node in model.graph:
             node.metadata_props["qsample.window"] = "0"
         return real(model)
 
-    monkeypatch.setattr(onnxruntime, "fuse_attention", forgetting_the_window)
+    monkeypatch.setattr(onnxruntime, "group_attention", forgetting_the_window)
     with pytest.raises(QsampleError, match=r"model\.onnxruntime\.onnx disagrees with the source model"):
         export(checkpoint("mistral"), tmp_path / "out")
     assert not list(tmp_path.iterdir())

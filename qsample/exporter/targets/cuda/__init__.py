@@ -68,8 +68,8 @@ class Cuda(Target):
         return lower_to_gpu_nbits, norms.fuse_norms, attend_all_by_heads, lower_to_fused_matmul
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
-        infer_shapes = ShapeInferencePass()  # the sampler's graph is recorded without them
-        passes = [infer_shapes, *direct_lookups.PASSES, guard_top_k]
+        infer_shapes: Pass = ShapeInferencePass()  # the sampler's graph is recorded without them
+        passes: list[Pass] = [infer_shapes, *direct_lookups.PASSES, guard_top_k]
         return [*passes, *([] if options.speculative_tokens else [infer_shapes, drop_unit_axis]), drop_shapes]
 
     def dense_passes(self, options: Options) -> Sequence[Pass]:
