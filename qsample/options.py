@@ -18,6 +18,7 @@ PORTABLE, ONNXRUNTIME = TARGETS[:2]
 NATIVE = "native"  # a target that nobody asks for by name: it comes with ONNXRUNTIME
 MAX_CONTEXT = MAX_POSITION // 2
 MAX_RANKS = 64
+CACHE_TYPES = ("float32", "float16", "int8")  # of a program, which are chosen when it opens
 
 # The commands that take options: attach, export-sampler and export. Each also takes the options of those before it.
 ATTACH, SAMPLER, MODEL = range(3)
@@ -75,7 +76,7 @@ class Options:
     )
     max_context: int | None = _option(
         None,
-        "Most tokens of prompt and output.  [default: 2048, or the model's limit]",
+        "Most tokens of prompt and output.  [default: the model's own on the native back end, else at most 2048]",
         span=(2, MAX_CONTEXT),
         changes_tokens=True,
     )

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qsample.backends import forks
+from qsample.backends.caching import Caching
 from qsample.errors import ParameterError, QsampleError
 from qsample.options import PORTABLE
 from qsample.params import check_choice, check_int
@@ -57,6 +58,8 @@ class Setup(NamedTuple):
     device: str | None = None  # which of OpenVINO's devices to use
     ray: str | None = None  # the address of the cluster for a split model's ranks
     group: Group | None = None
+    cache: Caching = Caching()
+    memory_share: float = 0.7  # of the free memory, for a paged cache whose size was not chosen
 
 
 def backend_class(name: str) -> type["Backend"]:
@@ -75,6 +78,11 @@ def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
     able = (each for each in _FASTEST_FIRST if backend_class(each).can_run(first, slots))
     meant = (SUPPORT[target].backend for target in SUPPORT if target in first.manifest.graphs and target != PORTABLE)
     return next(chain(able, meant), "onnxruntime")  # one that cannot run it will say what it lacks
+
+
+def runs_program(name: str, bundle: "Bundle", slots: int = 1) -> bool:
+    """Whether this back end would run the bundle's program, and so have a paged cache."""
+    return bundle.manifest.program is not None and resolve(name, bundle, slots) == "native"
 
 
 def on_cpu(bundle: "Bundle") -> str:
@@ -116,6 +124,10 @@ def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
         from qsample.backends.split.backend import SplitBackend
 
         return SplitBackend(name, bundle, setup)
+    if runs_program(name, bundle):
+        from qsample.backends.native.program import ProgramBackend
+
+        return ProgramBackend(bundle, setup)
     return backend_class(name)(bundle, setup)  # type: ignore[call-arg]
 
 

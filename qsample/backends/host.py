@@ -49,8 +49,8 @@ class HostBackend(GraphBackend, ArrayBackend):
         self.layout = Layout(tuple(state))
         if not setup.low_memory:  # a few steps touch next to nothing of a long cache
             self.layout.check_fits(setup.slots, free_memory(), "host", copies=self._widest)
-        self.state = {port.name: _untouched(port, setup.slots) for port in state}
-        self._exposed_memory = {port.name: _untouched(port, setup.slots) for port in self._widest}  # for all bindings
+        self.state = {port.name: untouched(port, setup.slots) for port in state}
+        self._exposed_memory = {port.name: untouched(port, setup.slots) for port in self._widest}  # for all bindings
 
     @abstractmethod
     def bind_arrays(self, purpose: str, rows: range, inputs: Arrays, outputs: Arrays) -> Execute:
@@ -97,11 +97,15 @@ class HostBackend(GraphBackend, ArrayBackend):
         return with_top_p_kept_on
 
 
-def _untouched(port: Port, slots: int) -> np.ndarray:
+def untouched(port: Port, slots: int) -> np.ndarray:
+    memory = untouched_bytes(slots * row_bytes(port), f"{slots} slots", "slots")
+    return np.frombuffer(memory, port.dtype).reshape(slots, *row_shape(port))
+
+
+def untouched_bytes(count: int, purpose: str, option: str) -> mmap.mmap:
     """Zeros that take memory only where written. numpy's own would ask for huge pages, and commit the whole cache."""
     try:
-        memory = mmap.mmap(-1, slots * row_bytes(port), access=mmap.ACCESS_COPY)
+        return mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
     except OSError as error:  # such as where the kernel promises no more than it has
-        message = f"cannot reserve memory for {slots} slots: {error.strerror}. Use fewer, or a smaller --max-context."
-        raise QsampleError(message, field="slots") from error
-    return np.frombuffer(memory, port.dtype).reshape(slots, *row_shape(port))
+        advice = f"Lower --{option.replace('_', '-')}, or --max-context."
+        raise QsampleError(f"cannot reserve memory for {purpose}: {error.strerror}. {advice}", field=option) from error

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from qsample.backends import Arrays, Step
+from qsample.backends.pages import Pool
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
 from qsample.errors import QsampleError
 from qsample.signature import Port
+
+RUNS = "runs"  # the input of a flat step that says which slot has which of its tokens
 
 
 class Backend(ABC):
@@ -55,6 +58,17 @@ class Backend(ABC):
     @abstractmethod
     def clear(self, slot: int) -> None:
         """Zero a slot's state. After a failure its cache may hold NaN, which an attention mask does not hide."""
+
+
+class PagedBackend(Backend):
+    """A back end that runs a program. It is bound once, to all the slots, and any of them may take part in a step.
+
+    A step is given RUNS, with a row of `kernels.host.RUN_FIELDS` for each slot that takes part, and their tokens as one
+    list. The sampler's outputs, and `mask_index`, have a row for each run. Scores and logits have one for each pick.
+    """
+
+    pool: Pool  # the caller reserves the pages that a step will write
+    returns_logits: bool  # if so, every run must pick some
 
 
 class ArrayBackend(Backend):

@@ -25,7 +25,7 @@ def real(model: Model) -> np.ndarray:
     from tokenizers import Tokenizer
 
     folder = model.find().folder
-    text = (files("qsample") / "verify" / "prose.txt").read_text(encoding="utf-8")
+    text = (files("qsample") / "exporter" / "prose.txt").read_text(encoding="utf-8")
     ids = Tokenizer.from_file(str(folder / TOKENIZER)).encode(text).ids[: 2 * ROWS]
     with torch.inference_mode():
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -59,11 +59,21 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class ProgramDetails:
+    version: int
+    files: tuple[str, ...]  # the program's own, then the weight files that it reads
+    context: int  # the one that it opens with, unless another is asked for
+    longest_context: int
+    is_unbounded: bool  # whether that is the model's own limit, and not that of a table made for `max_context`
+    kv_cache: str = "float32"  # the type of its cache, unless another is asked for
+
+
+@dataclass(frozen=True)
 class Manifest:
     kind: str  # "model", "speech", "sampler", "mtp", "rank" or "attached"
     vocab_size: int
     num_valid: int  # ids from here on are never sampled
-    max_context: int
+    max_context: int  # the graphs' context
     max_chunk: int
     options: Options
     signature: Signature  # the signature that `model.onnx` has, or would have
@@ -75,6 +85,8 @@ class Manifest:
     own_inputs: tuple[Port, ...] = ()  # an attached model's inputs, beside those in `signature`
     speech: Speech | None = None
     ranks: tuple[str, ...] = ()  # the `fingerprint` of each rank of a split model. The ranks hold all its graphs
+    program: ProgramDetails | None = None
+    unfused: str | None = None  # why a model has no program, if that is for one of its layers
     format_version: int = FORMAT_VERSION  # a bundle keeps the format that it was exported in
     retired_options: dict[str, str] = field(default_factory=dict)  # see earlier_formats.py. Stored within `options`
 

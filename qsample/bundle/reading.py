@@ -7,6 +7,7 @@ import msgspec
 from qsample.bundle.earlier_formats import completed
 from qsample.bundle.layout import cache_length
 from qsample.bundle.manifest import FORMAT_VERSION, Manifest, key_checksum
+from qsample.options import CACHE_TYPES, MAX_CONTEXT, NATIVE
 from qsample.params import NAMES, SamplingParams
 from qsample.signature import MAX_CHUNK, Role
 
@@ -71,6 +72,12 @@ def _check_sizes(manifest: Manifest) -> None:
             raise ValueError(f"max_context is {manifest.max_context}, and the graphs' caches were made for another")
         if port.role == Role.HISTORY and port.shape[1:] != (manifest.vocab_size,):
             raise ValueError(f"vocab_size is {manifest.vocab_size}, and the graphs were made for another")
+    if (program := manifest.program) and not (
+        1 < program.context <= program.longest_context <= MAX_CONTEXT
+        and program.kv_cache in CACHE_TYPES
+        and NATIVE in manifest.graphs
+    ):
+        raise ValueError("program has a context or a type of cache that no export gives, or lacks its graph")
     most = {"num_valid": manifest.vocab_size, "max_chunk": min(manifest.max_context, MAX_CHUNK)}
     for name, limit in most.items():
         if not 0 < getattr(manifest, name) <= limit:

@@ -15,6 +15,7 @@ from qsample.bundle import MTP, SPEECH, Bundle, Manifest, write_manifest
 from qsample.bundle.self_test import write_self_test
 from qsample.exporter import assets, graphs, self_test, source
 from qsample.exporter.architecture import is_recurrent
+from qsample.exporter.cache_type import Prediction, choose_cache_type, predict_prose
 from qsample.exporter.check import check
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.modules import make_sampler
@@ -25,13 +26,14 @@ from qsample.exporter.reference import Expected, expectation
 from qsample.exporter.shards import check_shards
 from qsample.exporter.speech import check_speech_options
 from qsample.exporter.stages import check_stages
-from qsample.exporter.targets import check_state
+from qsample.exporter.targets import check_state, targets_of
+from qsample.exporter.targets.native.program.writing import Contexts
 from qsample.exporter.trace import trace_decoder, trace_encoder
 from qsample.nn import SamplingLM
-from qsample.nn.lm import context_limit
+from qsample.nn.lm import context_limit, longest_context
 from qsample.nn.mtp import MtpHead
 from qsample.nn.speech import Listener, SpeechLM
-from qsample.options import Options
+from qsample.options import NATIVE, Options
 from qsample.params import check_int
 from qsample.progress import stages
 from qsample.signature import Role
@@ -53,6 +55,8 @@ def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: st
             gc.collect()  # the model must be gone before its export is loaded
             for place, expected in written.items():
                 check(Bundle(place), expected)
+            if export.prediction is not None:
+                choose_cache_type(Bundle(folder), export.prediction)
     remember(checkpoint)
 
 
@@ -61,7 +65,11 @@ class _Export:
         """Refuse whatever can be refused without loading the weights."""
         config = source.load_config(checkpoint)
         self.checkpoint = checkpoint
-        self.context = context_limit(config, options.max_context or checkpoint.recipe.max_context)
+        asked = options.max_context or checkpoint.recipe.max_context
+        self.context = context_limit(config, asked)
+        longest = longest_context(config, self.context)
+        has_program = not (checkpoint.is_speech or options.batch_size or options.prefill_length)
+        self.contexts = Contexts(asked or longest, longest) if has_program else None
         if checkpoint.is_speech:
             check_speech_options(options)
             check_state(options, Role.FIXED, "a speech model")
@@ -89,6 +97,7 @@ class _Export:
             if known > self.vocab:
                 message = f"the tokenizer has {known} tokens and the model {self.vocab} embeddings"
                 warnings.warn(f"{message}: a prompt with any of the others is refused", stacklevel=2)
+        self.prediction: Prediction | None = None  # the source's, if the type of the cache is to be chosen by it
         self.calibration = None
         if text is not None:
             self.calibration = calibration.from_text(text, str(options.calibration), self.tokenizer, self.context)
@@ -122,6 +131,8 @@ class _Export:
 
         stage("tracing the model")
         expected = expectation(model, self.num_valid, self.context, past_window=not self.checkpoint.recipe.model_types)
+        if options.quantize and self.contexts and NATIVE in targets_of(options) and not isinstance(model, MtpHead):
+            self.prediction = predict_prose(model, self.tokenizer, self.num_valid, self.context)
         sampler = make_sampler(self.vocab, self.num_valid, options)
         speech = model.speech if isinstance(model, Listener) else None
         if self_test.is_wanted(options) and not isinstance(model, MtpHead):
@@ -150,7 +161,7 @@ class _Export:
         else:
             decoder, encoder = _traced(lm, quantized, options.opset)
             stage("writing the bundle")
-            manifest = graphs.write_graphs(folder, manifest, decoder, sampler, lm.signature, encoder)
+            manifest = graphs.write_graphs(folder, manifest, decoder, sampler, lm.signature, encoder, self.contexts)
         write_manifest(folder, manifest)
         return expected
 

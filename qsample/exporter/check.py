@@ -12,6 +12,7 @@ import torch
 from qsample.backends import Arrays, Setup
 from qsample.bundle import MTP, Bundle, Manifest, checksum
 from qsample.bundle.manifest import DENSE, graph_file
+from qsample.bundle.program import PROGRAM
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.passes import apply
 from qsample.exporter.reference import Expected, eager_sampler, play_probe
@@ -32,13 +33,16 @@ _GREEDY = SamplingParams(logprobs=0, temperature=0)
 
 def check(bundle: Bundle, expected: Expected) -> None:
     options = bundle.manifest.options
-    for name, target in targets_of(options).items():
-        file = graph_file(name)
+    checked = [(graph_file(name), name, target) for name, target in targets_of(options).items()]
+    checked += [(PROGRAM, name, target) for _, name, target in checked if target.has_program and bundle.manifest.program]
+    for file, name, target in checked:
         try:
             with _only(bundle, name, target) as alone:
+                if file != PROGRAM:
+                    alone.manifest = replace(alone.manifest, program=None)
                 errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on)
         except Exception as failure:
-            raise QsampleError(f"the exported {file} does not run on ONNX Runtime: {first_line(failure)}") from failure
+            raise QsampleError(f"the exported {file} does not run on the CPU: {first_line(failure)}") from failure
         # Weights that are rounded again differ from the source's by enough to send a token to another expert.
         typical = np.median if target.rounds_again and options.quantize in ("int8", "int4") else np.mean
         error = float(np.sqrt(np.max([typical(errors), *of_scoring])))

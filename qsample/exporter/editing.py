@@ -12,6 +12,7 @@ MICROSOFT = "com.microsoft"
 SWAP_HEADS = [0, 2, 1, 3]  # between [B, S, heads, size] and [B, heads, S, size]
 MODULE = "qsample.module"  # marks a node with the path of the module that it came from
 CAPACITY = "qsample.capacity"  # marks a model with C: how many positions a step can reach, padding included
+FREQUENCIES = "qsample.frequencies"  # marks a model with those of all its rotary embeddings, as a JSON list
 UNPICKED = "unpicked_"  # how the names begin of the tensors that a scoring graph reads
 _serial = itertools.count()
 

@@ -31,6 +31,7 @@ from qsample.exporter.passes.weights.quantized import mark_quantized, quantized_
 from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
 from qsample.exporter.targets import targets_of
+from qsample.exporter.targets.native.program.writing import Contexts, with_program
 from qsample.exporter.targets.target import SPELL_OUT, Target
 from qsample.exporter.weights import WeightFiles, save
 from qsample.nn import Sampler
@@ -93,8 +94,12 @@ def write_graphs(
     sampler: Sampler,
     of_module: Signature,
     encoder: ir.Model | None = None,
+    contexts: Contexts | None = None,
 ) -> Manifest:
-    """Write each target's graphs, of the sampler alone if there is no `decoder`. Returns `manifest` with them."""
+    """Write each target's graphs, of the sampler alone if there is no `decoder`. Returns `manifest` with them.
+
+    A model that is given `contexts` also gets a program, if all of it can be fused.
+    """
     options, files, details = manifest.options, {}, {}
     samples = all(port.name != STAGE_OUTPUT for port in of_module.outputs)  # an earlier stage has no sampler
     weights = WeightFiles(folder, () if decoder is None else decoder.graph.initializers.values())
@@ -118,6 +123,8 @@ def write_graphs(
             declare_signature(model, signature)
             model.producer_name, model.producer_version = "qsample", None
             name = graph_name(target_name, purpose)
+            if contexts and target.has_program and purpose == STEP:
+                manifest = with_program(manifest, model, contexts, partial(weights.move_small, own_file=own_file), folder)
             files[name] = save(model, folder / graph_file(name))
             details[name] = Graph(target_name, purpose, target.requires(options), signature)
     return replace(manifest, graphs=files, graph_details=details)

@@ -1,6 +1,7 @@
 """The model's half of the graph, through `torch.onnx.export`."""
 
 import gc
+import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from qsample.bundle.speech import FRAMES
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.editing import CAPACITY
+from qsample.exporter.editing import CAPACITY, FREQUENCIES
 from qsample.exporter.marking.modules import MarkingActivations, marking_modules
 from qsample.exporter.marking.rotary import RotaryMarker
 from qsample.exporter.passes.structure.names import mark_modules
@@ -41,6 +42,7 @@ def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
         name = type(lm.decoder.model).__name__
         raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error
     model.metadata_props[CAPACITY] = str(lm.decoder.capacity)
+    model.metadata_props[FREQUENCIES] = json.dumps(rotary.frequencies())
     expand_repeats(_with_origins(model), layer_paths(lm.decoder))
     return model
 

@@ -12,6 +12,7 @@ from qsample.exporter.editing import weight
 SHARED = "model.weights"
 INLINE_BYTES = 1 << 17  # smaller tensors stay in the graph's own file
 PAGE = 1 << 12  # weights start on page boundaries, so that a runtime can map them
+CACHE_LINE = 64
 
 _Place = tuple[str, int]  # a file's name, and an offset in it
 
@@ -30,13 +31,22 @@ class WeightFiles:
             if isinstance(tensor, ir.ExternalTensor) and Path(tensor.base_dir) == self._folder:
                 continue
             if tensor.nbytes >= INLINE_BYTES:
-                place = self._place(tensor, own_file)
-                shape = ir.Shape(tensor.shape.numpy())
-                value.const_value = ir.ExternalTensor(
-                    *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name), base_dir=self._folder
-                )
+                self._refer(value, self._place(tensor, own_file))
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
+
+    def move_small(self, model: ir.Model, own_file: str) -> None:
+        """Put the tensors that `move` left in the graph into a file too, for a reader that knows no ONNX."""
+        for value in _initializers(model):
+            if not isinstance(tensor := weight(value), ir.ExternalTensor):
+                self._refer(value, self._append(tensor.tobytes(), own_file, CACHE_LINE))
+
+    def _refer(self, value: ir.Value, place: _Place) -> None:
+        tensor = weight(value)
+        shape = ir.Shape(tensor.shape.numpy())
+        value.const_value = ir.ExternalTensor(
+            *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name), base_dir=self._folder
+        )
 
     def _place(self, tensor: ir.TensorProtocol, own_file: str) -> _Place:
         content, name = (tensor, SHARED) if id(tensor) in self._shared else (tensor.tobytes(), own_file)
@@ -45,11 +55,11 @@ class WeightFiles:
             self._places[key] = self._append(content, name)
         return self._places[key]
 
-    def _append(self, content: ir.TensorProtocol | bytes, name: str) -> _Place:
+    def _append(self, content: ir.TensorProtocol | bytes, name: str, alignment: int = PAGE) -> _Place:
         path = self._folder / name
         path.touch()
         with path.open("r+b") as file:  # not append mode, in which the kernel refuses to copy from file to file
-            file.write(bytes(-file.seek(0, os.SEEK_END) % PAGE))
+            file.write(bytes(-file.seek(0, os.SEEK_END) % alignment))
             offset = file.tell()
             if isinstance(content, bytes):
                 file.write(content)

@@ -23,18 +23,6 @@ void *allocate(Node *node, int64_t count, size_t size) {
     return memory;
 }
 
-static bool succeeded(Node *node, OrtStatus *status) {
-    if (!status) return true;
-    fail(node, "%s", ort.GetErrorMessage(status));
-    ort.ReleaseStatus(status);
-    return false;
-}
-
-static bool was_found(OrtStatus *status) {
-    if (status) ort.ReleaseStatus(status);
-    return !status;
-}
-
 static const char *full_name(const Node *node, const char *name, char *buffer) {
     if (node->step < 0) return name;
     snprintf(buffer, NAME_SIZE, "%d.%s", node->step, name);
@@ -44,9 +32,7 @@ static const char *full_name(const Node *node, const char *name, char *buffer) {
 int64_t int_attribute(Node *node, const char *name, int64_t least, int64_t most, int64_t otherwise) {
     char buffer[NAME_SIZE];
     int64_t value;
-    if (!was_found(ort.KernelInfoGetAttribute_int64(node->info, full_name(node, name, buffer), &value))) {
-        return otherwise;
-    }
+    if (!node->host->find_int(node, full_name(node, name, buffer), &value)) return otherwise;
     if (value >= least && value <= most) return value;
     fail(node, "%s must be from %lld to %lld", name, (long long)least, (long long)most);
     return otherwise;
@@ -55,16 +41,12 @@ int64_t int_attribute(Node *node, const char *name, int64_t least, int64_t most,
 float float_attribute(Node *node, const char *name, float otherwise) {
     char buffer[NAME_SIZE];
     float value;
-    OrtStatus *status = ort.KernelInfoGetAttribute_float(node->info, full_name(node, name, buffer), &value);
-    return was_found(status) ? value : otherwise;
+    return node->host->find_float(node, full_name(node, name, buffer), &value) ? value : otherwise;
 }
 
 int choice_attribute(Node *node, const char *name, const char *const *choices, int count) {
     char buffer[NAME_SIZE], value[NAME_SIZE];
-    size_t size = sizeof value;
-    if (!was_found(ort.KernelInfoGetAttribute_string(node->info, full_name(node, name, buffer), value, &size))) {
-        return -1;
-    }
+    if (!node->host->find_text(node, full_name(node, name, buffer), value, sizeof value)) return -1;
     for (int index = 0; index < count; index++) {
         if (!strcmp(value, choices[index])) return index;
     }
@@ -72,56 +54,29 @@ int choice_attribute(Node *node, const char *name, const char *const *choices, i
     return -1;
 }
 
-int input_count(Node *node) {
-    size_t count = 0;
-    succeeded(node, ort.KernelInfo_GetInputCount(node->info, &count));
-    return (int)count;
-}
-
-int output_count(Node *node) {
-    size_t count = 0;
-    succeeded(node, ort.KernelInfo_GetOutputCount(node->info, &count));
-    return (int)count;
-}
-
-static bool describe(Node *node, const OrtValue *value, const char *name, Tensor *tensor) {
-    unsigned type;
-    size_t rank;
-    if (!value) return fail(node, "%s is missing", name);
-    if (!succeeded(node, ort.GetTensorElementTypeAndShapeDataReference(value, &type, &tensor->shape, &rank))) {
-        return false;
-    }
-    if (rank < 1 || rank > MAX_RANK) return fail(node, "%s must have 1 to %d axes", name, MAX_RANK);
-    tensor->type = (int)type;
-    tensor->rank = (int)rank;
+static bool count_values(Node *node, const char *name, Tensor *tensor) {
+    if (tensor->rank < 1 || tensor->rank > MAX_RANK) return fail(node, "%s must have 1 to %d axes", name, MAX_RANK);
     tensor->count = 1;
-    for (size_t axis = 0; axis < rank; axis++) {
+    for (int axis = 0; axis < tensor->rank; axis++) {
         if (tensor->shape[axis] < 1 || tensor->shape[axis] > MAX_SIZE) return fail(node, "%s is empty or huge", name);
     }
-    for (size_t axis = 0; axis < rank; axis++) tensor->count *= tensor->shape[axis];
-    return succeeded(node, ort.GetTensorMutableData((OrtValue *)value, &tensor->data));
+    for (int axis = 0; axis < tensor->rank; axis++) tensor->count *= tensor->shape[axis];
+    return true;
 }
 
 bool get_constant(Node *node, int index, const char *name, Tensor *tensor) {
-    int is_constant = 0;
-    const OrtValue *value = NULL;
-    if (index < 0 || index >= input_count(node)) return fail(node, "%s is missing", name);
-    if (!succeeded(node, ort.KernelInfoGetConstantInput_tensor(node->info, index, &is_constant, &value))) return false;
-    return is_constant ? describe(node, value, name, tensor) : fail(node, "%s must be a constant", name);
+    if (index < 0 || index >= node->inputs) return fail(node, "%s is missing", name);
+    if (!node->host->find_constant(node, index, tensor)) return fail(node, "%s must be a constant", name);
+    return count_values(node, name, tensor);
 }
 
 bool get_input(Node *node, int index, const char *name, Tensor *tensor) {
-    const OrtValue *value = NULL;
-    if (index >= 0 && !succeeded(node, ort.KernelContext_GetInput(node->context, index, &value))) return false;
-    return describe(node, value, name, tensor);
+    if (index < 0 || !node->host->find_input(node, index, tensor)) return fail(node, "%s is missing", name);
+    return count_values(node, name, tensor);
 }
 
 void *make_output(Node *node, int index, int rank, const int64_t *shape) {
-    OrtValue *value = NULL;
-    void *data = NULL;
-    if (succeeded(node, ort.KernelContext_GetOutput(node->context, index, shape, rank, &value)) && value) {
-        succeeded(node, ort.GetTensorMutableData(value, &data));
-    }
+    void *data = node->host->make_output(node, index, rank, shape);
     if (!data) fail(node, "output %d is missing", index);
     return data;
 }
@@ -136,8 +91,4 @@ bool has_form(Node *node, const Tensor *tensor, const char *name, int type, int 
         }
     }
     return true;
-}
-
-bool on_threads(Node *node, void (*task)(void *, size_t), int count, void *argument) {
-    return succeeded(node, ort.KernelContext_ParallelFor(node->context, task, count, 0, argument));
 }

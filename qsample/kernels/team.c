@@ -1,10 +1,9 @@
 #include "team.h"
 
-#include <sched.h>
 #include <stdalign.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 64, SPINS = 4096 /* before a waiting thread offers its core to another */ };
+enum { MAX_THREADS = 64 };
 
 /* Counts up through all the phases, so that a thread that comes late cannot mistake one phase for another. */
 typedef struct {
@@ -58,18 +57,9 @@ static int64_t do_share(Work *work, int first, int end, int share, int64_t befor
     }
 }
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
-
 static void wait_for(Work *work, int64_t total) {
     for (int64_t spins = 0; atomic_load_explicit(&work->done.value, memory_order_acquire) < total; spins++) {
-        if (spins < SPINS) relax();
-        else sched_yield();
+        keep_waiting(spins);
     }
 }
 
@@ -95,7 +85,7 @@ static void join(void *argument, UNUSED size_t task) {
 bool team_run(Team *team, Node *node, const Phase *phases, int count) {
     int64_t widest = 0;
     for (int phase = 0; phase < count; phase++) widest = MAX(widest, phases[phase].items);
-    if (widest == 1) {
+    if (widest <= 1) {
         for (int phase = 0; phase < count; phase++) phases[phase].work(phases[phase].job, 0);
         return true;
     }

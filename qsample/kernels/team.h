@@ -1,8 +1,9 @@
-/* Run a list of phases on ONNX Runtime's threads, which are woken once for all of them.
+/* Run a list of phases on the host's threads, which are woken once for all of them.
  *
  * A phase is items that do not depend on each other. No result depends on which thread took which item. */
 #pragma once
 
+#include <sched.h>
 #include <stdatomic.h>
 
 #include "node.h"
@@ -23,3 +24,18 @@ typedef struct {
 
 void team_init(Team *team);
 bool team_run(Team *team, Node *node, const Phase *phases, int count);
+
+/* Tell the core that this thread is only waiting. */
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* One more turn of a loop that has waited `spins` turns for another thread, which may need this one's core. */
+static inline void keep_waiting(int64_t spins) {
+    if (spins < 4096) relax();
+    else sched_yield();
+}

@@ -102,7 +102,8 @@ def tunes_temperature(module: Any) -> bool:
 def _tuned(module: Any, query: Tensor, step: Step) -> Tensor:
     if not tunes_temperature(module) or module.floor_scale > step.context:
         return query
-    factors = [math.log1p(period) * module.attn_scale + 1 for period in range(step.capacity // module.floor_scale + 1)]
+    count = max(step.capacity, step.context) // module.floor_scale + 1
+    factors = [math.log1p(period) * module.attn_scale + 1 for period in range(count)]
     periods = torch.div(step.positions + 1, module.floor_scale, rounding_mode="trunc").long()
     by_position = nn.functional.embedding(periods, torch.tensor(factors, device=query.device)[:, None])
     return (query * by_position[:, None]).to(query.dtype)

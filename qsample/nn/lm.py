@@ -16,6 +16,7 @@ from qsample.nn.mtp import MtpHead
 from qsample.nn.recurrence import use_slot_state
 from qsample.nn.sampler import Sampler
 from qsample.nn.step import Step
+from qsample.options import MAX_CONTEXT
 from qsample.signature import Cache, LayerState, Role, model_signature, with_hidden_states
 
 DEFAULT_CONTEXT = 2048
@@ -39,6 +40,7 @@ class Decoder(nn.Module):
         self.model = model.eval()
         self.max_context = max_context
         self.capacity = cache_length(max_context)
+        self.longest = longest_context(model.config.get_text_config(), max_context)
         self.states = self.probe()
 
     def forward(
@@ -46,7 +48,7 @@ class Decoder(nn.Module):
     ) -> tuple[Tensor, Step]:
         """Compute logits at the positions `sampled` [B, T]. Run eagerly, this updates the caches in place."""
         positions = start + torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
-        step = Step(start[:, 0].long(), counts, positions, self.max_context, self.capacity, list(state))
+        step = Step(start[:, 0].long(), counts, positions, self.longest, self.capacity, list(state))
 
         def keep_sampled(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
             step.hidden.append(args[0])
@@ -57,7 +59,7 @@ class Decoder(nn.Module):
         with picking, self._ignoring_length(), other_mixtures(self.model), step.running():
             output = self.model(
                 input_ids=ids.clamp(0, self.model.get_input_embeddings().num_embeddings - 1),  # padding may be anything
-                position_ids=positions.clamp(max=self.max_context - 1).long(),
+                position_ids=positions.clamp(max=self.longest - 1).long(),
                 use_cache=False,
                 **extra,
             )
@@ -104,8 +106,8 @@ def _fixed_rope(kind: Any) -> Any:
     return "default" if kind in ("dynamic", "longrope") else kind
 
 
-def context_limit(config: Any, asked: int | None) -> int:
-    """The context length to export: `asked` if the model can serve it, by default 2048 or the model's limit."""
+def _limits(config: Any) -> tuple[int | None, int | None, str]:
+    """The longest context that a model can serve and the one that it states, if it has any, and the reason."""
     limit, why = getattr(config, "max_position_embeddings", None), "the model's limit"
     rope, usual = getattr(config, "rope_parameters", None) or {}, limit
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -114,6 +116,17 @@ def context_limit(config: Any, asked: int | None) -> int:
         if each.get("rope_type") == "longrope":
             limit = usual = each.get("original_max_position_embeddings") or config.original_max_position_embeddings
             why = "where its RoPE switches frequencies, which would invalidate the cached keys"
+    return limit, usual, why
+
+
+def longest_context(config: Any, exported: int) -> int:
+    """The model's own context. A trace holds for all of it, except in the length of its caches and tables."""
+    return max(exported, min(_limits(config)[0] or 0, MAX_CONTEXT))
+
+
+def context_limit(config: Any, asked: int | None) -> int:
+    """The context length to export: `asked` if the model can serve it, by default 2048 or the model's limit."""
+    limit, usual, why = _limits(config)
     if asked is not None and limit is not None and asked > limit:
         raise ParameterError(f"max_context must be at most {limit} ({why}), got {asked}")
     return asked or min(DEFAULT_CONTEXT, usual or DEFAULT_CONTEXT)

@@ -17,7 +17,7 @@ class Step:
     start: Tensor  # [B] int64
     counts: Tensor  # [B, 1]: how many of a row's tokens are real
     positions: Tensor  # [B, S]
-    context: int
+    context: int  # the model's own, which may be longer than the caches
     capacity: int  # C
     state: list[Tensor]  # in the order in which the layers come for it; empty when probing
     # The state claimed so far, each with its layer's settings.

@@ -52,7 +52,7 @@ class Search:
     @property
     def is_ready(self) -> bool:
         """Whether every running beam has reported its next tokens."""
-        return all(len(beam.top_logprobs) > beam.generated for beam in self._scores)
+        return all(beam.has_reported for beam in self._scores)
 
     @property
     def is_finished(self) -> bool:

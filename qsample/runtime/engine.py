@@ -1,32 +1,34 @@
 """The engine's loop: schedule, run, record. It deals in token ids, never in text."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from qsample.backends import Arrays, Setup
+from qsample.backends.state import PagedBackend
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
 from qsample.runtime.batch import FAILURES
 from qsample.runtime.constraints import Mask
 from qsample.runtime.drafters import Drafter
 from qsample.runtime.drafters.mtp import MtpDrafter
+from qsample.runtime.flat_scheduler import FlatScheduler
 from qsample.runtime.logprobs import record_logprobs, record_scores, targets_of
-from qsample.runtime.placement import Placement
+from qsample.runtime.paged_placement import PagedPlacement
+from qsample.runtime.placement import Notify, Placement
 from qsample.runtime.request import Request
-from qsample.runtime.scheduler import Scheduler
+from qsample.runtime.row_placement import RowPlacement
+from qsample.runtime.row_scheduler import RowScheduler
 from qsample.runtime.self_test import open_batch
 from qsample.runtime.speculation import Speculation
 from qsample.signature import NO_SPEECH, Status
 from qsample.text.grammar_source import GrammarError
 
-Notify = Callable[[Request], None]
-
 
 class _Flight(NamedTuple):
     """A run of the graph that has been started, and whose outputs have yet to be recorded."""
 
-    rows: range
+    rows: Sequence[int]
     requests: list[Request]
     counts: list[int]
     drafts: list[list[int]] | None  # None if the run was not a decode step with speculation
@@ -49,8 +51,15 @@ class Engine:
         # Pipeline stages cannot overlap runs with drafts, which depend on the run before, or runs of a static batch.
         self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
         self._flights: deque[_Flight] = deque()
-        self._scheduler = Scheduler(setup.slots, manifest.max_chunk, groups=self._depth)
-        self._placement = Placement(self.batch, self._scheduler, reuses_prefixes)
+        self._placement: Placement
+        if isinstance(self.batch.backend, PagedBackend):
+            drafts = manifest.options.speculative_tokens if drafter else 0
+            self._placement = PagedPlacement(self.batch, FlatScheduler(setup.slots), reuses_prefixes, drafts)
+        else:
+            scheduler = RowScheduler(setup.slots, manifest.max_chunk, groups=self._depth)
+            self._placement = RowPlacement(self.batch, scheduler, reuses_prefixes)
+        self._scheduler = self._placement.scheduler
+        self.longest = self._placement.longest  # the most tokens of one request that the cache has room for
 
     def add(self, request: Request) -> None:
         self._scheduler.waiting.add(request)
@@ -59,38 +68,40 @@ class Engine:
         """End those of `requests` that have not finished. Their slots are free at the next step."""
         for request in requests:
             if (request.in_prompt and request.fed) or (request.in_flight and not request.finish_reason):
-                self._placement.discard(self._scheduler.live.index(request))
+                self._placement.discard(self._scheduler.slot_of(request))
             request.finish_reason = request.finish_reason or "cancelled"
         if requests:  # or callers who come and go while every slot is busy would pile up
             self._scheduler.waiting.drop_finished()
 
     def load(self) -> tuple[int, int]:
         """How many slots are in use, and how many are waited for. It reads copies, so any thread may call it."""
-        running = sum(not request.finish_reason for request in self._scheduler.live.copy())
+        running = sum(not request.finish_reason for request in self._scheduler.live.copy().values())
         return running, self._scheduler.waiting.count_unfinished()
 
     @property
-    def live(self) -> Sequence[Request]:
+    def live(self) -> Collection[Request]:
         """The requests that have slots, with those that finished in the latest step."""
-        return self._scheduler.live
+        return self._scheduler.live.values()
 
     def fork(self, source: Request, target: Request) -> None:
         """Make `target` go on from where `source` is. Both have slots, and `target`'s own sequence is lost."""
         target.tokens = list(source.tokens)
         target.fed, target.inherited = source.fed, source.inherited
         target.top_logprobs = list(source.top_logprobs)
-        live = self._scheduler.live
-        self.batch.move(live.index(source), live.index(target))
+        self.batch.move(self._scheduler.slot_of(source), self._scheduler.slot_of(target))
 
     def forget_caches(self) -> None:
         """Forget every run in flight and every cached prefix, after the back end itself has failed."""
         self._flights.clear()
-        for slot in range(self._scheduler.capacity):
-            self._placement.prefixes.hold(slot, None)
+        self._placement.forget()
+
+    def retire(self) -> None:
+        """Give back the memory of the requests that have finished, without waiting for another step."""
+        self._placement.retire()
 
     def step(self, notify: Notify) -> None:
         """Run one step, calling `notify` for each new token or failure. It may set `finish_reason` to end a request."""
-        self._placement.refill()
+        self._placement.refill(notify)
         has_recorded = False
         for rows, counts in self._scheduler.runs():
             self._flights.append(self._start(rows, counts, notify))
@@ -100,10 +111,10 @@ class Engine:
         if self._flights and not has_recorded:
             self._record(notify)
 
-    def _start(self, rows: range, counts: list[int], notify: Notify) -> _Flight:
-        requests = self._scheduler.live[rows.start : rows.stop]
+    def _start(self, rows: Sequence[int], counts: list[int], notify: Notify) -> _Flight:
+        requests = [self._scheduler.live[slot] for slot in rows]
         speculation = self.speculation if max(counts) == 1 else None
-        drafts = speculation.draft(rows, requests) if speculation else [[] for _ in rows]
+        drafts = speculation.draft(rows, requests, self.longest) if speculation else [[] for _ in rows]
         masks = self._masks(requests, counts, drafts, notify)
         chunks = [
             request.tokens[request.fed : request.fed + count] + row_drafts
@@ -127,7 +138,7 @@ class Engine:
             request.in_flight -= counts[row]
             if not counts[row] or request.finish_reason:
                 continue
-            slot = rows[row] if rows[row] < len(live) and live[rows[row]] is request else live.index(request)
+            slot = rows[row] if live.get(rows[row]) is request else self._scheduler.slot_of(request)
             if targets and not record_scores(request, outputs, row, len(targets[row])):
                 self._fail(request, slot, Status.INVALID_LOGITS)
                 notify(request)

@@ -30,6 +30,8 @@ class LLM:
     `speculate` is "lookup", "mtp" or a draft model. It changes the speed, and not the tokens.
     `device` is one of OpenVINO's, such as "GPU", for `backend="openvino"`.
     `ray` is the address of a cluster for a split model's ranks. Without it, one is started on loopback.
+    `max_context` is the most tokens of a prompt and its output. On the native back end it is by default the model's own.
+    `kv_cache` is the type of that back end's cache, "float32", "float16" or "int8", and `kv_cache_memory` its most MiB.
     """
 
     def __init__(
@@ -43,6 +45,9 @@ class LLM:
         speculate: str | os.PathLike[str] | None = None,
         device: str | None = None,
         ray: str | None = None,
+        max_context: int | None = None,
+        kv_cache: str | None = None,
+        kv_cache_memory: int | None = None,
     ) -> None:
         self._runner = Runner(
             model,
@@ -53,6 +58,9 @@ class LLM:
             speculate=speculate,
             device=device,
             ray=ray,
+            max_context=max_context,
+            kv_cache=kv_cache,
+            kv_cache_memory=kv_cache_memory,
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:

@@ -1,27 +1,36 @@
-"""Carry out the scheduler's changes of slot, reusing and keeping what the slots' caches hold."""
+"""Give a request's slot what other caches hold of its prompt. `RowPlacement` and `PagedPlacement` choose the slot."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from qsample.runtime.batch import Batch
 from qsample.runtime.prefixes import Match, Prefixes
 from qsample.runtime.request import Request, Score
 from qsample.runtime.scheduler import Scheduler
 
+Notify = Callable[[Request], None]
 
-class Placement:
-    def __init__(self, batch: Batch, scheduler: Scheduler, prefix_cache: bool) -> None:
-        self.batch, self.scheduler = batch, scheduler
-        self.prefixes = Prefixes(scheduler.capacity, prefix_cache, batch.backend.layout)
+
+class Placement(ABC):
+    scheduler: Scheduler
+
+    def __init__(self, batch: Batch, slots: int, prefix_cache: bool) -> None:
+        self.batch = batch
+        self.prefixes = Prefixes(slots, prefix_cache, batch.backend.layout)
+        self.longest = batch.max_context  # the most tokens of one request that the cache has room for
         self._following: list[Request] = []
 
-    def refill(self) -> None:
-        for slot, request, moved_from, evicted in self.scheduler.refill():
-            if evicted is not None:
-                self._evict(slot, evicted)
-            if moved_from is None:
-                self._admit(slot, request)
-            else:
-                self._offload(slot, request, in_use=moved_from)
-                self._move(moved_from, slot)
-        self.catch_up()
+    @abstractmethod
+    def refill(self, notify: Notify) -> None:
+        """Before a step, give out the free slots and any memory. `notify` is called for a request that this fails."""
+
+    def retire(self) -> None:  # noqa: B027
+        """Take back the memory of the requests that have finished, unless their caches are to be kept."""
+
+    def forget(self) -> None:
+        """Forget every cached prefix."""
+        for slot in range(self.scheduler.capacity):
+            self.prefixes.hold(slot, None)
 
     def catch_up(self) -> None:
         """Copy the shared prefix to each request whose leader has now finished reading its prompt."""
@@ -32,7 +41,7 @@ class Placement:
                 request.leader = None
             elif request.leader is not None and not request.leader.in_prompt:
                 request.leader = None
-                slot = self.scheduler.live.index(request)
+                slot = self.scheduler.slot_of(request)
                 self._reuse(slot, request, self.prefixes.best(request, slot))
         self._following = [request for request in self._following if request.leader is not None]
 
@@ -51,9 +60,7 @@ class Placement:
             if follower.leader is request:
                 follower.leader = None
 
-    def _admit(self, slot: int, request: Request) -> None:
-        match = Match(slot, 0) if request.paused else self.prefixes.best(request, slot)
-        self._offload(slot, request, in_use=match.slot)
+    def _seat(self, slot: int, request: Request, match: Match) -> None:
         self.batch.admit(slot, request)
         self._reuse(slot, request, match)
         request.leader = None if request.paused else self.prefixes.leader(request)
@@ -73,13 +80,3 @@ class Placement:
                 count, scores = request.params.prompt_logprobs, match.holder.scores[: match.length]
                 request.scores = [Score(logprob, dict(list(top.items())[:count])) for logprob, top in scores]
         self.prefixes.hold(slot, request)
-
-    def _offload(self, slot: int, successor: Request, in_use: int) -> None:
-        """Move the prefix that `slot` holds to a spare slot, other than `in_use`, if it is worth keeping."""
-        target = self.prefixes.offload_target(slot, successor, self.scheduler.spare_slots())
-        if target is not None and target != in_use:
-            self._move(slot, target)
-
-    def _move(self, source: int, target: int) -> None:
-        self.batch.move(source, target)
-        self.prefixes.move(source, target)

@@ -73,6 +73,10 @@ class Prefixes:
             for key in _more_keys(holder, self._keys[slot], len(holder.tokens)):
                 self._slots.setdefault(key, {})[slot] = None
 
+    def holder(self, slot: int) -> Request | None:
+        """The request whose tokens the slot's cache holds, if another may reuse them."""
+        return self._holders[slot] if self._enabled else None
+
     def move(self, source: int, target: int) -> None:
         self.hold(target, self._holders[source])
         self.hold(source, None)

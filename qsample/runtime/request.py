@@ -61,7 +61,7 @@ class Request:
     caller: Caller = Caller()  # noqa: RUF009 (unless they are given their own, all requests have this one)
     conversation: Sequence[bytes] = ()  # a copy of `ChatPrompt.conversation`
     fed: int = 0  # how many of `tokens` the graph has seen
-    evicted_at: int = 0  # how many tokens it had when it last lost its slot
+    evicted_at: int = 0  # how many tokens it had when it last lost its cache
     in_flight: int = 0  # how many tokens past `fed` are in a run whose outputs have yet to be read
     leader: "Request | None" = None  # a request with much of the same prompt, whose cache this one waits for
     logprobs: list[float] = field(default_factory=list)
@@ -82,8 +82,13 @@ class Request:
 
     @property
     def pending(self) -> int:
-        is_held = self.finish_reason or self.leader or self.paused or self.in_flight
+        is_held = self.finish_reason or self.leader or self.paused or self.in_flight or self.has_reported
         return 0 if is_held else len(self.tokens) - self.fed
+
+    @property
+    def has_reported(self) -> bool:
+        """Whether it is a beam that has given its next tokens, and waits for its search to choose among them."""
+        return self.is_beam and len(self.top_logprobs) > self.generated
 
     @property
     def reach(self) -> int:
@@ -91,7 +96,7 @@ class Request:
 
     @property
     def in_prompt(self) -> bool:
-        return not (self.finish_reason or self.paused) and self.fed < self.prompt_length
+        return not (self.finish_reason or self.paused or self.has_reported) and self.fed < self.prompt_length
 
     @property
     def generated(self) -> int:
@@ -113,11 +118,16 @@ class Request:
     def fail(self, failure: QsampleError) -> None:
         self.finish_reason, self.failure = "error", failure
 
-    def evict(self) -> None:
-        """Mark the request as having lost its slot. It keeps its output, and is fed all its tokens again later."""
-        self.fed, self.inherited, self.leader, self.evicted_at = 0, 0, None, len(self.tokens)
+    def lose_cache(self) -> None:
+        """It keeps its output, and is fed all its tokens again when it next runs."""
+        self.fed, self.inherited, self.evicted_at = 0, 0, len(self.tokens)
         if self.lacks_scores:
             self.scores = []
+
+    def evict(self) -> None:
+        """Mark the request as having lost its slot."""
+        self.lose_cache()
+        self.leader = None
         if self.is_beam:  # a beam reports its next tokens again
             del self.top_logprobs[self.generated :]
 
@@ -205,7 +215,7 @@ def check_room(prompt_length: int, context: int) -> None:
     if prompt_length >= context:
         message = (
             f"the prompt has {prompt_length} tokens, and prompt and output together must fit in the context of "
-            f"{context}. Shorten it, or export with a larger --max-context."
+            f"{context}. Shorten it, or use a larger --max-context."
         )
         raise ParameterError(message, field="prompt", code="context_length_exceeded")
 

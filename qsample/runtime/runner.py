@@ -3,10 +3,15 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
-from qsample.backends import Setup, check_settings, default_slots, implied_targets
-from qsample.bundle import ATTACHED, Bundle
+from qsample import kernels
+from qsample.backends import Setup, check_settings, default_slots, implied_targets, runs_program
+from qsample.backends.caching import Caching
+from qsample.backends.pages import MORE_MEMORY
+from qsample.bundle import ATTACHED, Bundle, is_bundle
 from qsample.errors import ParameterError
 from qsample.runtime.callers import Caller
 from qsample.runtime.drafters import open_drafter
@@ -17,15 +22,34 @@ from qsample.store.locate import Keywords, locate_with_source
 
 TEXT = ("model", ATTACHED)  # the kinds of bundle that take a text prompt
 DEFAULT_SLOTS = 8
+_WITHOUT_A_PROGRAM = {"target", "batch_size", "prefill_length", "pipeline_parallel", "tensor_parallel"}  # or perhaps
 DEFAULT_DRAFTS = 8  # the drafts to export for, when a model is exported on demand to speculate
 
 
 def bundle_for(
     model: str | os.PathLike[str], backend: str, asked: Keywords, speculative: bool = False, kinds: Sequence[str] = TEXT
 ) -> Bundle:
-    """Open the bundle for `model`, exporting it if need be with the options `asked` for and those the run needs."""
-    implied = implied_options(backend, speculative)
+    """Open the bundle for `model`, exporting it if need be with the options `asked` for and those the run needs.
+
+    `max_context` shapes an export only where it has to. A program takes its context when it opens, and any bundle can
+    run with a shorter context than it was exported for.
+    """
+    implied, others = implied_options(backend, speculative), {k: v for k, v in asked.items() if k != "max_context"}
+    context = asked.get("max_context")
+    may_be_paged = backend in ("auto", "native") and kernels.library() and not others.keys() & _WITHOUT_A_PROGRAM
+    if context is None or may_be_paged or is_bundle(model):
+        bundle, checkpoint = locate_with_source(model, others, implied=implied, kinds=kinds)
+        program = bundle.manifest.program if context and runs_program(backend, bundle) else None
+        if checkpoint is None or (context or 0) <= (program.longest_context if program else bundle.manifest.max_context):
+            return bundle.of_kind(*kinds)
     return locate_with_source(model, asked, implied=implied, kinds=kinds).bundle.of_kind(*kinds)
+
+
+def with_context(bundle: Bundle, cache: Caching, backend: str, slots: int) -> Bundle:
+    """The bundle as its requests see it: `max_context` is the one that it opens with, and not that of its graphs."""
+    opened, fitted = copy(bundle), cache.fitted(bundle.manifest, runs_program(backend, bundle, slots))
+    opened.manifest = replace(bundle.manifest, max_context=int(fitted.max_context or 0))
+    return opened
 
 
 def implied_options(backend: str, speculative: bool) -> Keywords:
@@ -44,21 +68,27 @@ class Runner:
         speculate: str | os.PathLike[str] | None = None,
         device: str | None = None,
         ray: str | None = None,
+        max_context: int | None = None,
+        kv_cache: str | None = None,
+        kv_cache_memory: int | None = None,
         export_options: Keywords | None = None,
         kinds: Sequence[str] = TEXT,
     ) -> None:
         check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads, device)
-        self.bundle = bundle_for(model, backend, export_options or {}, speculate is not None, kinds)
-        self.manifest = self.bundle.manifest
-        if ray is not None and not (self.manifest.ranks and isinstance(ray, str)):
+        asked = {"max_context": max_context, **(export_options or {})}
+        cache = Caching(asked["max_context"], kv_cache, kv_cache_memory).check()
+        bundle = bundle_for(model, backend, asked, speculate is not None, kinds)
+        if ray is not None and not (bundle.manifest.ranks and isinstance(ray, str)):
             message = "ray takes a cluster's address, and only for a model with pipeline_parallel or tensor_parallel"
             raise ParameterError(message, field="ray")
-        self.preparation = Preparation(self.bundle)
-        self.slots = slots or default_slots(backend, self.bundle, DEFAULT_SLOTS)
+        self.slots = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
+        self.bundle = with_context(bundle, cache, backend, self.slots)
+        self.manifest, self.preparation = self.bundle.manifest, Preparation(self.bundle)
         setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"), device=device, ray=ray)
-        drafter = None if speculate is None else open_drafter(speculate, self.bundle, backend, setup)
+        setup = setup._replace(cache=cache)
+        drafter = None if speculate is None else open_drafter(speculate, bundle, backend, setup)
         setup = setup._replace(shares_cores=setup.shares_cores and drafter is not None)
-        self.worker = Worker(Engine(backend, self.bundle, setup, prefix_cache, drafter))
+        self.worker = Worker(Engine(backend, bundle, setup, prefix_cache, drafter))
 
     def jobs(self, prompt: Prompt, params: Any, caller: Caller | None = None) -> list[Job]:
         if getattr(params, "prompt_logprobs", None) is not None and not self.worker.engine.batch.backend.can_score:
@@ -67,7 +97,11 @@ class Runner:
                 "for TensorRT with --target tensorrt. An NPU and an attached model cannot score."
             )
             raise ParameterError(message, field="prompt_logprobs", code="unsupported_parameter")
-        return self.preparation.jobs(prompt, params, self.slots, caller)
+        jobs = self.preparation.jobs(prompt, params, self.slots, caller)
+        if (length := jobs[0].request.prompt_length) > (longest := self.worker.engine.longest):
+            message = f"the prompt has {length} tokens, and the cache has room for {longest}. {MORE_MEMORY}"
+            raise ParameterError(message, field="prompt", code="context_length_exceeded")
+        return jobs
 
     @contextmanager
     def running(self, jobs: list[Job]) -> Iterator[list[Job]]:

@@ -15,7 +15,8 @@ class Speculation:
         self._confidences: list[float] = []
         self._started, self._backlog = 0.0, 0
 
-    def draft(self, rows: range, requests: Sequence[Request]) -> list[list[int]]:
+    def draft(self, rows: Sequence[int], requests: Sequence[Request], longest: int) -> list[list[int]]:
+        """Each row's drafts. `longest` is the most tokens of one request that the cache has room for."""
         self._started = time.perf_counter()
         self._confidences = [
             self.drafter.confidence(request) if request.pending == 1 and not request.is_beam else 0
@@ -23,7 +24,10 @@ class Speculation:
         ]
         pairs = list(zip(requests, self._confidences, strict=True))
         chances = [self.pacer.chance(request, confidence) for request, confidence in pairs]
-        limits = [min(self.limit, request.room - 1) if confidence else 0 for request, confidence in pairs]
+        limits = [
+            min(self.limit, request.room - 1, longest - len(request.tokens)) if confidence else 0
+            for request, confidence in pairs
+        ]
         self._backlog = sum(self.drafter.backlog(each) for each, limit in zip(requests, limits, strict=True) if limit)
         most = self.pacer.choose(chances, limits, self._backlog, max(request.room for request in requests) - 1)
         if not most:

@@ -109,6 +109,8 @@ class Worker:
             self._stop(cancelled)
         self.engine.step(self._advance)
         self._searches.advance(self._advance)
+        if not self._jobs:
+            self.engine.retire()
 
     def _stop(self, jobs: list[Job]) -> None:
         # A job may have been cancelled twice, or have finished since.

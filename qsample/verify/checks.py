@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from qsample.backends import Setup, check_settings, resolve
 from qsample.bundle import SPEECH, TOKENIZER, Bundle, Manifest
 from qsample.errors import QsampleError
 from qsample.exporter import source
+from qsample.exporter.cache_type import PROSE
 from qsample.exporter.reference import eager_sampler, play_probe
 from qsample.progress import stages
 from qsample.runtime.batch import Batch
@@ -101,7 +101,7 @@ def _token_ids(bundle: Bundle, path: str | None) -> list[int]:
         if path is not None:
             raise QsampleError("--text needs a tokenizer, and this bundle has none")
         return np.random.default_rng(0).integers(bundle.manifest.num_valid, size=LONG).tolist()
-    ids = Tokenizer(bundle).encode(read_text(path or Path(__file__).with_name("prose.txt"))[:1_000_000])
+    ids = Tokenizer(bundle).encode(read_text(path or PROSE)[:1_000_000])
     if len(ids) < 2 * SLOTS:
         if path is None:  # a tokenizer that is not made for English
             return np.resize(ids or [0], LONG).tolist()

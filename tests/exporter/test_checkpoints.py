@@ -31,7 +31,7 @@ from tests.exporter.test_targets import edit_manifest
 from tests.hub import stand_in_hub
 
 IDS = [5, 9, 30, 7]
-PROSE = Path(qsample.__file__).with_name("verify") / "prose.txt"
+PROSE = Path(qsample.__file__).with_name("exporter") / "prose.txt"
 
 
 @pytest.fixture

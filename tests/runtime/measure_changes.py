@@ -11,7 +11,7 @@ CHAT = SamplingParams(temperature=0.8, top_k=50, top_p=0.95, repetition_penalty=
 
 
 def main(bundle, backend):
-    words = (files("qsample") / "verify" / "prose.txt").read_text(encoding="utf-8").split()
+    words = (files("qsample") / "exporter" / "prose.txt").read_text(encoding="utf-8").split()
     prompts = [" ".join(words[24 * index :][:24]) for index in range(PROMPTS)]
     one, eight = (LLM(bundle, backend=backend, slots=slots) for slots in (1, 8))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from qsample.audio.samples import blocks
 
-PROSE = " ".join((files("qsample") / "verify" / "prose.txt").read_text(encoding="utf-8").split())
+PROSE = " ".join((files("qsample") / "exporter" / "prose.txt").read_text(encoding="utf-8").split())
 SENTENCES = re.split(r"(?<=\.) ", PROSE)
 # By suffix: the container, the codec, the rate and the channels.
 FORMATS = {

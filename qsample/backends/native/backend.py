@@ -1,4 +1,4 @@
-"""qsample's own CPU kernels, as operators of ONNX Runtime."""
+"""qsample's own CPU kernels as operators of ONNX Runtime, for the bundles that have no program."""
 
 import warnings
 
@@ -8,6 +8,8 @@ from qsample.backends.onnxruntime.cpu import OnnxRuntimeBackend
 from qsample.bundle import Bundle, Runtime
 from qsample.errors import QsampleError
 from qsample.options import NATIVE, ONNXRUNTIME
+
+WITHOUT_A_PROGRAM = "So the model runs through ONNX Runtime, with a cache of its exported context for each slot."
 
 
 class NativeBackend(OnnxRuntimeBackend):
@@ -30,6 +32,8 @@ class NativeBackend(OnnxRuntimeBackend):
                 "or use --backend onnxruntime.",
                 field="backend",
             )
+        if bundle.manifest.unfused and not setup.low_memory:
+            warnings.warn(f"{bundle.manifest.unfused}. {WITHOUT_A_PROGRAM}", stacklevel=2)
         self.operators = kernels.library()
         super().__init__(bundle, setup)
 

@@ -79,6 +79,11 @@ class RotaryMarker:
         with self.marking():
             decoder.probe()
 
+    def frequencies(self) -> list[float]:
+        """The frequencies that the model's modules hold. Each column of a table should be made from one of them."""
+        buffers = (each for module in self._decoder.rotaries for each in module.named_buffers())
+        return sorted({value for name, held in buffers if "inv_freq" in name for value in held.flatten().tolist()})
+
     @contextmanager
     def marking(self) -> Iterator[None]:
         files = {sys.modules[type(module).__module__] for module in self._decoder.model.modules()}

@@ -30,6 +30,7 @@ class Target(ABC):
     scores = True  # whether a model gets a scoring graph, for which its runtime must hand over the step's inner tensors
     rounds_again = False  # whether it rounds quantized weights once more, which the export's check must allow for
     form: type[Sampler] = Sampler  # the sampler in its steps. A `StepSampler` gets a dense graph beside it
+    has_program = False  # whether its step is also written as a program, where it can be
     checked_on = "onnxruntime"  # the back end that runs the export's check
 
     @abstractmethod

@@ -31,4 +31,4 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     return make_result(plan, node, &job->a, job->a.width, &job->out);
 }
 
-const Kind ADD = {"add", sizeof(Add), sizeof(Job), create, plan, NULL};
+const Kind ADD = {"add", sizeof(Add), sizeof(Job), create, plan, NULL, false};

@@ -5,14 +5,18 @@
 enum { MAX_STEPS = 1 << 14 };
 #define MAX_BUFFER_BYTES ((int64_t)1 << 40)
 
-static const Kind *const KINDS[] = {&ADD,    &ATTENTION, &CONVOLVE, &EXPERTS, &GATE,     &LINEAR, &LOG,
-                                    &LOOKUP, &NORM,      &RECUR,    &ROTATE,  &SOFTPLUS, &SUM};
+static const Kind *const KINDS[] = {&ADD,    &ANGLES, &ARRANGE, &ATTENTION, &CONVOLVE, &EXPERTS, &GATE, &IDS,
+                                    &LINEAR, &LOG,    &LOOKUP,  &MAP,       &NORM,     &PICK,    &PUT,  &POSITIONS,
+                                    &RECUR,  &ROTATE, &SOFTMAX, &SOFTPLUS,  &SUM,      &TAKE,    &TOP};
 
 typedef struct {
     const Kind *kind;
     void *settings;
     int output;      /* which of the node's outputs its result is, or -1 */
     int last_reader; /* of its result */
+    int64_t parts;
+    bool is_picked; /* it works on the picked tokens only, of which a flat step may have none */
+    size_t job_at;
 } Step;
 
 struct Chain {
@@ -27,6 +31,7 @@ struct Chain {
 struct Plan {
     const Chain *chain;
     Value *results; /* by step */
+    char *jobs;
     Phase *phases;
     Buffer *placed, *scratch; /* those that are tensors of the graph, and those that are not */
     int phase_count, placed_count, scratch_count;
@@ -37,7 +42,11 @@ const Isa *isa_of(const Chain *chain) { return chain->isa; }
 /* The node's inputs are numbered first, and then the steps' results. */
 int optional_operand(Chain *chain, Node *node, const char *name) {
     int index = (int)int_attribute(node, name, 0, chain->inputs + node->step - 1, -1);
-    if (index >= chain->inputs) chain->steps[index - chain->inputs].last_reader = node->step;
+    if (index >= chain->inputs) {
+        Step *source = &chain->steps[index - chain->inputs];
+        source->last_reader = node->step;
+        chain->steps[node->step].is_picked |= source->is_picked;
+    }
     return index;
 }
 
@@ -58,6 +67,17 @@ int output_named(Chain *chain, Node *node, const char *name) {
     return index;
 }
 
+int successor_named(Chain *chain, Node *node, const char *name) {
+    int index = node->host->is_flat ? -1 : output_named(chain, node, name);
+    if (index < 0 && !node->host->is_flat) fail(node, "%s is missing", name);
+    return index;
+}
+
+SlotInputs slot_inputs(Chain *chain, Node *node) {
+    return (SlotInputs){input_named(chain, node, "start_position"), input_named(chain, node, "num_tokens"),
+                        input_named(chain, node, "num_drafts")};
+}
+
 const float *vector_named(Chain *chain, Node *node, const char *name, int64_t *count) {
     int index = input_named(chain, node, name);
     Tensor tensor;
@@ -75,7 +95,15 @@ static bool create_step(Chain *chain, Node *node) {
     if (kind < 0) return fail(node, "kind is missing");
 
     Step *step = &chain->steps[node->step];
-    *step = (Step){KINDS[kind], allocate(node, 1, KINDS[kind]->settings_size), output_named(chain, node, "out"), -1};
+    *step = (Step){
+        .kind = KINDS[kind],
+        .settings = allocate(node, 1, KINDS[kind]->settings_size),
+        .output = output_named(chain, node, "out"),
+        .last_reader = -1,
+        .parts = int_attribute(node, "parts", 1, KINDS[kind]->takes_parts ? MAX_SIZE : 1, 1),
+        .is_picked = KINDS[kind] == &PICK,
+        .job_at = chain->job_bytes,
+    };
     chain->job_bytes += round_up(step->kind->job_size, sizeof(max_align_t));
     return step->settings && step->kind->create(chain, node, step->settings) && !has_failed(node);
 }
@@ -85,8 +113,8 @@ static void *create(Node *node) {
     if (!chain) return NULL;
     team_init(&chain->team);
     chain->isa = choose_isa(node);
-    chain->inputs = input_count(node);
-    chain->outputs = output_count(node) - 1;
+    chain->inputs = node->inputs;
+    chain->outputs = node->outputs - 1;
     int count = (int)int_attribute(node, "steps", 1, MAX_STEPS, 1);
     chain->steps = allocate(node, count, sizeof *chain->steps);
     chain->is_written = allocate(node, chain->outputs + 1, sizeof(bool));
@@ -121,17 +149,40 @@ static Buffer *placed_at(Plan *plan, void *data, int64_t rows, int64_t width) {
     return buffer;
 }
 
-bool read_value(Plan *plan, Node *node, int index, Value *value) {
-    if (index >= plan->chain->inputs) {
-        *value = plan->results[index - plan->chain->inputs];
-        return true;
-    }
+static bool read_input(Plan *plan, Node *node, int index, Value *value) {
     Tensor tensor;
     if (!get_input(node, index, "an operand", &tensor)) return false;
     int64_t width = tensor.shape[tensor.rank - 1], rows = tensor.count / width;
     if (tensor.type != FLOAT32 || rows > MAX_SIZE) return fail(node, "an operand is huge, or not float32");
-    *value = (Value){placed_at(plan, tensor.data, rows, width), rows, width, tensor.shape, tensor.rank - 1};
+    Buffer *buffer = placed_at(plan, tensor.data, rows, width);
+    *value = (Value){buffer, rows, width, buffer->row_bytes, tensor.shape, tensor.rank - 1};
     return true;
+}
+
+bool read_value(Plan *plan, Node *node, int index, Value *value) {
+    if (index >= plan->chain->inputs) *value = plan->results[index - plan->chain->inputs];
+    else if (!read_input(plan, node, index, value)) return false;
+    int64_t parts = plan->chain->steps[node->step].parts;
+    if (parts == 1) return true;
+    if (value->width % parts || value->rows * parts > MAX_SIZE) return fail(node, "parts does not fit an operand");
+    *value = in_parts(*value, parts);
+    return true;
+}
+
+bool read_beside(Plan *plan, Node *node, int index, const Value *like, Value *value) {
+    if (!read_value(plan, node, index, value)) return false;
+    if (value->rows == 1 && !value->leading_rank) value->stride = 0;
+    return !value->stride || value->rows == like->rows || fail(node, "the operands differ in their rows");
+}
+
+bool read_slots_of(Node *node, SlotInputs inputs, const Value *like, Slots *slots) {
+    if (like->leading_rank != 2) return fail(node, "an operand must be [slots, tokens, width]");
+    return read_slots(node, inputs, like->leading, slots);
+}
+
+const void *job_of(const Plan *plan, int index, const Kind *kind) {
+    const Step *step = index < plan->chain->inputs ? NULL : &plan->chain->steps[index - plan->chain->inputs];
+    return step && step->kind == kind ? plan->jobs + step->job_at : NULL;
 }
 
 /* A buffer is used again only in its own shape, so that phases by row never touch each other's rows. */
@@ -152,25 +203,29 @@ Buffer *make_scratch(Plan *plan, Node *node, int64_t rows, int64_t row_bytes) {
 
 bool make_result(Plan *plan, Node *node, const Value *like, int64_t width, Value *result) {
     const Step *step = &plan->chain->steps[node->step];
-    *result = *like;
-    result->width = width;
+    Value whole = *like;
+    whole.rows /= step->parts;
+    whole.width = width * step->parts;
+    whole.stride = whole.width * (int64_t)sizeof(float);
+    if (like->rows % step->parts || whole.width > MAX_SIZE) return fail(node, "the result is huge, or not whole parts");
     if (step->output < 0) {
-        if (!(result->buffer = make_scratch(plan, node, like->rows, width * (int64_t)sizeof(float)))) return false;
-        result->buffer->last_reader = MAX(node->step, step->last_reader);
+        if (!(whole.buffer = make_scratch(plan, node, whole.rows, whole.stride))) return false;
+        whole.buffer->last_reader = MAX(node->step, step->last_reader);
     } else {
         int64_t shape[MAX_RANK + 1];
         for (int axis = 0; axis < like->leading_rank; axis++) shape[axis] = like->leading[axis];
-        shape[like->leading_rank] = width;
+        shape[like->leading_rank] = whole.width;
         void *data = make_output(node, step->output, like->leading_rank + 1, shape);
-        result->buffer = placed_at(plan, data, like->rows, width);
+        whole.buffer = placed_at(plan, data, whole.rows, whole.width);
     }
-    plan->results[node->step] = *result;
+    plan->results[node->step] = whole;
+    *result = in_parts(whole, step->parts);
     return !has_failed(node);
 }
 
 void add_phase(Plan *plan, Phase phase) { plan->phases[plan->phase_count++] = phase; }
 
-/* As an output, the scratch memory comes from ONNX Runtime's arena and belongs to this run alone. */
+/* As an output, the scratch memory comes from the host and belongs to this run alone. */
 static bool place_scratch(Plan *plan, Node *node) {
     int64_t bytes = LINE;
     for (int index = 0; index < plan->scratch_count; index++) {
@@ -186,11 +241,11 @@ static bool place_scratch(Plan *plan, Node *node) {
     return true;
 }
 
-static bool plan_steps(Plan *plan, Node *node, char *jobs) {
+static bool plan_steps(Plan *plan, Node *node) {
     for (node->step = 0; node->step < plan->chain->count; node->step++) {
         const Step *step = &plan->chain->steps[node->step];
-        if (!step->kind->plan(plan, node, step->settings, jobs)) return false;
-        jobs += round_up(step->kind->job_size, sizeof(max_align_t));
+        if (step->is_picked && node->flat && !node->flat->picked[1]) continue;
+        if (!step->kind->plan(plan, node, step->settings, plan->jobs + step->job_at)) return false;
     }
     node->step = -1;
     return place_scratch(plan, node);
@@ -202,15 +257,15 @@ static bool run(void *kernel, Node *node) {
     Plan plan = {
         .chain = chain,
         .results = malloc(count * sizeof(Value)),
+        .jobs = calloc(chain->job_bytes, 1),
         .phases = malloc(count * MAX_PHASES * sizeof(Phase)),
         .placed = malloc(count * MAX_BUFFERS * sizeof(Buffer)),
         .scratch = malloc(count * MAX_BUFFERS * sizeof(Buffer)),
     };
-    char *jobs = calloc(chain->job_bytes, 1);
-    bool is_done = jobs && plan.results && plan.phases && plan.placed && plan.scratch
-                       ? plan_steps(&plan, node, jobs) && team_run(&chain->team, node, plan.phases, plan.phase_count)
+    bool is_done = plan.jobs && plan.results && plan.phases && plan.placed && plan.scratch
+                       ? plan_steps(&plan, node) && team_run(&chain->team, node, plan.phases, plan.phase_count)
                        : fail(node, "out of memory");
-    free(jobs);
+    free(plan.jobs);
     free(plan.results);
     free(plan.phases);
     free(plan.placed);

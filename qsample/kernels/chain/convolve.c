@@ -3,7 +3,7 @@
  * The input may be multiplied by a gate `before`, and the result by a gate `after`. */
 #include <string.h>
 
-#include "slots.h"
+#include "chain.h"
 
 enum { STRIP = 256 }; /* channels in an item */
 enum { X, BEFORE, AFTER };
@@ -32,7 +32,7 @@ static bool create(Chain *chain, Node *node, void *settings) {
     }
     convolve->slots = slot_inputs(chain, node);
     convolve->state = input_named(chain, node, "state");
-    if ((convolve->state_out = output_named(chain, node, "state_out")) < 0) return fail(node, "state_out is missing");
+    convolve->state_out = successor_named(chain, node, "state_out");
     if (!get_constant(node, input_named(chain, node, "taps"), "taps", &convolve->taps) ||
         !HAS_FORM(node, &convolve->taps, "taps", FLOAT32, ANY, ANY)) {
         return false;
@@ -51,19 +51,18 @@ static void apply_gate(const Job *job, int which, int64_t row, int64_t first, in
 static void convolve_strip(const void *argument, int64_t item) {
     const Job *job = argument;
     const Convolve *convolve = job->convolve;
-    int64_t slot = item / job->strips, first = item % job->strips * STRIP;
+    Run run = run_at(&job->slots, item / job->strips);
+    int64_t first = item % job->strips * STRIP;
     int64_t kept = convolve->taps.shape[0] - 1, channels = convolve->taps.shape[1];
     int count = (int)MIN(STRIP, channels - first);
     size_t bytes = count * sizeof(float);
     const float *taps = (const float *)convolve->taps.data + first;
-    float *state = job->state + slot * kept * channels + first;
-    for (int64_t tap = 0; tap < kept && job->slots.counts[slot] && !job->slots.starts[slot]; tap++) {
-        memset(state + tap * channels, 0, bytes);
-    }
+    float *state = job->state + run.slot * kept * channels + first;
+    for (int64_t tap = 0; tap < kept && run.count && !run.start; tap++) memset(state + tap * channels, 0, bytes);
 
-    for (int64_t row = slot * job->slots.width; row < (slot + 1) * job->slots.width; row++) {
+    for (int64_t row = run.first_row; row < end_of_rows(&job->slots, run); row++) {
         float newest[STRIP], *out = memset(row_of(&job->out, row) + first, 0, bytes);
-        if (!is_live(&job->slots, row)) continue;
+        if (row >= run.first_row + run.count) continue;
         memcpy(newest, row_of(&job->factors[X], row) + convolve->at[X] + first, bytes);
         apply_gate(job, BEFORE, row, first, count, newest);
         if (convolve->bias) memcpy(out, convolve->bias + first, bytes);
@@ -89,15 +88,15 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
         }
     }
     Tensor state;
-    if (!read_slots(node, convolve->slots, &job->factors[X], &job->slots) ||
+    if (!read_slots_of(node, convolve->slots, &job->factors[X], &job->slots) ||
         !get_input(node, convolve->state, "state", &state) ||
-        !HAS_FORM(node, &state, "state", FLOAT32, job->slots.count, kept, channels) ||
+        !HAS_FORM(node, &state, "state", FLOAT32, job->slots.capacity, kept, channels) ||
         !(job->state = writable(node, &state, convolve->state_out))) {
         return false;
     }
     job->strips = divide_up(channels, STRIP);
-    add_phase(plan, (Phase){.work = convolve_strip, .job = job, .items = job->slots.count * job->strips});
+    add_phase(plan, (Phase){.work = convolve_strip, .job = job, .items = job->slots.runs * job->strips});
     return make_result(plan, node, &job->factors[X], channels, &job->out);
 }
 
-const Kind CONVOLVE = {"convolve", sizeof(Convolve), sizeof(Job), create, plan, NULL};
+const Kind CONVOLVE = {"convolve", sizeof(Convolve), sizeof(Job), create, plan, NULL, false};

@@ -12,7 +12,8 @@ enum { MAX_EXPERTS = 4096 };
 typedef struct {
     const Isa *isa;
     Packed **matrices;
-    int count, x, chosen, weights;
+    int count, x, weights;
+    int chosen, choices; /* one of the two: an input of integers, or an operand that holds them as floats */
 } Experts;
 
 typedef struct {
@@ -21,8 +22,8 @@ typedef struct {
 
 typedef struct {
     const Experts *experts;
-    const int64_t *chosen; /* [rows, each] */
-    Value x, weights, out;
+    const int64_t *chosen; /* [rows, each], or NULL */
+    Value x, choices, weights, out;
     int64_t rows, each, panels, most_shares;
     Buffer *places, *shares;    /* of each choice; of each expert that has any, and then empty ones */
     Buffer *factors, *products; /* in the sorted order */
@@ -34,6 +35,7 @@ static bool create(Chain *chain, Node *node, void *settings) {
         .isa = isa_of(chain),
         .x = operand(chain, node, "x"),
         .chosen = input_named(chain, node, "chosen"),
+        .choices = optional_operand(chain, node, "choices"),
         .weights = optional_operand(chain, node, "weights"),
     };
     int count = (int)int_attribute(node, "experts", 1, MAX_EXPERTS, 1);
@@ -58,19 +60,23 @@ static void destroy(void *settings) {
     free(experts->matrices);
 }
 
+static int64_t expert_at(const Job *job, int64_t choice) {
+    return job->chosen ? job->chosen[choice] : MAX(0, index_below(row_of(&job->choices, 0)[choice], job->experts->count));
+}
+
 static void sort_choices(const void *argument, UNUSED int64_t item) {
     const Job *job = argument;
     int32_t next[MAX_EXPERTS], *places = job->places->data, first = 0;
     Share *share = memset(job->shares->data, 0, job->most_shares * sizeof *share);
     memset(next, 0, job->experts->count * sizeof *next);
-    for (int64_t choice = 0; choice < job->rows * job->each; choice++) next[job->chosen[choice]]++;
+    for (int64_t choice = 0; choice < job->rows * job->each; choice++) next[expert_at(job, choice)]++;
     for (int expert = 0; expert < job->experts->count; expert++) {
         int32_t count = next[expert];
         if (count) *share++ = (Share){expert, first, first + count};
         next[expert] = first;
         first += count;
     }
-    for (int64_t choice = 0; choice < job->rows * job->each; choice++) places[choice] = next[job->chosen[choice]]++;
+    for (int64_t choice = 0; choice < job->rows * job->each; choice++) places[choice] = next[expert_at(job, choice)]++;
 }
 
 static void place_choice(const void *argument, int64_t choice) {
@@ -113,47 +119,60 @@ static void collect_row(const void *argument, int64_t row) {
     }
 }
 
-static bool read_choices(Plan *plan, Node *node, Job *job, Tensor *chosen) {
+/* `choices` gets their shape, whichever way they come. */
+static bool read_choices(Plan *plan, Node *node, Job *job) {
     const Experts *experts = job->experts;
-    if (!get_input(node, experts->chosen, "chosen", chosen) || !HAS_FORM(node, chosen, "chosen", INT64, ANY, ANY)) {
+    if (experts->choices >= 0) return read_value(plan, node, experts->choices, &job->choices);
+    Tensor chosen;
+    if (!get_input(node, experts->chosen, "chosen", &chosen) || !HAS_FORM(node, &chosen, "chosen", INT64, ANY, ANY)) {
         return false;
     }
-    job->chosen = chosen->data;
-    job->rows = chosen->shape[0];
-    job->each = chosen->shape[1];
-    if (chosen->count > MAX_SIZE) return fail(node, "chosen is huge");
-    for (int64_t choice = 0; choice < chosen->count; choice++) {
+    job->chosen = chosen.data;
+    job->choices = (Value){.rows = chosen.shape[0], .width = chosen.shape[1], .leading = chosen.shape, .leading_rank = 1};
+    for (int64_t choice = 0; choice < chosen.count; choice++) {
         if (job->chosen[choice] < 0 || job->chosen[choice] >= experts->count) return fail(node, "chosen is out of range");
     }
-    if (experts->weights < 0) return true;
-    if (!read_value(plan, node, experts->weights, &job->weights)) return false;
-    return (job->weights.rows == job->rows && job->weights.width == job->each) ||
-           fail(node, "weights and chosen differ in shape");
+    return true;
 }
 
 static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     Job *job = argument;
     const Experts *experts = job->experts = settings;
     const Matrix *matrix = &experts->matrices[0]->matrix;
-    Tensor chosen;
-    if (!read_choices(plan, node, job, &chosen) || !read_value(plan, node, experts->x, &job->x)) return false;
-    if (job->x.width != matrix->columns || (job->x.rows != job->rows && job->x.rows != chosen.count)) {
+    bool is_summed = experts->weights >= 0;
+    if (!read_choices(plan, node, job) || !read_value(plan, node, experts->x, &job->x) ||
+        (is_summed && !read_value(plan, node, experts->weights, &job->weights))) {
+        return false;
+    }
+    job->rows = job->choices.rows;
+    job->each = job->choices.width;
+    int64_t count = job->rows * job->each;
+    if (count > MAX_SIZE) return fail(node, "chosen is huge");
+    if (is_summed && (job->weights.rows != job->rows || job->weights.width != job->each)) {
+        return fail(node, "weights and chosen differ in shape");
+    }
+    if (job->x.width == job->each * matrix->columns) job->x = in_parts(job->x, job->each);
+    if (job->x.width != matrix->columns || (job->x.rows != job->rows && job->x.rows != count)) {
         return fail(node, "x must be as wide as an expert, with a row for each token or each choice");
     }
     job->panels = panel_count(matrix);
-    job->most_shares = MIN(experts->count, chosen.count);
-    job->places = make_scratch(plan, node, 1, chosen.count * (int64_t)sizeof(int32_t));
+    job->most_shares = MIN(experts->count, count);
+    job->places = make_scratch(plan, node, 1, count * (int64_t)sizeof(int32_t));
     job->shares = make_scratch(plan, node, 1, job->most_shares * (int64_t)sizeof(Share));
-    job->factors = make_scratch(plan, node, chosen.count, factor_bytes(matrix));
-    job->products = make_scratch(plan, node, chosen.count, result_width(matrix) * (int64_t)sizeof(float));
+    job->factors = make_scratch(plan, node, count, factor_bytes(matrix));
+    job->products = make_scratch(plan, node, count, result_width(matrix) * (int64_t)sizeof(float));
 
-    bool is_summed = experts->weights >= 0;
-    Value like = {.rows = is_summed ? job->rows : chosen.count, .leading = chosen.shape, .leading_rank = 2 - is_summed};
     add_phase(plan, (Phase){.work = sort_choices, .job = job, .items = 1});
-    add_phase(plan, (Phase){.work = place_choice, .job = job, .items = chosen.count});
+    add_phase(plan, (Phase){.work = place_choice, .job = job, .items = count});
     add_phase(plan, (Phase){.work = multiply_panel, .job = job, .items = job->most_shares * job->panels});
-    add_phase(plan, (Phase){.work = collect_row, .job = job, .items = like.rows});
-    return make_result(plan, node, &like, result_width(matrix), &job->out);
+    add_phase(plan, (Phase){.work = collect_row, .job = job, .items = is_summed ? job->rows : count});
+
+    Value like = job->choices;
+    int64_t parts = is_summed || job->chosen ? 1 : job->each;
+    if (job->chosen && !is_summed) like = (Value){.rows = count, .leading = like.leading, .leading_rank = 2};
+    if (!make_result(plan, node, &like, parts * result_width(matrix), &job->out)) return false;
+    job->out = in_parts(job->out, parts);
+    return true;
 }
 
-const Kind EXPERTS = {"experts", sizeof(Experts), sizeof(Job), create, plan, destroy};
+const Kind EXPERTS = {"experts", sizeof(Experts), sizeof(Job), create, plan, destroy, false};

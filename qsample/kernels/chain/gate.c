@@ -15,7 +15,8 @@ typedef struct {
 
 static bool create(Chain *chain, Node *node, void *argument) {
     static const char *const NAMES[] = {
-        [SILU] = "silu", [GELU_TANH] = "gelu_tanh", [GELU] = "gelu", [SIGMOID] = "sigmoid", [CLAMPED_SILU] = "clamped_silu",
+        [SILU] = "silu", [GELU_TANH] = "gelu_tanh", [GELU] = "gelu", [SIGMOID] = "sigmoid",
+        [CLAMPED_SILU] = "clamped_silu", [TANH] = "tanh", [EXP] = "exp",
     };
     Settings *settings = argument;
     *settings = (Settings){
@@ -54,4 +55,4 @@ static bool plan(Plan *plan, Node *node, const void *given, void *argument) {
     return make_result(plan, node, &job->x, settings->width, &job->out);
 }
 
-const Kind GATE = {"gate", sizeof(Settings), sizeof(Job), create, plan, NULL};
+const Kind GATE = {"gate", sizeof(Settings), sizeof(Job), create, plan, NULL, true};

@@ -14,7 +14,7 @@ typedef struct {
     const Linear *linear;
     const Matrix *matrix;
     Value x, out;
-    const Buffer *factors; /* x as the matrix's kernel reads it */
+    Value factors; /* x as the matrix's kernel reads it */
     int64_t panels, chunk;
 } Job;
 
@@ -45,7 +45,7 @@ static void destroy(void *settings) {
 
 static void quantize_row(const void *argument, int64_t row) {
     const Job *job = argument;
-    job->linear->isa->quantize(job->matrix, row_of(&job->x, row), row_in(job->factors, row));
+    job->linear->isa->quantize(job->matrix, row_of(&job->x, row), (char *)row_of(&job->factors, row));
 }
 
 static void multiply_panel(const void *argument, int64_t item) {
@@ -53,8 +53,8 @@ static void multiply_panel(const void *argument, int64_t item) {
     Product product = {
         .matrix = job->matrix,
         .bias = job->linear->bias,
-        .x = job->factors->data,
-        .x_stride = job->factors->row_bytes,
+        .x = job->factors.buffer->data,
+        .x_stride = job->factors.stride,
         .out = job->out.buffer->data,
         .out_width = job->out.width,
     };
@@ -70,9 +70,10 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     if (job->x.width != matrix->columns) return fail(node, "x and weight differ in width");
 
     int64_t rows = job->x.rows;
-    job->factors = job->x.buffer;
+    job->factors = job->x;
     if (is_quantized(matrix)) {
-        if (!(job->factors = make_scratch(plan, node, rows, factor_bytes(matrix)))) return false;
+        job->factors.stride = factor_bytes(matrix);
+        if (!(job->factors.buffer = make_scratch(plan, node, rows, job->factors.stride))) return false;
         add_phase(plan, (Phase){.work = quantize_row, .job = job, .items = rows, .by_row = true});
     }
     job->panels = panel_count(matrix);
@@ -81,4 +82,4 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     return make_result(plan, node, &job->x, result_width(matrix), &job->out);
 }
 
-const Kind LINEAR = {"linear", sizeof(Linear), sizeof(Job), create, plan, destroy};
+const Kind LINEAR = {"linear", sizeof(Linear), sizeof(Job), create, plan, destroy, true};

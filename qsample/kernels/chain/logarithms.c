@@ -60,5 +60,5 @@ static bool plan_softplus(Plan *plan, Node *node, const void *settings, void *jo
     return plan_rows(plan, node, settings, job, softplus_row);
 }
 
-const Kind LOG = {"log", sizeof(Settings), sizeof(Job), create, plan_log, NULL};
-const Kind SOFTPLUS = {"softplus", sizeof(Settings), sizeof(Job), create, plan_softplus, NULL};
+const Kind LOG = {"log", sizeof(Settings), sizeof(Job), create, plan_log, NULL, true};
+const Kind SOFTPLUS = {"softplus", sizeof(Settings), sizeof(Job), create, plan_softplus, NULL, true};

@@ -1,49 +1,73 @@
-/* Rows of a matrix, by id. It spares a model whose head is its embedding table a second copy of it. */
+/* Rows of a matrix, by id. A table that is also the head is read from the head's panels, so that it is in memory once.
+ * Any other is read where it lies, so that only the rows in use are. */
+#include <math.h>
+
 #include "matrix.h"
 
 typedef struct {
-    Packed *table;
-    int ids;
+    Packed *shared;
+    Matrix matrix;
+    Tensor weight, scales;
+    int ids, x; /* one of the two: an input of integers, or an operand that holds them as floats */
 } Lookup;
 
 typedef struct {
-    const Matrix *table;
+    const Lookup *lookup;
     Tensor ids;
-    Value out;
+    Value x, out;
 } Job;
 
 static bool create(Chain *chain, Node *node, void *settings) {
     Lookup *lookup = settings;
     lookup->ids = input_named(chain, node, "ids");
-    return (lookup->table = pack_matrix(chain, node, NO_GATE, ""));
+    lookup->x = optional_operand(chain, node, "x");
+    if (!int_attribute(node, "shared", 0, 1, 0)) {
+        return read_matrix(chain, node, &lookup->matrix, &lookup->weight, &lookup->scales);
+    }
+    if ((lookup->shared = pack_matrix(chain, node, NO_GATE, ""))) lookup->matrix = lookup->shared->matrix;
+    return lookup->shared;
 }
 
-static void destroy(void *settings) { release_matrix(((Lookup *)settings)->table); }
+static void destroy(void *settings) { release_matrix(((Lookup *)settings)->shared); }
 
 static int64_t id_at(const Tensor *ids, int64_t row) {
     return ids->type == INT32 ? ((const int32_t *)ids->data)[row] : ((const int64_t *)ids->data)[row];
 }
 
+/* An operand's id that is out of range gives NaN. */
 static void look_up(const void *argument, int64_t row) {
     const Job *job = argument;
-    unpack_row(job->table, id_at(&job->ids, row), row_of(&job->out, row));
+    const Lookup *lookup = job->lookup;
+    int64_t id = lookup->x < 0 ? id_at(&job->ids, row) : index_below(*row_of(&job->x, row), lookup->matrix.rows);
+    float *out = row_of(&job->out, row);
+    for (int64_t at = 0; id < 0 && at < job->out.width; at++) out[at] = NAN;
+    if (id >= 0 && lookup->shared) unpack_row(&lookup->matrix, id, out);
+    else if (id >= 0) read_row(&lookup->matrix, &lookup->weight, &lookup->scales, id, out);
 }
 
-static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
-    const Lookup *lookup = settings;
-    Job *job = argument;
+static bool read_ids(Plan *plan, Node *node, Job *job) {
+    const Lookup *lookup = job->lookup;
+    if (lookup->x >= 0) {
+        return read_value(plan, node, lookup->x, &job->x) && (job->x.width == 1 || fail(node, "x must be one id a row"));
+    }
     Tensor *ids = &job->ids;
-    job->table = &lookup->table->matrix;
     if (!get_input(node, lookup->ids, "ids", ids)) return false;
     if ((ids->type != INT32 && ids->type != INT64) || ids->count > MAX_SIZE) {
         return fail(node, "ids are too many, or not integers");
     }
     for (int64_t row = 0; row < ids->count; row++) {
-        if (id_at(ids, row) < 0 || id_at(ids, row) >= job->table->rows) return fail(node, "an id is out of range");
+        if (id_at(ids, row) < 0 || id_at(ids, row) >= lookup->matrix.rows) return fail(node, "an id is out of range");
     }
-    add_phase(plan, (Phase){.work = look_up, .job = job, .items = ids->count, .by_row = true});
-    Value like = {.rows = ids->count, .leading = ids->shape, .leading_rank = ids->rank};
-    return make_result(plan, node, &like, job->table->columns, &job->out);
+    job->x = (Value){.rows = ids->count, .leading = ids->shape, .leading_rank = ids->rank};
+    return true;
 }
 
-const Kind LOOKUP = {"lookup", sizeof(Lookup), sizeof(Job), create, plan, destroy};
+static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
+    Job *job = argument;
+    job->lookup = settings;
+    if (!read_ids(plan, node, job)) return false;
+    add_phase(plan, (Phase){.work = look_up, .job = job, .items = job->x.rows, .by_row = true});
+    return make_result(plan, node, &job->x, job->lookup->matrix.columns, &job->out);
+}
+
+const Kind LOOKUP = {"lookup", sizeof(Lookup), sizeof(Job), create, plan, destroy, true};

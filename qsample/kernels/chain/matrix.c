@@ -34,10 +34,12 @@ static inline bool all_are(bool (*test)(float), const Tensor *weight, const Mapp
     return true;
 }
 
+/* With no `source`, float32 stays as it is. */
 static bool describe_floats(Node *node, const Tensor *weight, const Mapping *source, Matrix *matrix) {
     int type = weight->type == FLOAT16 || weight->type == BFLOAT16 ? weight->type : FLOAT32;
     if (!HAS_FORM(node, weight, "weight", type, ANY, ANY)) return false;
     if (type != FLOAT32) matrix->storage = type == FLOAT16 ? AS_FLOAT16 : AS_BFLOAT16;
+    else if (!source) matrix->storage = AS_FLOAT32;
     else if (all_are(is_bfloat16, weight, source)) matrix->storage = AS_BFLOAT16;
     else matrix->storage = all_are(is_float16, weight, source) ? AS_FLOAT16 : AS_FLOAT32;
 
@@ -116,7 +118,7 @@ static Packed *pack(Node *node, const Isa *isa, const Tensor *weight, const Tens
     Packed *packed = allocate(node, 1, sizeof *packed);
     if (!packed) return NULL;
     int64_t panels = panel_count(&matrix), read_at_once = divide_up(READ_AT_ONCE, matrix.panel_bytes);
-    if (!(matrix.panels = take_pages(panels * matrix.panel_bytes, &packed->slab))) {
+    if (!(matrix.panels = take_from_slab(panels * matrix.panel_bytes, &packed->slab))) {
         free(packed);
         fail(node, "out of memory");
         return NULL;
@@ -139,7 +141,7 @@ static Packed *pack(Node *node, const Isa *isa, const Tensor *weight, const Tens
 
 static void drop(Packed *packed) {
     if (!packed || atomic_fetch_sub(&packed->users, 1) > 1) return;
-    give_back_pages(packed->slab);
+    leave_slab(packed->slab);
     free(packed);
 }
 
@@ -154,10 +156,22 @@ Gate gate_of(Node *node) {
     return choice_attribute(node, "gate", GATES, LENGTH(GATES));
 }
 
+static bool read_tensors(Chain *chain, Node *node, const char *suffix, Tensor *weight, Tensor *scales) {
+    *scales = (Tensor){0};
+    return constant_named(chain, node, "weight", suffix, weight) &&
+           (weight->type != UINT8 || constant_named(chain, node, "scales", suffix, scales));
+}
+
+bool read_matrix(Chain *chain, Node *node, Matrix *matrix, Tensor *weight, Tensor *scales) {
+    if (!read_tensors(chain, node, "", weight, scales)) return false;
+    *matrix = (Matrix){.rows = weight->shape[0], .gate = NO_GATE};
+    return scales->data ? describe_integers(node, isa_of(chain), weight, scales, matrix)
+                        : describe_floats(node, weight, NULL, matrix);
+}
+
 Packed *pack_matrix(Chain *chain, Node *node, Gate gate, const char *suffix) {
-    Tensor weight, scales = {0};
-    if (!constant_named(chain, node, "weight", suffix, &weight)) return NULL;
-    if (weight.type == UINT8 && !constant_named(chain, node, "scales", suffix, &scales)) return NULL;
+    Tensor weight, scales;
+    if (!read_tensors(chain, node, suffix, &weight, &scales)) return NULL;
     if (gate != NO_GATE && weight.shape[0] % 2) fail(node, "with a gate, weight must have an even number of rows");
     bool is_shared = int_attribute(node, "shared", 0, gate == NO_GATE, 0);
     if (has_failed(node)) return NULL;
@@ -201,6 +215,23 @@ void unpack_row(const Matrix *matrix, int64_t row, float *out) {
             int value = matrix->storage == AS_INT4 ? bytes[at / 8 * PANEL * 4 + at % 4] >> (at & 4) & 15
                                                    : bytes[at / 4 * PANEL * 4 + at % 4];
             out[start + at] = (float)(int8_t)(value - matrix->zero) * scale;
+        }
+    }
+}
+
+void read_row(const Matrix *matrix, const Tensor *weight, const Tensor *scales, int64_t row, float *out) {
+    int64_t first = row * matrix->columns;
+    if (!is_quantized(matrix)) {
+        for (int64_t at = 0; at < matrix->columns; at++) out[at] = float_at(weight->data, matrix->storage, first + at);
+        return;
+    }
+    const uint8_t *bytes = weight->data;
+    Storage of_scales = matrix->scale_bytes == 2 ? AS_FLOAT16 : AS_FLOAT32;
+    for (int64_t start = first; start < first + matrix->columns; start += matrix->block) {
+        float scale = float_at(scales->data, of_scales, start / matrix->block);
+        for (int64_t at = start; at < start + matrix->block; at++) {
+            int value = matrix->storage == AS_INT4 ? (bytes[at / 2] >> at % 2 * 4 & 15) - 8 : bytes[at] - 128;
+            *out++ = (float)value * scale;
         }
     }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chain.h"
-#include "pages.h"
+#include "slabs.h"
 
 enum { CHUNK = 64 }; /* most rows of x that pass one panel together, so that they stay in the cache for the next */
 
@@ -17,11 +17,15 @@ typedef struct {
  * and `shared`, which is 1 on both of two steps that read one matrix. Floats keep 16 bits if that loses nothing.
  * The names `weight` and `scales` end in `suffix`. */
 Packed *pack_matrix(Chain *, Node *, Gate, const char *suffix);
+/* The same tensors, checked and left as they are. The matrix describes them, and has no panels. */
+bool read_matrix(Chain *, Node *, Matrix *, Tensor *weight, Tensor *scales);
 /* From the attribute `gate`. */
 Gate gate_of(Node *);
 void release_matrix(Packed *);
 /* Of a matrix with no gate. */
 void unpack_row(const Matrix *, int64_t row, float *out);
+/* Of what `read_matrix` gave. */
+void read_row(const Matrix *, const Tensor *weight, const Tensor *scales, int64_t row, float *out);
 
 static inline bool is_quantized(const Matrix *matrix) {
     return matrix->storage == AS_INT4 || matrix->storage == AS_INT8;

@@ -46,4 +46,4 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     return make_result(plan, node, &job->x, job->x.width, &job->out);
 }
 
-const Kind NORM = {"norm", sizeof(Norm), sizeof(Job), create, plan, NULL};
+const Kind NORM = {"norm", sizeof(Norm), sizeof(Job), create, plan, NULL, true};

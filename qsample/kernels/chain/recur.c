@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "slots.h"
+#include "chain.h"
 
 enum { MAX_HEAD_SIZE = 1024 };
 enum { QUERY, KEY, VALUE, DECAY, RATE };
@@ -31,27 +31,29 @@ static bool create(Chain *chain, Node *node, void *settings) {
     }
     recur->slots = slot_inputs(chain, node);
     recur->state = input_named(chain, node, "state");
-    return (recur->state_out = output_named(chain, node, "state_out")) >= 0 || fail(node, "state_out is missing");
+    recur->state_out = successor_named(chain, node, "state_out");
+    return true;
 }
 
 static void recall(const Job *job, const float *matrix, const float *by, float *out) {
     job->recur->isa->accumulate(&(Accumulation){
-        .a = by, .b = matrix, .b_stride = job->value_size, .b_group_stride = GROUP, .out = out,
-        .rows = 1, .depth = job->key_size, .groups = job->value_size / GROUP, .from_zero = true,
+        .a = {by}, .b = matrix, .storage = AS_FLOAT32, .b_stride = job->value_size, .b_group_stride = GROUP,
+        .out = out, .rows = 1, .depth = job->key_size, .groups = job->value_size / GROUP, .from_zero = true,
     });
 }
 
 static void scan_head(const void *argument, int64_t item) {
     const Job *job = argument;
     const Isa *isa = job->recur->isa;
-    int64_t slot = item / job->heads, head = item % job->heads, shared = head / job->sharing * job->key_size;
+    Run run = run_at(&job->slots, item / job->heads);
+    int64_t head = item % job->heads, shared = head / job->sharing * job->key_size;
     int size = job->value_size;
-    float *matrix = job->state + item * job->key_size * size;
-    if (job->slots.counts[slot] && !job->slots.starts[slot]) memset(matrix, 0, job->key_size * size * sizeof *matrix);
+    float *matrix = job->state + (run.slot * job->heads + head) * job->key_size * size;
+    if (run.count && !run.start) memset(matrix, 0, job->key_size * size * sizeof *matrix);
 
-    for (int64_t row = slot * job->slots.width; row < (slot + 1) * job->slots.width; row++) {
+    for (int64_t row = run.first_row; row < end_of_rows(&job->slots, run); row++) {
         float fade, missing[MAX_HEAD_SIZE], *out = row_of(&job->out, row) + head * size;
-        if (!is_live(&job->slots, row)) {
+        if (row >= run.first_row + run.count) {
             memset(out, 0, size * sizeof *out);
             continue;
         }
@@ -80,8 +82,9 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
         if (given[which].rows != given[QUERY].rows) return fail(node, "the operands differ in their rows");
     }
     Tensor state;
-    if (!read_slots(node, recur->slots, &given[QUERY], &job->slots) || !get_input(node, recur->state, "state", &state) ||
-        !HAS_FORM(node, &state, "state", FLOAT32, job->slots.count, given[DECAY].width, ANY, ANY)) {
+    if (!read_slots_of(node, recur->slots, &given[QUERY], &job->slots) ||
+        !get_input(node, recur->state, "state", &state) ||
+        !HAS_FORM(node, &state, "state", FLOAT32, job->slots.capacity, given[DECAY].width, ANY, ANY)) {
         return false;
     }
     int64_t heads = job->heads = state.shape[1], key_size = state.shape[2], value_size = state.shape[3];
@@ -97,8 +100,8 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
     job->key_size = (int)key_size;
     job->value_size = (int)value_size;
     if (!(job->state = writable(node, &state, recur->state_out))) return false;
-    add_phase(plan, (Phase){.work = scan_head, .job = job, .items = job->slots.count * heads});
+    add_phase(plan, (Phase){.work = scan_head, .job = job, .items = job->slots.runs * heads});
     return make_result(plan, node, &given[QUERY], heads * value_size, &job->out);
 }
 
-const Kind RECUR = {"recur", sizeof(Recur), sizeof(Job), create, plan, NULL};
+const Kind RECUR = {"recur", sizeof(Recur), sizeof(Job), create, plan, NULL, false};

@@ -25,4 +25,4 @@ static bool plan(Plan *plan, Node *node, const void *x, void *argument) {
     return make_result(plan, node, &job->x, 1, &job->out);
 }
 
-const Kind SUM = {"sum", sizeof(int), sizeof(Job), create, plan, NULL};
+const Kind SUM = {"sum", sizeof(int), sizeof(Job), create, plan, NULL, true};

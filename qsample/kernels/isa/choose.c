@@ -34,3 +34,10 @@ const Isa *choose_isa(Node *node) {
     fail(node, "QSAMPLE_ISA names an instruction set that this CPU lacks");
     return NULL;
 }
+
+/* What a model that is opened now will run with, or NULL if QSAMPLE_ISA names one that this CPU lacks. */
+EXPORTED const char *qsample_instruction_set(void) {
+    Node node = {.step = -1};
+    const Isa *isa = choose_isa(&node);
+    return isa ? isa->name : NULL;
+}

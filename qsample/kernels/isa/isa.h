@@ -11,12 +11,14 @@ enum {
     GROUP = 16,   /* floats */
     PANEL = 32,   /* rows of a matrix that are stored together */
     MAX_ROWS = 4, /* of activations, in one pass over the weights */
+    MAX_QUERIES = 6, /* in one pass over keys or values */
     COLLECTED_AT_ONCE = 64,
     CLASSES = 512,
 };
 
 typedef enum { AS_INT4, AS_INT8, AS_FLOAT32, AS_BFLOAT16, AS_FLOAT16 } Storage;
-typedef enum { NO_GATE = -1, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SILU } Gate; /* a matrix takes the first two */
+/* A matrix takes the first two. */
+typedef enum { NO_GATE = -1, SILU, GELU_TANH, GELU, SIGMOID, CLAMPED_SILU, TANH, EXP } Gate;
 
 typedef struct {
     Gate gate;
@@ -53,13 +55,16 @@ typedef struct {
     int64_t out_width;
 } Product;
 
-/* out[row][j] += sum over k of a[row][k] * b[k][j], for j in `groups` groups. Strides are in floats. */
+/* out[row][j] += sum over k of a[row][k] * b[k][j], for j in `groups` groups. Strides count values. */
 typedef struct {
-    const float *a, *b;
+    const float *a[MAX_QUERIES];
+    const void *b;
+    Storage storage; /* of b: float32, float16 or signed bytes */
     float *out;
-    int64_t a_stride, b_stride, b_group_stride, out_stride;
+    int64_t b_stride, b_group_stride, out_stride;
     int rows, depth, groups;
     bool from_zero;
+    const char *next; /* what will be read after b. As much of it is fetched meanwhile. May be NULL */
 } Accumulation;
 
 /* Tempered weights: exp((x - peak) / temperature) where x is above `floor`, and otherwise 0. */
@@ -80,6 +85,9 @@ typedef struct {
     /* `factor` may be NULL. */
     void (*gate)(Gating, const float *x, const float *factor, int64_t count, float *out);
     void (*add)(const float *a, const float *b, int64_t count, float *out);
+    void (*times)(const float *a, const float *b, int64_t count, float *out);
+    /* Round whole groups to the nearest float16. What is too large for that becomes NaN, so that it cannot go unseen. */
+    void (*narrow)(const float *x, int64_t count, uint16_t *out);
     /* out = out * keep + x * take, for whole groups. */
     void (*blend)(float *out, float keep, const float *x, float take, int64_t count);
     void (*rotate)(float *x, const float *cos, const float *sin, int half);

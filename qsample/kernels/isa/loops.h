@@ -75,4 +75,4 @@ INLINE Floats exponential(Floats x) {
     .quantize = quantize, .multiply = multiply, .normalize = normalize, .add = add, .blend = blend,              \
     .rotate = rotate, .accumulate = accumulate, .soften = soften, .survey = survey,                              \
     .count_at_least = count_at_least, .collect = collect, .weigh = weigh, .weigh_blocks = weigh_blocks,          \
-    .centre = centre, .gate = gate
+    .centre = centre, .gate = gate, .times = times, .narrow = narrow

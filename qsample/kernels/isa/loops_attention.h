@@ -1,21 +1,33 @@
 /* The two products of attention, and the softmax between them. */
 #pragma once
 
+INLINE Floats load_stored(const char *from, const Storage storage) {
+    return storage == AS_FLOAT32 ? load((const float *)from) : storage == AS_FLOAT16 ? load_float16(from) : load_bytes(from);
+}
+
 /* `vectors` of the results, from the vector `first` on. */
-INLINE void accumulate_some(const Accumulation *job, int first, const int rows, const int vectors) {
-    Floats sums[MAX_ROWS][WIDE];
-    const float *b[WIDE];
+INLINE void accumulate_some(const Accumulation *job, int first, const Storage storage, const int rows,
+                            const int vectors) {
+    const int size = storage == AS_FLOAT32 ? 4 : storage == AS_FLOAT16 ? 2 : 1, read = vectors * LANES * size;
+    const int64_t stride = job->b_stride * size, depth = job->depth;
+    const char *next = (job->next ? job->next : (const char *)job->b) + first * LANES * size * depth * !!job->next;
+    const int ahead = job->next ? read : 0;
+    Floats sums[MAX_QUERIES][WIDE];
+    const char *b[WIDE];
+    const float *a[MAX_QUERIES];
+    UNROLLED(row, rows) a[row] = job->a[row];
     UNROLLED(v, vectors) {
-        b[v] = job->b + (first + v) / PARTS * job->b_group_stride + (first + v) % PARTS * LANES;
+        b[v] = (const char *)job->b + ((first + v) / PARTS * job->b_group_stride + (first + v) % PARTS * LANES) * size;
         UNROLLED(row, rows) {
             sums[row][v] = job->from_zero ? splat(0) : load(job->out + row * job->out_stride + (first + v) * LANES);
         }
     }
-    for (int k = 0; k < job->depth; k++) {
+    for (int64_t k = 0; k < depth; k++, next += ahead) {
         Floats terms[WIDE];
-        UNROLLED(v, vectors) terms[v] = load(b[v] + k * job->b_stride);
+        UNROLLED(line, (read + LINE - 1) / LINE) __builtin_prefetch(next + line * LINE, 0, 2);
+        UNROLLED(v, vectors) terms[v] = load_stored(b[v] + k * stride, storage);
         UNROLLED(row, rows) {
-            Floats factor = splat(job->a[row * job->a_stride + k]);
+            Floats factor = splat(a[row][k]);
             UNROLLED(v, vectors) sums[row][v] = fused(factor, terms[v], sums[row][v]);
         }
     }
@@ -24,21 +36,29 @@ INLINE void accumulate_some(const Accumulation *job, int first, const int rows, 
     }
 }
 
-INLINE void accumulate_rows(const Accumulation *job, const int rows) {
+INLINE void accumulate_rows(const Accumulation *job, const Storage storage, const int rows) {
     int first = 0, vectors = job->groups * PARTS;
-    for (; first + WIDE <= vectors; first += WIDE) accumulate_some(job, first, rows, WIDE);
+    for (; first + WIDE <= vectors; first += WIDE) accumulate_some(job, first, storage, rows, WIDE);
     if (PARTS % WIDE == 0) return;
-    for (; first + 2 <= vectors; first += 2) accumulate_some(job, first, rows, 2);
-    if (first < vectors) accumulate_some(job, first, rows, 1);
+    for (; first + 2 <= vectors; first += 2) accumulate_some(job, first, storage, rows, 2);
+    if (first < vectors) accumulate_some(job, first, storage, rows, 1);
+}
+
+INLINE void accumulate_from(const Accumulation *job, const Storage storage) {
+    switch (job->rows) {
+    case 1: accumulate_rows(job, storage, 1); break;
+    case 2: accumulate_rows(job, storage, 2); break;
+    case 3: accumulate_rows(job, storage, 3); break;
+    case 4: accumulate_rows(job, storage, 4); break;
+    case 5: accumulate_rows(job, storage, 5); break;
+    default: accumulate_rows(job, storage, MAX_QUERIES);
+    }
 }
 
 static TARGET void accumulate(const Accumulation *job) {
-    switch (job->rows) {
-    case 1: accumulate_rows(job, 1); break;
-    case 2: accumulate_rows(job, 2); break;
-    case 3: accumulate_rows(job, 3); break;
-    default: accumulate_rows(job, MAX_ROWS);
-    }
+    if (job->storage == AS_FLOAT32) accumulate_from(job, AS_FLOAT32);
+    else if (job->storage == AS_FLOAT16) accumulate_from(job, AS_FLOAT16);
+    else accumulate_from(job, AS_INT8);
 }
 
 static TARGET void soften(float *scores, int first, int end, float scale, float softcap, float *peak, float *sum) {

@@ -34,6 +34,14 @@ INLINE Floats exact_gelu(Floats x) {
     return larger(splat(0), x) - size * tail;
 }
 
+/* Near 0 the quotient would lose most of its digits, so a series takes over. */
+INLINE Floats hyperbolic_tangent(Floats x) {
+    static const float TERMS[] = {-17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+    Floats size = larger(-x, x), series = splat(62 / 2835.f), far = 1.f - 2.f / (exponential(x + x) + 1.f);
+    UNROLLED(term, LENGTH(TERMS)) series = fused(series, x * x, splat(TERMS[term]));
+    return (far - keep_if_above(far, splat(0.25f), size)) + keep_if_above(series * x, splat(0.25f), size);
+}
+
 static TARGET void gate(Gating gating, const float *x, const float *factor, int64_t count, float *out) {
     for (int64_t at = 0; at < count; at += LANES) {
         Floats value = load_some(x, at, count, 0), by = factor ? load_some(factor, at, count, 0) : splat(1);
@@ -43,6 +51,8 @@ static TARGET void gate(Gating gating, const float *x, const float *factor, int6
             by = larger(splat(-gating.limit), smaller(splat(gating.limit), by)) + 1.f;
         } else if (gating.gate == SIGMOID) {
             value = 1.f / (exponential(-value) + 1.f);
+        } else if (gating.gate == TANH || gating.gate == EXP) {
+            value = gating.gate == TANH ? hyperbolic_tangent(value) : exponential(value);
         } else {
             value = gating.gate == GELU ? exact_gelu(value) : activate(gating.gate, value);
         }
@@ -53,6 +63,19 @@ static TARGET void gate(Gating gating, const float *x, const float *factor, int6
 static TARGET void add(const float *a, const float *b, int64_t count, float *out) {
     for (int64_t at = 0; at < count; at += LANES) {
         store_some(out, at, count, load_some(a, at, count, 0) + load_some(b, at, count, 0));
+    }
+}
+
+static TARGET void times(const float *a, const float *b, int64_t count, float *out) {
+    for (int64_t at = 0; at < count; at += LANES) {
+        store_some(out, at, count, load_some(a, at, count, 0) * load_some(b, at, count, 0));
+    }
+}
+
+static TARGET void narrow(const float *x, int64_t count, uint16_t *out) {
+    for (int64_t at = 0; at < count; at += LANES) {
+        Floats value = load(x + at);
+        store_float16(out + at, value - keep_if_above(splat(NAN), larger(-value, value), splat(65504)));
     }
 }
 

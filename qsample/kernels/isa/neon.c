@@ -33,6 +33,14 @@ INLINE Floats load_float16(const char *from) {
 
 INLINE Floats load_bfloat16(const char *from) { return (Floats)vshll_n_u16(vld1_u16((const uint16_t *)from), 16); }
 
+INLINE Floats load_bytes(const char *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+}
+
+INLINE void store_float16(uint16_t *to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
 INLINE void store_bytes(char *to, Floats whole_numbers) {
     int16x4_t halves = vmovn_s32(vcvtq_s32_f32(whole_numbers));
     int8x8_t bytes = vmovn_s16(vcombine_s16(halves, halves));

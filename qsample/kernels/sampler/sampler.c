@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../slots.h"
 #include "../team.h"
 
 /* The inputs in their order. A width that is not a number is that of the first input to have it. */
@@ -32,6 +33,7 @@ enum { VOCAB = -2, SEQUENCE = -3, POSITIONS = -4, STOPS = -5, BIASES = -6 };
     X(presence_state, uint8_t, BOOL, VOCAB)      \
     X(frequency_state, int32_t, INT32, VOCAB)
 enum { KEY_TABLE, ROUND_TABLE, LOGITS, TOKEN_MASKS, FIRST_PER_SLOT }; /* and last, if it speculates, num_drafts */
+enum { START_POSITION = FIRST_PER_SLOT + 1, NUM_TOKENS };
 
 enum { TOKENS, STATUS, TOKEN_LOGPROBS, TOP_IDS, TOP_LOGPROBS_OUT, FIRST_STATE, NUM_ACCEPTED = FIRST_STATE + 3, PROBS };
 static const int OUTPUT_TYPES[] = {INT32, INT32, FLOAT32, INT32, FLOAT32, BOOL, BOOL, INT32, INT32, FLOAT32};
@@ -46,12 +48,12 @@ typedef struct {
 
 typedef struct {
     const Sampler *sampler;
-    int64_t slots, sizes[-BIASES + 1];
+    Slots slots;
+    int64_t capacity, sizes[-BIASES + 1];
 #define FIELD(name, type, ...) const type *name;
     PER_SLOT(FIELD)
     const float *logits;
     const uint8_t *token_masks;
-    const int32_t *num_drafts; /* or NULL */
 
     History history;
     int32_t *tokens, *status, *top_ids, *num_accepted;
@@ -65,8 +67,8 @@ static void *create(Node *node) {
     if (!sampler) return NULL;
     team_init(&sampler->team);
     sampler->isa = choose_isa(node);
-    sampler->inputs = input_count(node);
-    sampler->returns_probs = output_count(node) > PROBS;
+    sampler->inputs = node->inputs;
+    sampler->returns_probs = node->outputs > PROBS;
     sampler->num_valid = (int)int_attribute(node, "num_valid", 1, OFF, 1);
     sampler->max_top_k = (int)int_attribute(node, "max_top_k", 1, 1 << 16, 1);
     sampler->ahead = (int)int_attribute(node, "ahead", 0, 1, 0);
@@ -87,8 +89,8 @@ static Filters filters_of(const Job *job, int64_t slot) {
                      greedy ? 1 : top_k};
 }
 
-/* `at` counts through slots and positions. */
-static int sample_at(const Job *job, int64_t slot, int64_t at, History history, int64_t position) {
+/* `at` counts through runs and positions, and `row` through the logits. */
+static int sample_at(const Job *job, int64_t slot, int64_t at, int64_t row, History history, int64_t position) {
     const Sampler *sampler = job->sampler;
     int64_t vocab = size_of(job, VOCAB), biases = size_of(job, BIASES), stops = size_of(job, STOPS);
     int64_t generated = position - job->prompt_length[slot];
@@ -107,7 +109,7 @@ static int sample_at(const Job *job, int64_t slot, int64_t at, History history, 
     uint32_t keyed = (uint32_t)(position + sampler->ahead);
     Problem problem = {
         .isa = sampler->isa,
-        .logits = job->logits + at * vocab,
+        .logits = job->logits + row * vocab,
         .vocab = vocab,
         .num_valid = sampler->num_valid,
         .generated = generated,
@@ -138,29 +140,31 @@ static void carry(void *to, const void *from, size_t bytes, bool resets) {
     else if (to != from) memcpy(to, from, bytes);
 }
 
-static void sample_slot(const void *argument, int64_t slot) {
+static void sample_run(const void *argument, int64_t index) {
     const Job *job = argument;
-    int64_t vocab = size_of(job, VOCAB), positions = size_of(job, POSITIONS), row = slot * vocab;
+    Run run = run_at(&job->slots, index);
+    int64_t slot = run.slot, vocab = size_of(job, VOCAB), positions = size_of(job, POSITIONS), row = slot * vocab;
     History history = {job->history.repetition + row, job->history.presence + row, job->history.frequency + row};
     carry(history.repetition, job->repetition_state + row, vocab, job->reset[slot]);
     carry(history.presence, job->presence_state + row, vocab, job->reset[slot]);
     carry(history.frequency, job->frequency_state + row, vocab * sizeof(int32_t), job->reset[slot]);
 
-    const int32_t *ids = job->input_ids + slot * size_of(job, SEQUENCE);
-    int drafts = job->num_drafts ? job->num_drafts[slot] : 0, settled = job->num_tokens[slot] - drafts;
-    int64_t position = job->start_position[slot];
+    const int32_t *ids = job->input_ids + run.first_row;
+    int drafts = run.drafts, settled = run.count - drafts;
+    int64_t position = run.start;
     for (int column = 0; column < settled; column++) {
         record(history, vocab, ids[column], position++ >= job->prompt_length[slot]);
     }
-    if (!settled || position < job->prompt_length[slot]) return;
+    if (!settled || position < job->prompt_length[slot] || (job->slots.flat && !run.picks)) return;
+    int64_t first_logits = job->slots.flat ? run.first_pick + run.picks - drafts - 1 : index * positions;
 
     /* A draft that equals the token drawn is the next position's history. */
     for (int step = 0; step < positions; step++) {
-        int64_t at = slot * positions + step;
-        job->status[at] = sample_at(job, slot, at, history, position + step);
+        int64_t at = index * positions + step;
+        job->status[at] = sample_at(job, slot, at, first_logits + step, history, position + step);
         if (job->status[at] != OK || step == drafts || job->tokens[at] != ids[settled + step]) return;
         record(history, vocab, job->tokens[at], true);
-        job->num_accepted[slot]++;
+        job->num_accepted[index]++;
     }
 }
 
@@ -168,35 +172,45 @@ static const void *read_per_slot(Node *node, Job *job, int index, const char *na
     Tensor tensor;
     if (has_failed(node) || !get_input(node, index, name, &tensor)) return NULL;
     if (width < 0 && !job->sizes[-width]) job->sizes[-width] = tensor.shape[tensor.rank - 1];
-    return HAS_FORM(node, &tensor, name, type, job->slots, width < 0 ? job->sizes[-width] : width) ? tensor.data : NULL;
+    int64_t size = width < 0 ? job->sizes[-width] : width;
+    return HAS_FORM(node, &tensor, name, type, job->capacity, size) ? tensor.data : NULL;
 }
 
-static bool read_inputs(Node *node, Job *job) {
-    Tensor logits, masks;
-    if (!get_input(node, LOGITS, "logits", &logits) || !HAS_FORM(node, &logits, "logits", FLOAT32, ANY, ANY, ANY)) {
-        return false;
-    }
-    job->slots = logits.shape[0];
-    int64_t positions = job->sizes[-POSITIONS] = logits.shape[1], vocab = job->sizes[-VOCAB] = logits.shape[2];
-    if (vocab < job->sampler->num_valid) return fail(node, "logits are narrower than num_valid");
-    if (!get_input(node, TOKEN_MASKS, "token_masks", &masks) ||
-        !HAS_FORM(node, &masks, "token_masks", BOOL, ANY, vocab)) {
+/* A flat step has logits [1, picked tokens, V], and none at all if no token is picked. */
+static bool read_logits(Node *node, Job *job) {
+    const FlatStep *flat = node->flat;
+    Tensor logits;
+    job->capacity = flat ? flat->slots : 0;
+    if (flat && !flat->picked[1]) return true;
+    if (!get_input(node, LOGITS, "logits", &logits) ||
+        !HAS_FORM(node, &logits, "logits", FLOAT32, flat ? 1 : ANY, flat ? flat->picked[1] : ANY, ANY)) {
         return false;
     }
     job->logits = logits.data;
-    job->token_masks = masks.data;
+    job->sizes[-VOCAB] = logits.shape[2];
+    if (!flat) {
+        job->capacity = logits.shape[0];
+        job->sizes[-POSITIONS] = logits.shape[1];
+    }
+    return logits.shape[2] >= job->sampler->num_valid || fail(node, "logits are narrower than num_valid");
+}
+
+static bool read_inputs(Node *node, Job *job) {
+    if (!read_logits(node, job)) return false;
     int index = FIRST_PER_SLOT;
 #define READ(name, c_type, type, width) job->name = read_per_slot(node, job, index++, #name, type, width);
     PER_SLOT(READ)
-    if (index < job->sampler->inputs) job->num_drafts = read_per_slot(node, job, index, "num_drafts", INT32, 1);
-    if (has_failed(node)) return false;
-
-    for (int64_t slot = 0; slot < job->slots; slot++) {
-        int count = job->num_tokens[slot], drafts = job->num_drafts ? job->num_drafts[slot] : 0;
-        if (count < 0 || count > size_of(job, SEQUENCE)) return fail(node, "num_tokens is out of range");
-        if (drafts < 0 || drafts > count) return fail(node, "num_drafts is out of range");
+    Tensor masks;
+    SlotInputs inputs = {START_POSITION, NUM_TOKENS, index < job->sampler->inputs ? index : -1};
+    const int64_t padded[] = {job->capacity, size_of(job, SEQUENCE)};
+    if (has_failed(node) || !read_slots(node, inputs, node->flat ? node->flat->tokens : padded, &job->slots) ||
+        !get_input(node, TOKEN_MASKS, "token_masks", &masks) ||
+        !HAS_FORM(node, &masks, "token_masks", BOOL, ANY, size_of(job, VOCAB))) {
+        return false;
     }
-    for (int64_t at = 0; at < job->slots * positions; at++) {
+    job->token_masks = masks.data;
+    if (node->flat) job->input_ids = node->flat->ids;
+    for (int64_t at = 0; at < job->slots.runs * size_of(job, POSITIONS); at++) {
         if (job->mask_index[at] >= masks.shape[0]) return fail(node, "mask_index is out of range");
     }
     return true;
@@ -210,8 +224,8 @@ static void *zeros(Node *node, int index, int rank, const int64_t *shape) {
 }
 
 static bool make_outputs(Node *node, Job *job) {
-    int64_t slots = job->slots, positions = size_of(job, POSITIONS), vocab = size_of(job, VOCAB);
-    const int64_t top[] = {slots, positions, TOP_LOGPROBS}, state[] = {slots, vocab};
+    int64_t runs = job->slots.runs, positions = size_of(job, POSITIONS), vocab = size_of(job, VOCAB);
+    const int64_t top[] = {runs, positions, TOP_LOGPROBS}, state[] = {job->capacity, vocab};
     job->tokens = make_output(node, TOKENS, 2, top);
     job->status = make_output(node, STATUS, 2, top);
     job->token_logprobs = zeros(node, TOKEN_LOGPROBS, 2, top);
@@ -220,10 +234,10 @@ static bool make_outputs(Node *node, Job *job) {
     job->history.repetition = make_output(node, FIRST_STATE, 2, state);
     job->history.presence = make_output(node, FIRST_STATE + 1, 2, state);
     job->history.frequency = make_output(node, FIRST_STATE + 2, 2, state);
-    job->num_accepted = zeros(node, NUM_ACCEPTED, 2, (int64_t[]){slots, 1});
-    if (job->sampler->returns_probs) job->probs = zeros(node, PROBS, 3, (int64_t[]){slots, positions, vocab});
+    job->num_accepted = zeros(node, NUM_ACCEPTED, 2, (int64_t[]){runs, 1});
+    if (job->sampler->returns_probs) job->probs = zeros(node, PROBS, 3, (int64_t[]){runs, positions, vocab});
     if (has_failed(node)) return false;
-    for (int64_t at = 0; at < slots * positions; at++) {
+    for (int64_t at = 0; at < runs * positions; at++) {
         job->tokens[at] = -1;
         job->status[at] = IDLE;
     }
@@ -234,10 +248,10 @@ static bool run(void *kernel, Node *node) {
     Sampler *sampler = kernel;
     Job job = {.sampler = sampler};
     if (!read_inputs(node, &job) || !make_outputs(node, &job)) return false;
-    if (!team_run(&sampler->team, node, &(Phase){.work = sample_slot, .job = &job, .items = job.slots}, 1)) {
+    if (!team_run(&sampler->team, node, &(Phase){.work = sample_run, .job = &job, .items = job.slots.runs}, 1)) {
         return false;
     }
-    for (int64_t at = 0; at < job.slots * size_of(&job, POSITIONS); at++) {
+    for (int64_t at = 0; at < job.slots.runs * size_of(&job, POSITIONS); at++) {
         if (job.status[at] == NO_MEMORY) return fail(node, "out of memory");
     }
     return true;

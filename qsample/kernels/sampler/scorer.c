@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "../slots.h"
 #include "../team.h"
 #include "sampler.h"
 
@@ -39,6 +40,7 @@ static void score_at(const void *argument, int64_t at) {
     const Job *job = argument;
     const Scorer *scorer = job->scorer;
     const float *logits = job->logits + at * job->vocab;
+    if (job->target_ids[at] < 0) return; /* a flat step picked this token only to sample after it */
     Ranked best[2 * TOP_ROOM(TOP_LOGPROBS)];
     int count = MIN(TOP_LOGPROBS, scorer->num_valid);
     if (!find_top(scorer->isa, logits, scorer->num_valid, count, best) || !isfinite(value_of(best[0]))) count = 0;
@@ -62,7 +64,8 @@ static bool run(void *kernel, Node *node) {
     Job job = {.scorer = scorer, .vocab = logits.shape[2], .logits = logits.data, .target_ids = targets.data};
     if (job.vocab < scorer->num_valid) return fail(node, "logits are narrower than num_valid");
     for (int64_t at = 0; at < targets.count; at++) {
-        if (job.target_ids[at] < 0 || job.target_ids[at] >= job.vocab) return fail(node, "target_ids is out of range");
+        int32_t id = job.target_ids[at];
+        if ((id < 0 && !node->flat) || id >= job.vocab) return fail(node, "target_ids is out of range");
     }
 
     const int64_t shape[] = {logits.shape[0], logits.shape[1], TOP_LOGPROBS};

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from qsample.backends import Setup
+from qsample.backends.caching import Caching
 from qsample.bundle import MTP, TOKENIZER, Bundle
 from qsample.errors import ParameterError
 from qsample.runtime.drafters.lookup import LookupDrafter
@@ -15,6 +16,8 @@ from qsample.runtime.request import Request
 from qsample.store.locate import locate
 from qsample.text.tokenizer import Tokenizer
 
+SHARE = 0.25  # the most memory that a drafter's own cache may take, as a share of the model's
+
 
 class Drafter(Protocol):
     def confidence(self, request: Request) -> float:
@@ -23,7 +26,7 @@ class Drafter(Protocol):
     def backlog(self, request: Request) -> int:
         """How many of the request's tokens the drafter must read first, or 0 if they are too few to cost time."""
 
-    def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+    def propose(self, rows: Sequence[int], requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         """Draft up to `counts[i]` tokens to follow the request in each of the slots `rows`."""
 
 
@@ -36,6 +39,8 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
         )
     if speculate == "lookup":
         return LookupDrafter()
+    asked = setup.cache.kv_cache_memory
+    setup = setup._replace(cache=Caching(kv_cache_memory=asked and asked * SHARE), memory_share=setup.memory_share * SHARE)
     if speculate == MTP:
         if not target.manifest.signature.has_hidden_states:
             raise ParameterError(

@@ -25,7 +25,7 @@ class LookupDrafter:
     def backlog(self, request: Request) -> int:
         return 0
 
-    def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+    def propose(self, rows: Sequence[int], requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         drafts = []
         for request, count in zip(requests, counts, strict=True):
             start = self._find(request)[1] if count else 0

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from qsample.backends import Arrays, Setup
+from qsample.backends.pages import PoolIsDry
+from qsample.backends.state import PagedBackend
 from qsample.bundle import Bundle
 from qsample.runtime.request import Request
 from qsample.runtime.self_test import open_batch
@@ -32,17 +34,31 @@ class ModelDrafter:
         self._read: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def confidence(self, request: Request) -> float:
-        return CONFIDENCE if self.skipped < len(request.tokens) < self.manifest.max_context else 0
+        return CONFIDENCE if self.skipped < len(request.tokens) < self.batch.max_context else 0
 
     def backlog(self, request: Request) -> int:
         unread = len(request.tokens) - self._read.get(request, 0)
         return unread if unread > FEW else 0
 
-    def propose(self, rows: range, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+    def propose(self, rows: Sequence[int], requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        try:
+            return self._draft(rows, requests, counts)
+        except PoolIsDry:  # the backlog then tells the pacer what starting again would cost
+            for slot in range(len(self.slots)):
+                self._forget(slot)
+            self._read.clear()
+            return [[] for _ in rows]
+
+    def _forget(self, slot: int) -> None:
+        if self.slots[slot] is not None:
+            self.batch.backend.clear(slot)
+            self.slots[slot] = None
+
+    def _draft(self, rows: Sequence[int], requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in rows]
         limits, chunks = [], []
         for slot, request, count in zip(rows, requests, counts, strict=True):
-            limit = min(count, self.manifest.max_context - len(request.tokens))
+            limit = min(count, self.batch.max_context - len(request.tokens))
             limits.append(limit)
             chunks.append(self._catch_up(slot, request) if limit > 0 else [])
             if limit > 0:
@@ -52,8 +68,7 @@ class ModelDrafter:
                 if token >= 0:
                     drafts[row].append(token)
                 elif chunks[row]:  # the row failed, and its cache may hold NaN
-                    self.batch.backend.clear(rows[row])
-                    self.slots[rows[row]] = None
+                    self._forget(rows[row])
                 chunks[row] = [token] if token >= 0 and len(drafts[row]) < limits[row] else []
         return drafts
 
@@ -67,12 +82,14 @@ class ModelDrafter:
             length += 1
         return min(length, len(tokens) - 1)
 
-    def _run(self, rows: range, chunks: Sequence[list[int]]) -> list[int]:
-        outputs = self.feed(rows, chunks)
-        for slot, chunk in zip(rows, chunks, strict=True):
+    def _run(self, rows: Sequence[int], chunks: Sequence[list[int]]) -> list[int]:
+        """The slots between `rows` are idle, since a graph takes a whole range."""
+        span, by_slot = range(min(rows), max(rows) + 1), dict(zip(rows, chunks, strict=True))
+        tokens = self.feed(span, [by_slot.get(slot, []) for slot in span])["tokens"][:, 0].tolist()
+        for slot, chunk in by_slot.items():
             if held := self.slots[slot]:
                 held.fed += chunk
-        return outputs["tokens"][:, 0].tolist()
+        return [tokens[slot - span.start] for slot in rows]
 
     def _catch_up(self, slot: int, request: Request) -> list[int]:
         """Feed the slot all but the last one or two of the request's tokens, and return those."""
@@ -100,6 +117,9 @@ class ModelDrafter:
                 self.batch.move(source, slot)
                 self.slots[slot], self.slots[source] = held, None
                 return held
+        for other, held in enumerate(self.slots):
+            if held is not None and held.request.finish_reason and isinstance(self.batch.backend, PagedBackend):
+                self._forget(other)  # to free its pages
         params = replace(request.params, logprobs=None)
         self.batch.admit(slot, replace(request, params=params, prompt_length=request.prompt_length - self.skipped))
         held = self.slots[slot] = DraftSlot(request, [])

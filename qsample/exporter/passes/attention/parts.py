@@ -30,7 +30,8 @@ class Attended(NamedTuple):
 
 def needs_its_mask(node: ir.Node) -> bool:
     """Whether a row's length and a sliding window cannot say what it sees."""
-    return bool({CHUNKED, RING} & node.metadata_props.keys())
+    has_chunks = CHUNKED in node.metadata_props and int(node.metadata_props[WINDOW]) < size(inputs(node)[1], 2)
+    return has_chunks or RING in node.metadata_props
 
 
 class Parts(NamedTuple):

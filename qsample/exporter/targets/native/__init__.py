@@ -16,7 +16,8 @@ from qsample.exporter.targets.native.attention import attend_natively
 from qsample.exporter.targets.native.chains import chain_operations
 from qsample.exporter.targets.native.cross_attention import attend_all_natively, lay_out_natively
 from qsample.exporter.targets.native.fixed_rounding import sum_in_one_order, take_logarithms_natively
-from qsample.exporter.targets.native.linears import pack_biases, project_natively, route_natively
+from qsample.exporter.targets.native.linears import look_up_natively, pack_biases, project_natively, route_natively
+from qsample.exporter.targets.native.program.fusing import fuse_whole
 from qsample.exporter.targets.native.recurrence import convolve_natively, recur_natively
 from qsample.exporter.targets.native.rows import compute_rows_natively
 from qsample.exporter.targets.native.sampler import native_sampler, score_natively
@@ -31,6 +32,7 @@ _GROUPED = (Role.CACHE, Role.FIXED)
 
 class Native(OnnxRuntime):
     checked_on = NATIVE
+    has_program = True
 
     def requires(self, options: Options) -> dict[str, str]:
         return {NATIVE: kernels.VERSION}
@@ -50,8 +52,10 @@ class Native(OnnxRuntime):
             attend_all_natively,
             route_natively,
             project_natively,
+            look_up_natively,
             compute_rows_natively,
-            sum_in_one_order,
+            fuse_whole,
+            sum_in_one_order,  # this and the next are for a graph that keeps its stock nodes
             take_logarithms_natively,
             chain_operations,
         ]

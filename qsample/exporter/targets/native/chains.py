@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import Builder, graph_input, inputs, replace
+from qsample.exporter.editing import UNPICKED, Builder, graph_input, inputs, replace
 from qsample.kernels import DOMAIN
 
 OPERATION = "Operation"  # stands for one operation until it is chained
@@ -21,6 +21,11 @@ def add_operation(
     assert node is not None
     node.meta[_NAMES] = list(given), list(outputs)
     return results
+
+
+def names_of(operation: ir.Node) -> tuple[list[str], list[str]]:
+    """The names of an operation's inputs, and those of its outputs."""
+    return operation.meta[_NAMES]
 
 
 def slot_operands(graph: ir.Graph) -> dict[str, ir.Value | None]:
@@ -56,11 +61,12 @@ def _merge(graph: ir.Graph, operations: list[ir.Node]) -> None:
     leaving: list[ir.Value] = []
     attributes: dict[str, Any] = {"steps": len(operations)}
     for index, operation in enumerate(operations):
-        input_names, output_names = operation.meta[_NAMES]
+        input_names, output_names = names_of(operation)
         own = {name: each.value for name, each in operation.attributes.items()}
         own |= {name: numbers[value] for name, value in zip(input_names, inputs(operation), strict=True)}
         for name, value in zip(output_names, operation.outputs, strict=True):
-            if value.is_graph_output() or not inside.issuperset(value.consumers()):
+            is_named = value.is_graph_output() or str(value.name).startswith(UNPICKED)
+            if is_named or not inside.issuperset(value.consumers()):
                 own[name] = len(leaving)
                 leaving.append(value)
         attributes |= {f"{index}.{name}": value for name, value in own.items()}

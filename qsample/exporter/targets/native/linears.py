@@ -76,6 +76,24 @@ def project_natively(model: ir.Model) -> None:
         replace(result, *add_operation(add, "linear", operands, **matrix.settings, **gate))
 
 
+def look_up_natively(model: ir.Model) -> None:
+    """Look up the rows of a quantized table that is not the head."""
+    for add, node in to_rewrite(model, "Gather"):
+        table, ids = inputs(node)
+        if table.dtype == ir.DataType.UINT8 and table.is_initializer() and (rows := _dequantized(node)):
+            (factors,) = made_by(made_by(rows, "Reshape")[0], "Mul")[1:]
+            scales = made_by(before_casts(made_by(factors, "Unsqueeze")[0]), "Gather")[0]
+            replace(rows, *add_operation(add, "lookup", {"ids": ids, "weight": table, "scales": scales}, bits=8))
+
+
+def _dequantized(gather: ir.Node) -> ir.Value | None:
+    """The float32 rows that `lower_to_nbits` makes of these bytes."""
+    rows: ir.Value | None = gather.outputs[0]
+    for op_type in ("Cast", "Sub", "Mul", "Reshape"):
+        rows = only_consumer(rows, op_type)
+    return rows
+
+
 def _matrix(node: ir.Node) -> _Matrix:
     values, *scales = map(before_casts, inputs(node)[1:])  # the kernels take half precision as it is
     settings = {"bits": attribute(node.outputs[0], "bits")} if scales else {}
@@ -108,9 +126,8 @@ def _lookup(matrix: _Matrix) -> tuple[ir.Value, ir.Value] | None:
     if len(gathers) != 1 or len(table.consumers()) != 2:
         return None
     rows: ir.Value | None = gathers[0].outputs[0]
-    if matrix.operands["scales"] is not None:  # as `lower_to_nbits` spells it
-        for op_type in ("Cast", "Sub", "Mul", "Reshape"):
-            rows = only_consumer(rows, op_type)
+    if matrix.operands["scales"] is not None:
+        rows = _dequantized(gathers[0])
     elif table.dtype != ir.DataType.FLOAT:
         rows = only_consumer(rows, "Cast")
     return None if rows is None else (inputs(gathers[0])[1], rows)

@@ -5,19 +5,8 @@ import onnx_ir as ir
 
 from qsample.exporter.editing import Builder, replace, size
 from qsample.exporter.recorder import declare
-from qsample.kernels import DOMAIN
+from qsample.kernels import DOMAIN, SAMPLER_INPUTS, SAMPLER_OUTPUTS
 from qsample.nn import Sampler, noise
-
-# In the order of kernels/sampler/sampler.c, after the two tables. The last of each is optional.
-INPUTS = """
-    logits token_masks input_ids start_position num_tokens prompt_length reset seed temperature top_k top_p min_p
-    repetition_penalty presence_penalty frequency_penalty min_tokens logprobs stop_token_ids logit_bias_ids
-    logit_bias_values mask_index repetition_state presence_state frequency_state num_drafts
-""".split()  # noqa: SIM905
-OUTPUTS = """
-    tokens status token_logprobs top_ids top_logprobs repetition_state_out presence_state_out frequency_state_out
-    num_accepted probs
-""".split()  # noqa: SIM905
 
 
 def native_sampler(sampler: Sampler, sizes: dict[str, int], opset: int) -> ir.Model:
@@ -27,16 +16,17 @@ def native_sampler(sampler: Sampler, sizes: dict[str, int], opset: int) -> ir.Mo
     tables = [table.numpy().astype(np.uint16) for table in (sampler.key_table, sampler.round_table[: noise.LIMB])]
     results = Builder(graph).many(
         "Sampler",
-        len(OUTPUTS) - (not sampler.return_probs),
+        len(SAMPLER_OUTPUTS) - (not sampler.return_probs),
         *tables,
-        *(given[name] for name in sorted(given, key=INPUTS.index)),
+        *(given[name] for name in sorted(given, key=SAMPLER_INPUTS.index)),
         domain=DOMAIN,
         num_valid=sampler.num_valid,
         max_top_k=sampler.max_top_k,
         ahead=sampler._ahead,
     )
     graph[0].name = "sampler/Sampler"
-    graph.outputs.extend(declare(results[OUTPUTS.index(port.name)], port) for port in signature.graph_outputs)
+    made = dict(zip(SAMPLER_OUTPUTS, results, strict=False))
+    graph.outputs.extend(declare(made[port.name], port) for port in signature.graph_outputs)
     return ir.Model(graph, ir_version=10, producer_name="qsample")
 
 

@@ -6,8 +6,8 @@
 typedef struct Slab Slab;
 
 /* Zeros, or NULL. */
-char *take_pages(size_t bytes, Slab **slab);
-void give_back_pages(Slab *slab);
+char *take_from_slab(size_t bytes, Slab **slab);
+void leave_slab(Slab *slab);
 
 /* The whole pages of some bytes if they are a file's, and otherwise nothing. */
 typedef struct {

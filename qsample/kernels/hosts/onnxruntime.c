@@ -1,12 +1,10 @@
-/* The library's entry points. */
+/* ONNX Runtime as the host: the operators are custom operators of its graphs. */
 #include <pthread.h>
 
-#include "chain/chain.h"
-#include "isa/isa.h"
-#include "sampler/sampler.h"
-#include "sampler/scorer.h"
-
-#define EXPORTED __attribute__((visibility("default")))
+#include "../chain/chain.h"
+#include "../sampler/sampler.h"
+#include "../sampler/scorer.h"
+#include "ort_api.h"
 
 enum { CUSTOM_OP_VERSION = 16, UNDEFINED_TYPE = 0, REQUIRED = 0, OPTIONAL = 1 };
 
@@ -16,6 +14,71 @@ typedef struct {
 } Registered;
 
 Api ort;
+
+static bool succeeded(Node *node, OrtStatus *status) {
+    if (!status) return true;
+    fail(node, "%s", ort.GetErrorMessage(status));
+    ort.ReleaseStatus(status);
+    return false;
+}
+
+static bool was_found(OrtStatus *status) {
+    if (status) ort.ReleaseStatus(status);
+    return !status;
+}
+
+/* A node's `own` is an OrtKernelInfo while its operator is made, and an OrtKernelContext while that runs. */
+
+static bool find_int(Node *node, const char *name, int64_t *value) {
+    return was_found(ort.KernelInfoGetAttribute_int64(node->own, name, value));
+}
+
+static bool find_float(Node *node, const char *name, float *value) {
+    return was_found(ort.KernelInfoGetAttribute_float(node->own, name, value));
+}
+
+static bool find_text(Node *node, const char *name, char *value, size_t size) {
+    return was_found(ort.KernelInfoGetAttribute_string(node->own, name, value, &size));
+}
+
+static bool describe(Node *node, const OrtValue *value, Tensor *tensor) {
+    unsigned type;
+    size_t rank;
+    if (!value || !succeeded(node, ort.GetTensorElementTypeAndShapeDataReference(value, &type, &tensor->shape, &rank))) {
+        return false;
+    }
+    tensor->type = (int)type;
+    tensor->rank = (int)rank;
+    tensor->is_state = false;
+    return succeeded(node, ort.GetTensorMutableData((OrtValue *)value, &tensor->data));
+}
+
+static bool find_constant(Node *node, int index, Tensor *tensor) {
+    int is_constant = 0;
+    const OrtValue *value = NULL;
+    return succeeded(node, ort.KernelInfoGetConstantInput_tensor(node->own, index, &is_constant, &value)) &&
+           is_constant && describe(node, value, tensor);
+}
+
+static bool find_input(Node *node, int index, Tensor *tensor) {
+    const OrtValue *value = NULL;
+    return succeeded(node, ort.KernelContext_GetInput(node->own, index, &value)) && describe(node, value, tensor);
+}
+
+static void *output_memory(Node *node, int index, int rank, const int64_t *shape) {
+    OrtValue *value = NULL;
+    void *data = NULL;
+    if (succeeded(node, ort.KernelContext_GetOutput((OrtKernelContext *)node->own, index, shape, rank, &value)) && value) {
+        succeeded(node, ort.GetTensorMutableData(value, &data));
+    }
+    return data;
+}
+
+static bool in_parallel(Node *node, Task *task, int count, void *argument) {
+    return succeeded(node, ort.KernelContext_ParallelFor(node->own, task, count, 0, argument));
+}
+
+static const Host HOST = {false, find_int, find_float, find_text, find_constant, find_input, output_memory, in_parallel};
 
 static const Operator *operator_of(const CustomOp *op) { return ((const Registered *)op)->operator; }
 
@@ -44,7 +107,12 @@ static int output_presence(const CustomOp *op, size_t index) {
 }
 
 static OrtStatus *create(const CustomOp *op, UNUSED const void *api, const OrtKernelInfo *info, void **kernel) {
-    Node node = {.info = info, .step = -1};
+    Node node = {.host = &HOST, .own = info, .step = -1};
+    size_t inputs = 0, outputs = 0;
+    succeeded(&node, ort.KernelInfo_GetInputCount(info, &inputs));
+    succeeded(&node, ort.KernelInfo_GetOutputCount(info, &outputs));
+    node.inputs = (int)inputs;
+    node.outputs = (int)outputs;
     *kernel = operator_of(op)->create(&node);
     if (has_failed(&node)) {
         operator_of(op)->destroy(*kernel);
@@ -54,7 +122,7 @@ static OrtStatus *create(const CustomOp *op, UNUSED const void *api, const OrtKe
 }
 
 static OrtStatus *run(const Operator *operator, void *kernel, OrtKernelContext *context) {
-    Node node = {.context = context, .step = -1};
+    Node node = {.host = &HOST, .own = context, .step = -1};
     operator->run(kernel, &node);
     return status_of(&node);
 }
@@ -117,11 +185,4 @@ EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const ApiBase 
     OrtStatus *status = domain ? NULL : make_domain(table, &domain);
     pthread_mutex_unlock(&lock);
     return status ? status : ort.AddCustomOpDomain(options, domain);
-}
-
-/* What a session that is opened now will run with, or NULL if QSAMPLE_ISA names one that this CPU lacks. */
-EXPORTED const char *qsample_instruction_set(void) {
-    Node node = {.step = -1};
-    const Isa *isa = choose_isa(&node);
-    return isa ? isa->name : NULL;
 }

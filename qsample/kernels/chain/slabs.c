@@ -1,4 +1,4 @@
-#include "pages.h"
+#include "slabs.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -34,7 +34,7 @@ static Slab *new_slab(size_t bytes) {
     return slab;
 }
 
-char *take_pages(size_t bytes, Slab **slab) {
+char *take_from_slab(size_t bytes, Slab **slab) {
     char *taken = NULL;
     pthread_mutex_lock(&lock);
     if (!latest || bytes > latest->bytes - latest->used) latest = new_slab(bytes);
@@ -47,7 +47,7 @@ char *take_pages(size_t bytes, Slab **slab) {
     return taken;
 }
 
-void give_back_pages(Slab *slab) {
+void leave_slab(Slab *slab) {
     pthread_mutex_lock(&lock);
     if (!--slab->users) {
         if (slab == latest) latest = NULL;

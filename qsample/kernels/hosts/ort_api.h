@@ -15,7 +15,6 @@ typedef struct OrtSessionOptions OrtSessionOptions;
 #endif
 
 enum { API_VERSION = 24, INVALID_ARGUMENT = 2, VARIADIC = 2 };
-enum { FLOAT32 = 1, UINT8 = 2, UINT16 = 4, INT32 = 6, INT64 = 7, BOOL = 9, FLOAT16 = 10, BFLOAT16 = 16 };
 
 /* Place, result, name and parameters. */
 #define API_FUNCTIONS(X)                                                                                               \

@@ -1,0 +1,150 @@
+"""A bundle's program on the CPU kernels, with no runtime around them. Steps are flat, and caches are pages."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import psutil
+
+from qsample import kernels
+from qsample.backends import Arrays, Setup, Step, forks, pages
+from qsample.backends.host import free_memory, untouched
+from qsample.backends.native.page_memory import PageMemory
+from qsample.backends.state import RUNS, PagedBackend
+from qsample.bundle import Bundle
+from qsample.bundle.layout import Layout, row_shape
+from qsample.bundle.program import PROGRAM, VERSION, Program, read_program
+from qsample.errors import ParameterError, QsampleError
+from qsample.kernels import SAMPLER_OUTPUTS
+from qsample.kernels.host import Array, FlatStep, Host, Use
+from qsample.limits import TOP_LOGPROBS
+from qsample.options import NATIVE
+from qsample.signature import TARGET_IDS, Role, sampler_signature, scorer_signature
+
+SPIN_MICROSECONDS = 2000  # longer than the engine takes between two steps
+MEBIBYTE = 1 << 20
+
+
+def _default_threads() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+class ProgramBackend(PagedBackend):
+    can_score = survives_fork = True
+
+    def __init__(self, bundle: Bundle, setup: Setup) -> None:
+        kernels.instruction_set()
+        manifest = bundle.manifest
+        assert manifest.program is not None
+        if manifest.program.version > VERSION:
+            raise QsampleError(f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime.")
+        program, constants = read_program(bundle)
+        self._slots, self.returns_logits = setup.slots, setup.logits
+        self._given = {name: Array(Use.CONSTANT, array) for name, array in constants.items()}
+        self._host = Host(setup.threads or _default_threads(), 0 if setup.shares_cores else SPIN_MICROSECONDS)
+        forks.finalize(self, self._host.close)
+        try:
+            self._allocate_rows(bundle, setup, sum(array.nbytes for array in constants.values()))
+            self._open(program, bundle, setup)
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise bundle.damaged(f"{PROGRAM} does not fit its model: {error!r:.80}") from error
+
+    def _allocate_rows(self, bundle: Bundle, setup: Setup, weight_bytes: int) -> None:
+        """Allocate the state that has a row for each slot, and see how much memory that leaves."""
+        state = bundle.manifest.graph_details[NATIVE].signature.state
+        self._rows = Layout([port for port in state if port.role != Role.CACHE])
+        caches = [replace(port, ring=port.window and pages.KEPT_BEHIND) for port in state if port.role == Role.CACHE]
+        self.layout = Layout([*self._rows.ports, *caches])
+        free = free_memory()
+        if not setup.low_memory:
+            self._rows.check_fits(setup.slots, free, "host")
+        self._left = max(free - setup.slots * self._rows.slot_bytes - weight_bytes, free // 8)
+        self.state = {port.name: untouched(port, setup.slots) for port in self._rows.ports}
+        self._given |= {name: Array(Use.STATE, array) for name, array in self.state.items()}
+
+    def _open(self, program: Program, bundle: Bundle, setup: Setup) -> None:
+        manifest = bundle.manifest
+        context, cache_type = setup.cache.fitted(manifest, is_paged=True)[:2]
+        memory = PageMemory(program.operations, len(program.inputs), str(cache_type))
+        asked = setup.cache.kv_cache_memory
+        budget = int(self._left * setup.memory_share) if asked is None else int(asked * MEBIBYTE)
+        self.pool = pages.Pool(memory.groups, setup.slots, int(context or 0), budget, memory)
+        if not self.pool.longest:
+            least = -(-sum(group.page_bytes for group in memory.groups) // MEBIBYTE)
+            raise ParameterError(f"the cache needs at least {least} MiB. {pages.MORE_MEMORY}", field="kv_cache_memory")
+        memory.allocate(pages.capacities(memory.groups, setup.slots, int(context or 0), budget))
+
+        # The pages and their tables take the places of the graph's caches, which the program does not read.
+        inputs = [self._array(each.name) for each in program.inputs]
+        spare = [at for at, each in enumerate(program.inputs) if each.name.startswith(("key_cache", "value_cache"))]
+        for group, (array, table) in enumerate(zip(memory.arrays, self.pool.tables, strict=True)):
+            inputs[spare[2 * group]], inputs[spare[2 * group + 1]] = Array(Use.STATE, array), Array(Use.INPUT, table)
+        settings: dict[str, int | float | str] = {"steps": len(program.operations)}
+        for at, own in enumerate(program.operations):
+            if place := memory.places.get(at):
+                own = own | {"pages": spare[2 * place.group], "table": spare[2 * place.group + 1]}
+                own |= {"first_block": place.first_block, "cache_type": str(cache_type)}
+            settings |= {f"{at}.{name}": value for name, value in own.items()}
+        self._made = {name: Array(Use.GROWS) for name in program.outputs}
+        self._given["logits"] = self._made["logits"]
+        self._chain = self._host.open("Chain", settings, inputs, [*self._made.values(), Array(Use.GROWS)])
+
+        signature = sampler_signature(manifest.vocab_size, speculative=True)
+        self.outputs = signature.fixed({"sampled_positions": manifest.options.decode_length}).outputs
+        self._sampled = {port.name: np.zeros((setup.slots, *row_shape(port)), port.dtype) for port in self.outputs}
+        made = {name: Array(Use.OUTPUT, array) for name, array in self._sampled.items()}
+        made |= {str(port.output): self._given[port.name] for port in self.layout.history}
+        inputs = [self._array(each.name) for each in program.sampler_inputs]
+        self._sampler = self._host.open("Sampler", program.sampler, inputs, [made[name] for name in SAMPLER_OUTPUTS[:-1]])
+
+        self._scores = {port: Array(Use.OUTPUT) for port in scorer_signature(manifest.vocab_size).outputs}
+        inputs = [self._made["logits"], self._array(TARGET_IDS)]
+        self._scorer = self._host.open("Scorer", program.sampler, inputs, list(self._scores.values()))
+
+    def _array(self, name: str) -> Array:
+        return self._given.setdefault(name, Array(Use.INPUT))
+
+    def bind(self, rows: range, inputs: Arrays) -> Step:
+        for name, array in inputs.items():
+            self._array(name).point_at(array)
+        return self._step
+
+    def _step(self, moving: Arrays) -> Arrays:
+        runs, ids = moving[RUNS], moving["input_ids"]
+        *_, picks, _, first_pick = runs[-1].tolist()
+        step = FlatStep(runs.ctypes.data, ids.ctypes.data, len(runs), self._slots, 1, len(ids), 1, first_pick + picks)
+        if "previous_hidden" in moving:
+            self._array("previous_hidden").point_at(moving["previous_hidden"][None])
+        self._host.run(self._chain, step)
+        self._host.run(self._sampler, step)
+        outputs = {name: array[: len(runs)] for name, array in self._sampled.items()}
+        if "hidden_states" in self._made:
+            outputs["hidden_states"] = self._made["hidden_states"].grown()
+        if self.returns_logits:
+            outputs["logits"] = self._made["logits"].grown()
+        return outputs | self._score(step, moving[TARGET_IDS]) if TARGET_IDS in moving else outputs
+
+    def _score(self, step: FlatStep, targets: np.ndarray) -> dict[str, np.ndarray]:
+        self._array(TARGET_IDS).point_at(targets[None])
+        outputs = {}
+        for port, array in self._scores.items():
+            outputs[port.name] = np.zeros((len(targets), TOP_LOGPROBS)[: len(port.shape) - 1], port.dtype)
+            array.point_at(outputs[port.name])
+        self._host.run(self._scorer, step)
+        return outputs
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        if source != target:
+            self.pool.share(source, target, length)
+            for array in self.state.values():
+                array[target] = array[source]
+
+    def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
+        for port, row in zip(self.layout.history, history, strict=True):
+            self.state[port.name][slot] = row
+
+    def clear(self, slot: int) -> None:
+        """The kernels read nothing past a slot's live length, and begin the rest of its state afresh."""
+        self.pool.release(slot)

@@ -1,0 +1,161 @@
+/* Each query's weighted sum of the values, a segment at a time. */
+#include <math.h>
+#include <string.h>
+
+#include "attention.h"
+
+/* Up to MAX_QUERIES queries of one key head, in order of position. */
+typedef struct {
+    int count;
+    const float *components[MAX_QUERIES];
+    int first[MAX_QUERIES], end[MAX_QUERIES]; /* the places in the segment that each sees */
+    Partial *partials[MAX_QUERIES];
+} Queries;
+
+/* Merge each of `more` into its own of `into`. A partial with no sum yet is empty. */
+static void merge(const Attention *attention, Partial *const *into, Partial *const *more, int count) {
+    float weights[GROUP] = {0};
+    bool any_meet = false;
+    for (int each = 0; each < count; each++) {
+        if (into[each]->sum == 0 || more[each]->sum == 0) continue;
+        float peak = MAX(into[each]->peak, more[each]->peak);
+        weights[2 * each] = into[each]->peak - peak;
+        weights[2 * each + 1] = more[each]->peak - peak;
+        into[each]->peak = peak;
+        any_meet = true;
+    }
+    if (any_meet) attention->isa->weigh(weights, GROUP, (Weighing){0, 1, -INFINITY}, weights);
+    for (int each = 0; each < count; each++) {
+        if (more[each]->sum == 0) continue;
+        if (into[each]->sum == 0) {
+            memcpy(into[each], more[each], partial_bytes(attention));
+            continue;
+        }
+        float kept = weights[2 * each], taken = weights[2 * each + 1];
+        attention->isa->blend(into[each]->values, kept, more[each]->values, taken, attention->padded_size);
+        into[each]->sum = into[each]->sum * kept + more[each]->sum * taken;
+    }
+}
+
+/* `next` is the keys that will be needed after this segment, if they are to be fetched meanwhile, and otherwise NULL. */
+static void attend_segment(const Job *job, const Segment *segment, const Queries *queries, const char *next) {
+    const Attention *attention = job->attention;
+    const Isa *isa = attention->isa;
+    const int *first = queries->first, *end = queries->end;
+    Storage storage = job->caches.form.storage;
+    int count = queries->count, size = attention->size, padded = attention->padded_size;
+    int lowest = first[0] / GROUP * GROUP, highest = end[count - 1];
+    if (first[0] >= highest) return;
+
+    _Alignas(LINE) float scores[MAX_QUERIES][SEGMENT], results[MAX_QUERIES * (GROUP + MAX_HEAD_SIZE)];
+    Accumulation keys = {
+        .b = segment->keys + lowest * size * bytes_of(storage), .storage = storage,
+        .b_stride = GROUP, .b_group_stride = size * GROUP, .out = &scores[0][lowest], .out_stride = SEGMENT,
+        .rows = count, .depth = size, .groups = (int)divide_up(highest - lowest, GROUP), .from_zero = true,
+        .next = next ? segment->values + lowest * padded * bytes_of(storage) : NULL,
+    };
+    memcpy(keys.a, queries->components, sizeof keys.a);
+    isa->accumulate(&keys);
+
+    int stride = GROUP + padded, shared_first = first[count - 1], shared_end = MAX(end[0], shared_first);
+    Partial *of_segment[MAX_QUERIES];
+    memset(results, 0, count * stride * sizeof *results);
+    for (int each = 0; each < count; each++) {
+        Partial *result = of_segment[each] = (Partial *)(results + each * stride);
+        float *seen = scores[each] + first[each];
+        int length = end[each] - first[each];
+        if (length <= 0) continue;
+        if (segment->key_scales) isa->times(seen, segment->key_scales + first[each], length, seen);
+        isa->soften(scores[each], first[each], end[each], attention->scale, attention->softcap, &result->peak,
+                    &result->sum);
+        if (segment->value_scales) isa->times(seen, segment->value_scales + first[each], length, seen);
+    }
+
+    /* No query may touch a value that it does not see, since a weight of 0 would not hide a NaN. So each takes alone
+     * the positions before and after those that all of them see. */
+    Accumulation values = {.storage = storage, .b_stride = padded, .b_group_stride = GROUP, .out_stride = stride,
+                           .groups = padded / GROUP};
+#define ADD_VALUES(query, queries, from, to, fetched)                                               \
+    if ((from) < (to)) {                                                                            \
+        for (int row = 0; row < (queries); row++) values.a[row] = &scores[(query) + row][from];     \
+        values.b = segment->values + (from) * padded * bytes_of(storage);                           \
+        values.out = results + (query) * stride + GROUP;                                            \
+        values.rows = queries;                                                                      \
+        values.depth = (to) - (from);                                                               \
+        values.next = fetched;                                                                      \
+        isa->accumulate(&values);                                                                   \
+    }
+    for (int each = 0; each < count; each++) ADD_VALUES(each, 1, first[each], MIN(shared_first, end[each]), NULL)
+    ADD_VALUES(0, count, shared_first, shared_end, next)
+    for (int each = 0; each < count; each++) ADD_VALUES(each, 1, shared_end, end[each], NULL)
+    merge(attention, queries->partials, of_segment, count);
+}
+
+static int place_in(int64_t segment_start, int64_t position) { return (int)MIN(MAX(position - segment_start, 0), SEGMENT); }
+
+/* An item is a key head, a row and a part. Only the first row of each tile has work, which is that of the whole tile. */
+void attend(const void *argument, int64_t item) {
+    const Job *job = argument;
+    const Attention *attention = job->attention;
+    int64_t rows = job->out.rows, part = item % job->parts, first_row = item / job->parts % rows;
+    Run run = run_of(&job->slots, first_row);
+    int64_t first_token = first_row - run.first_row, tokens = MIN(job->tile, run.count - first_token);
+    if (tokens <= 0 || first_token % job->tile) return;
+
+    int head = (int)(item / job->parts / rows), group = attention->heads / attention->kv_heads;
+    for (int64_t row = first_row; row < first_row + tokens; row++) {
+        for (int member = 0; member < group; member++) partial_of(job, row, head * group + member, part)->sum = 0;
+    }
+    int64_t position = run.start + first_token, last_end = attention->sees ? attention->sees : position + tokens;
+    int64_t start = (first_seen(attention, position) / SEGMENT + part) * SEGMENT;
+    for (int64_t stop = job->parts > 1 ? MIN(start + 1, last_end) : last_end; start < stop; start += SEGMENT) {
+        Segment segment = segment_of(&job->caches, run.slot, head, start);
+        bool is_last = start + SEGMENT >= last_end;
+        const char *next = is_last ? segment.keys : segment_of(&job->caches, run.slot, head, start + SEGMENT).keys;
+        Queries queries = {0};
+        for (int64_t token = 0; token < tokens; token++) {
+            int64_t row = first_row + token, end = attention->sees ? attention->sees : position + token + 1;
+            for (int query_head = head * group; query_head < (head + 1) * group; query_head++) {
+                int each = queries.count++;
+                queries.components[each] = (float *)row_in(job->queries, row) + query_head * attention->size;
+                queries.first[each] = place_in(start, first_seen(attention, end - 1));
+                queries.end[each] = place_in(start, end);
+                queries.partials[each] = partial_of(job, row, query_head, part);
+                if (queries.count < MAX_QUERIES) continue;
+                attend_segment(job, &segment, &queries, next);
+                queries.count = 0;
+                next = NULL;
+            }
+        }
+        if (queries.count) attend_segment(job, &segment, &queries, next);
+    }
+}
+
+void finish_attending(const void *argument, int64_t row) {
+    const Job *job = argument;
+    const Attention *attention = job->attention;
+    float *out = row_of(&job->out, row);
+    Run run = run_of(&job->slots, row);
+    if (row >= run.first_row + run.count) {
+        memset(out, 0, job->out.width * sizeof *out);
+        return;
+    }
+    for (int first = 0; job->parts > 1 && first < attention->heads; first += GROUP / 2) {
+        Partial *wholes[GROUP / 2], *more[GROUP / 2];
+        int count = MIN(GROUP / 2, attention->heads - first);
+        for (int64_t part = 0; part < job->parts; part++) {
+            for (int each = 0; each < count; each++) (part ? more : wholes)[each] = partial_of(job, row, first + each, part);
+            if (part) merge(attention, wholes, more, count);
+        }
+    }
+    for (int head = 0; head < attention->heads; head++, out += attention->size) {
+        const Partial *whole = partial_of(job, row, head, 0);
+        float factor = whole->sum == 0 ? NAN : 1 / whole->sum;
+        if (attention->sinks && whole->sum != 0) {
+            float peaks[] = {whole->peak, attention->sinks[head]}, weights[2];
+            attention->isa->weigh(peaks, 2, (Weighing){MAX(peaks[0], peaks[1]), 1, -INFINITY}, weights);
+            factor = weights[0] / (whole->sum * weights[0] + weights[1]);
+        }
+        for (int at = 0; at < attention->size; at++) out[at] = whole->values[at] * factor;
+    }
+}

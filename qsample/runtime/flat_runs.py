@@ -1,0 +1,122 @@
+"""Runs of a paged back end, which takes any slots, and their tokens as one list. The outputs look like a padded run's."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from qsample.backends import Arrays, Step
+from qsample.backends.pages import PoolIsDry
+from qsample.backends.state import RUNS, PagedBackend
+from qsample.runtime.padded_runs import Feed
+from qsample.signature import TARGET_IDS, Status
+
+SCORED_LOGITS = "scored_logits"  # an output [rows, S, V] of a run that scores, if the back end returns logits
+_SCORES = ("target_logprobs", "scored_ids", "scored_logprobs")
+_OF_AN_IDLE_ROW = {"tokens": -1, "status": Status.IDLE}
+
+
+class FlatRuns:
+    def __init__(self, backend: PagedBackend, positions: int, arrays: Arrays, masks: np.ndarray) -> None:
+        """`positions` is the most that a row samples. `arrays` and `masks` are as for `PaddedRuns`."""
+        self._backend, self._arrays, self._masks = backend, arrays, masks
+        self._start, self._reset, self._prompt_length = (
+            arrays[name][:, 0] for name in ("start_position", "reset", "prompt_length")
+        )
+        self._mask_index = np.full((len(self._start), positions), -1, np.int32)
+        self._step: Step | None = None
+
+    def unbind(self) -> None:
+        """One of the arrays has been replaced."""
+        self._step = None
+
+    def run(self, rows: Sequence[int], feed: Feed) -> Arrays:
+        if not all(feed.chunks):
+            return self._run_with_idle_rows(rows, feed)
+        chunks, moving, drafts, masks, targets = feed
+        runs = self._lay_out(rows, feed)
+        given = {RUNS: np.array(runs, np.int32), "input_ids": np.fromiter(chain.from_iterable(chunks), np.int32)}
+        if "previous_hidden" in moving:
+            pieces = [own[: len(chunk)] for own, chunk in zip(moving["previous_hidden"], chunks, strict=True)]
+            given["previous_hidden"] = np.concatenate(pieces)
+        if targets:
+            padded = ([*own, *[-1] * (run[4] - len(own))] for own, run in zip(targets, runs, strict=True))
+            given[TARGET_IDS] = np.fromiter(chain.from_iterable(padded), np.int32)
+        used = [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)] if masks else []
+        for index, (row, at, mask) in enumerate(used):
+            self._masks[index], self._mask_index[row, at] = mask, index
+        try:
+            outputs = self._bound()(given)
+        finally:
+            if used:
+                self._mask_index.fill(-1)
+
+        accepted = outputs["num_accepted"][:, 0].tolist() if drafts else [0] * len(runs)
+        for (slot, start, count, drafted, *_), kept in zip(runs, accepted, strict=True):
+            self._start[slot], self._reset[slot] = start + count - drafted + kept, False
+        return self._by_row(outputs, runs, 1 + max(drafts or [0]))
+
+    def _bound(self) -> Step:
+        if self._step is None:
+            column = np.zeros((len(self._start), 1), np.int32)  # the sampler asks for these, and reads the runs instead
+            inputs = {**self._arrays, "input_ids": column, "num_drafts": column}
+            inputs |= {"mask_index": self._mask_index, "token_masks": self._masks}
+            self._step = self._backend.bind(range(len(column)), inputs)
+        return self._step
+
+    def _lay_out(self, rows: Sequence[int], feed: Feed) -> list[tuple[int, ...]]:
+        """Each row's run, once its slot has the pages for it. A run that samples or scores nothing gets no logits."""
+        runs, first_row, first_pick = [], 0, 0
+        for row, (slot, chunk) in enumerate(zip(rows, feed.chunks, strict=True)):
+            start, count, drafts = self._start.item(slot), len(chunk), feed.drafts[row] if feed.drafts else 0
+            if not self._backend.pool.reserve(slot, start, start + count):
+                raise PoolIsDry
+            samples = self._backend.returns_logits or start + count >= self._prompt_length.item(slot)
+            picks = count if feed.targets and feed.targets[row] else (1 + drafts) * samples
+            runs.append((slot, start, count, drafts, picks, first_row, first_pick))
+            first_row, first_pick = first_row + count, first_pick + picks
+        return runs
+
+    def _by_row(self, outputs: Arrays, runs: Sequence[tuple[int, ...]], positions: int) -> Arrays:
+        """Give a row of its own to each run, in those outputs that have one for each token or each pick."""
+        arranged = dict(outputs)
+        if positions < self._mask_index.shape[1]:
+            sampled = ("tokens", "status", "token_logprobs", "top_ids", "top_logprobs")
+            arranged |= {name: outputs[name][:, :positions] for name in sampled}
+        if "hidden_states" in outputs:
+            arranged["hidden_states"] = _padded(outputs["hidden_states"], [(run[5], run[2]) for run in runs])
+        if _SCORES[0] in outputs:
+            picked = {name: outputs[name] for name in _SCORES}
+            picked |= {SCORED_LOGITS: outputs["logits"]} if "logits" in outputs else {}
+            arranged |= {name: _padded(flat, [(run[6], run[4]) for run in runs]) for name, flat in picked.items()}
+        if "logits" in outputs:
+            spans = [(first + picks - drafts - 1, drafts + 1) for *_, drafts, picks, _, first in runs]
+            arranged["logits"] = _padded(outputs["logits"], spans)
+        return arranged
+
+    def _run_with_idle_rows(self, rows: Sequence[int], feed: Feed) -> Arrays:
+        chunks, moving, drafts, masks, targets = feed
+        busy = [row for row, chunk in enumerate(chunks) if chunk]
+        outputs: Arrays = {name: np.zeros((0, 1), np.int32) for name in (*_OF_AN_IDLE_ROW, "num_accepted")}
+        if busy:
+            own = Feed(
+                [chunks[row] for row in busy],
+                {name: array[busy] for name, array in moving.items()},
+                drafts and [drafts[row] for row in busy],
+                masks and {index: masks[row] for index, row in enumerate(busy) if row in masks},
+                targets and [targets[row] if row < len(targets) else () for row in busy],
+            )
+            outputs = self.run([rows[row] for row in busy], own)
+        whole = {}
+        for name, array in outputs.items():
+            whole[name] = np.full((len(rows), *array.shape[1:]), _OF_AN_IDLE_ROW.get(name, 0), array.dtype)
+            whole[name][busy] = array
+        return whole
+
+
+def _padded(flat: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    """A row for each span of `flat`, which is a start and a length."""
+    rows = np.zeros((len(spans), max(length for _, length in spans), *flat.shape[1:]), flat.dtype)
+    for row, (start, length) in enumerate(spans):
+        rows[row, :length] = flat[start : start + length]
+    return rows
