@@ -1,14 +1,14 @@
 """One real checkpoint, end to end."""
 
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from click.testing import CliRunner
 
-from qsample import LLM, SamplingParams, verify
+from qsample import LLM, SamplingParams
 from qsample.cli import main
+from qsample.exporter.cache_type import PROSE
 from qsample.store.checkpoint import find
 from tests.runtime.test_constraints import check_outputs_under_schemas
 from tests.text.test_tools import TOOLS, check_calls
@@ -108,7 +108,7 @@ def test_it_passes_verify(smollm2):
 
 def test_prompt_logprobs_equal_transformers_across_chunks_and_from_the_prefix_cache(real, source):
     tokenizer, model = source
-    ids = tokenizer((Path(verify.__file__).parent / "prose.txt").read_text()).input_ids[:300]
+    ids = tokenizer(PROSE.read_text()).input_ids[:300]
     for prompt, reused in ((ids, 0), ([*ids[:280], *ids[:10]], 279)):
         with real._runner.running(real._runner.jobs(prompt, SamplingParams(prompt_logprobs=0, max_tokens=1))) as (job,):
             found = job.result.result().prompt_logprobs

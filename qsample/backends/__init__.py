@@ -3,6 +3,8 @@
 import importlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,6 +85,16 @@ def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
 def runs_program(name: str, bundle: "Bundle", slots: int = 1) -> bool:
     """Whether this back end would run the bundle's program, and so have a paged cache."""
     return bundle.manifest.program is not None and resolve(name, bundle, slots) == "native"
+
+
+def as_opened(bundle: "Bundle", cache: Caching, name: str, slots: int) -> "Bundle":
+    """The bundle as its requests see it on this back end. Its manifest has the context and the cache that they get."""
+    is_paged, opened = runs_program(name, bundle, slots), copy(bundle)
+    context, cache_type, _ = cache.fitted(bundle.manifest, is_paged)
+    program = bundle.manifest.program if is_paged else None
+    program = program and replace(program, kv_cache=str(cache_type))
+    opened.manifest = replace(bundle.manifest, max_context=int(context or 0), program=program)
+    return opened
 
 
 def on_cpu(bundle: "Bundle") -> str:

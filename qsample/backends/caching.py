@@ -39,7 +39,9 @@ class Caching(NamedTuple):
             raise ParameterError(message, field="max_context")
         if not program:
             return self._replace(max_context=self.max_context or longest)
-        return self._replace(max_context=self.max_context or program.context, kv_cache=self.kv_cache or program.kv_cache)
+        return self._replace(
+            max_context=self.max_context or program.context, kv_cache=self.kv_cache or program.kv_cache
+        )
 
     def check_unpaged(self, cache_types: set[str]) -> None:
         """Refuse what a back end cannot do whose caches are a row for each slot, of these types."""

@@ -63,7 +63,7 @@ class Backend(ABC):
 class PagedBackend(Backend):
     """A back end that runs a program. It is bound once, to all the slots, and any of them may take part in a step.
 
-    A step is given RUNS, with a row of `kernels.host.RUN_FIELDS` for each slot that takes part, and their tokens as one
+    A step is given RUNS, with a `kernels.host.Run` for each slot that takes part, and their tokens as one
     list. The sampler's outputs, and `mask_index`, have a row for each run. Scores and logits have one for each pick.
     """
 

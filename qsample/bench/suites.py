@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from qsample.backends import as_opened, on_cpu
+from qsample.backends.caching import Caching
 from qsample.bench import contenders, logits
 from qsample.bench.contenders import QSAMPLE
 from qsample.bench.harness import Bench, Entry, Load, noting_absence
@@ -16,10 +18,11 @@ from qsample.bench.models import qsample_model
 from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, STEP_RATE, Cell, Sample, Timer
 from qsample.bench.speculation import speculation as speculation
 from qsample.bench.workloads import SETTINGS, Settings, Work
+from qsample.bundle import Bundle
 from qsample.exporter.pipeline import export_sampler
 
 HISTORY, TURN = 500, 16  # tokens in a chat so far, and in one message
-LONG = 1800  # tokens of context
+LONG = 6000  # tokens of context, if the model has that many
 
 
 def sampler(bench: Bench) -> Iterator[Cell]:
@@ -65,8 +68,10 @@ def prefill(bench: Bench) -> Iterator[Cell]:
 
 def long(bench: Bench) -> Iterator[Cell]:
     for model in bench.every_model:
-        cell = Cell(f"decode after {LONG} tokens, {model.title}", STEP_RATE)
-        yield bench.against_peers(cell, model, Load.even(1, LONG, 64))
+        bundle = Bundle(qsample_model(model))
+        length = min(LONG, as_opened(bundle, Caching(), on_cpu(bundle), 1).manifest.max_context - 64)
+        cell = Cell(f"decode after {length} tokens, {model.title}", STEP_RATE)
+        yield bench.against_peers(cell, model, Load.even(1, length, 64))
 
 
 def chat(bench: Bench) -> Iterator[Cell]:

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -26,11 +27,18 @@ def in_bundle(folder: Path) -> int:
         linears = [step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "linear"]
         places = [given.get(f"{step}.{part}") for step in linears for part in ("weight", "scales")]
         for step in (step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "experts"):
-            chosen = range(size(inputs(chain)[given[f"{step}.chosen"]], 1))  # as many as one token reads
+            chosen = range(_experts_a_token(chain, given, step))
             places += [given.get(f"{step}.{part}.{expert}") for expert in chosen for part in ("weight", "scales")]
         read = [chain.inputs[place] for place in places if place is not None]
         total += sum(_as_kept(value.const_value.numpy()) for value in read if value and value.const_value)
     return total
+
+
+def _experts_a_token(chain: ir.Node, given: dict[str, Any], step: int) -> int:
+    """As many as the router keeps: that is a stock node before the chain, or else the latest `top` within it."""
+    if f"{step}.chosen" in given:
+        return size(inputs(chain)[given[f"{step}.chosen"]], 1)
+    return next(given[f"{earlier}.kept"] for earlier in reversed(range(step)) if f"{earlier}.kept" in given)
 
 
 def _as_kept(weights: np.ndarray) -> int:

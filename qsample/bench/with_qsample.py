@@ -11,6 +11,7 @@ import numpy as np
 
 from qsample.backends import on_cpu
 from qsample.backends.runner import empty_arrays
+from qsample.backends.state import PagedBackend
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
 from qsample.bench.workloads import PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
@@ -74,15 +75,17 @@ class QsampleGenerator(Generator):
         return sample
 
     def host_share(self, work: Work) -> Sample:
-        session, spans = self.engine.batch.backend.sessions["step"], []
-        run = session.run_with_iobinding
+        backend, spans = self.engine.batch.backend, []
+        is_program = isinstance(backend, PagedBackend)
+        owner, name = (backend, "run_kernels") if is_program else (backend.sessions["step"], "run_with_iobinding")
+        run = getattr(owner, name)
 
         def clocked(*arguments: Any) -> None:
             start = time.perf_counter()
             run(*arguments)
             spans.append((start, time.perf_counter()))
 
-        with patch.object(session, "run_with_iobinding", clocked):
+        with patch.object(owner, name, clocked):
             self.generate(work)
         # Steady decoding: every prompt is in, and no request has ended.
         steady = spans[-work.new_tokens[0] * 3 // 4 : -work.new_tokens[0] // 8]

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from qsample.backends import check_settings, default_slots
+from qsample.backends import as_opened, check_settings, default_slots, runs_program
+from qsample.backends.caching import Caching
 from qsample.cli import options
 from qsample.cli.export_flags import on_demand
 from qsample.cli.prompt_file import read_records
@@ -58,6 +59,8 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("--workers", type=click.IntRange(1), help="With --ray: engines.  [default: one a GPU, or one a machine]")
 @click.option("--slots", type=int, help=f"Samples at once in each engine.  [default: {DEFAULT_SLOTS}]")
 @options.runtime
+@options.kv_cache
+@options.kv_cache_memory
 @distribution
 @on_demand
 def dataset(
@@ -79,6 +82,8 @@ def dataset(
     backend: str,
     device: str | None,
     threads: int | None,
+    kv_cache: str | None,
+    kv_cache_memory: int | None,
     export_options: dict[str, Any],
     **sampling: Any,
 ) -> None:
@@ -121,10 +126,15 @@ def dataset(
     bundle = bundle_for(model, backend, export_options)
     if workers and bundle.manifest.ranks:
         raise click.UsageError("a split model is one engine, whose ranks are the workers: leave out --workers")
+    slots = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
+    cache = Caching(export_options.get("max_context"), kv_cache, kv_cache_memory).check()
+    if runs_program(backend, bundle, slots):
+        cache = plan.cache_to_resume(cache, bundle.manifest, begun.settings)
+    bundle = as_opened(bundle, cache, backend, slots)
     planned = plan.make_plan(bundle, params, records, chat, chat_template_kwargs, begun)
     goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(planned.starts))
-    engine: dict[str, Any] = {"backend": backend, "device": device, "threads": threads}
-    engine["slots"] = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
+    engine: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "slots": slots}
+    engine |= cache._asdict()
 
     def open_pool() -> pools.Pool:
         if address is None or bundle.manifest.ranks:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from qsample.backends import NAMES
+from qsample.options import CACHE_TYPES
 from qsample.params import PARAMETERS, unknown_name
 from qsample.text.prompts.parameters import parameter_of
 
@@ -63,5 +64,16 @@ share_prefixes = click.option(
 ray = click.option(
     "--ray", metavar="ADDRESS", help="The cluster for a split model's ranks.  [default: start a local one]"
 )
+kv_cache = click.option(
+    "--kv-cache",
+    type=click.Choice(CACHE_TYPES),
+    help="The type of the native back end's cache.  [default: the bundle's]",
+)
+kv_cache_memory = click.option(
+    "--kv-cache-memory",
+    type=int,
+    metavar="MIB",
+    help="The most that its pages may take.  [default: by the free memory]",
+)
 runtime = together(backend, device, threads)
-engine = together(runtime, speculate, ray)
+engine = together(runtime, kv_cache, kv_cache_memory, speculate, ray)

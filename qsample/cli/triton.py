@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from qsample.backends import check_settings
+from qsample.backends.caching import Caching
 from qsample.cli import options
 from qsample.cli.export_flags import on_demand
 
@@ -21,15 +22,18 @@ from qsample.cli.export_flags import on_demand
 def triton(model: str, output: Path, name: str, export_options: dict[str, Any], **settings: Any) -> None:
     """Write a model for Triton Inference Server's Python back end, with its bundle inside."""
     from qsample.runtime.preparation import Preparation
-    from qsample.runtime.runner import DEFAULT_SLOTS, bundle_for
+    from qsample.runtime.runner import DEFAULT_SLOTS, TEXT, located_for
     from qsample.store.locate import locate
     from qsample.triton.repository import BUNDLE, DRAFT, check_place, write_model
 
     backend, slots, speculate = settings["backend"], settings["slots"], settings["speculate"]
     device = None if backend == "openvino" else settings["device"]  # Triton may run on another machine
     check_settings(backend, DEFAULT_SLOTS if slots is None else slots, settings["threads"], device)
+    settings["max_context"] = export_options.get("max_context")
+    cache = Caching(*(settings[name] for name in Caching._fields)).check()
     folder = check_place(output.expanduser(), name)
-    bundles = {BUNDLE: bundle_for(model, backend, export_options, speculative=speculate is not None)}
+    bundles = {BUNDLE: located_for(model, backend, export_options, speculate is not None).bundle.of_kind(*TEXT)}
+    cache.fitted(bundles[BUNDLE].manifest, is_paged=backend in ("auto", "native"))
     Preparation(bundles[BUNDLE]).needs_tokenizer("model")
     if speculate not in (None, "lookup", "mtp"):
         bundles[DRAFT], settings["speculate"] = locate(speculate).of_kind("model"), DRAFT

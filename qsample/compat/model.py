@@ -20,11 +20,11 @@ from qsample.exporter.destination import new_bundle
 from qsample.params import SamplingParams
 from qsample.runtime.llm import LLM
 from qsample.runtime.request import Completion
-from qsample.runtime.runner import TEXT, implied_options
+from qsample.runtime.runner import located_for
 from qsample.store.hub.contents import contents, write_contents
 from qsample.store.hub.download import hub_access
 from qsample.store.hub.upload import Repo
-from qsample.store.locate import Located, locate_with_source
+from qsample.store.locate import Located
 
 
 class Requests(NamedTuple):
@@ -85,9 +85,10 @@ class AutoModelForCausalLM:
             raise ParameterError(f"device_map must name one device, got {device_map!r:.60}")
         device = None if (place := places.pop()) in (None, "auto") else _device("device_map", place)
         backends.check_settings(engine.get("backend", "auto"), 1, None, engine.get("device"))  # before a long export
-        implied = implied_options(engine.get("backend", "auto"), "speculate" in engine)
         with hub_access(access):
-            located = locate_with_source(pretrained_model_name_or_path, options, implied=implied, kinds=TEXT)
+            located = located_for(
+                pretrained_model_name_or_path, engine.get("backend", "auto"), options, "speculate" in engine
+            )
             return cls(located, **engine).to(device)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, **keywords: Any) -> Any:

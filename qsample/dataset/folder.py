@@ -19,6 +19,7 @@ from qsample.store.hub.card import CARD
 FORMAT_VERSION = 3
 SETTINGS = "qsample-dataset.json"
 DATA = "data"
+UNRECORDED_CACHE = "float32"  # the `kv_cache` of a dataset whose settings name none
 Settings = dict[str, Any]
 
 
@@ -77,7 +78,8 @@ def _prepare(folder: Path, settings: Settings) -> None:
 
 
 def _check_unchanged(folder: Path, settings: Settings) -> None:
-    defaults = identity(Options()) | RETIRED_DEFAULTS  # for an option that one of the two releases does not record
+    # For an option that one of the two does not record.
+    defaults = identity(Options()) | RETIRED_DEFAULTS | {"kv_cache": UNRECORDED_CACHE}
     before, now = defaults | stored(folder).settings, defaults | settings
     changes = [
         f"{name} was {_show(before.get(name))} and is now {_show(now.get(name))}"

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from qsample.backends.caching import Caching
 from qsample.bundle import Bundle, Manifest
 from qsample.bundle.earlier_formats import truncates, with_retired_options
 from qsample.dataset.earlier_formats import scatters_seeds, with_clipped_top_k
-from qsample.dataset.folder import Settings, Stored
+from qsample.dataset.folder import UNRECORDED_CACHE, Settings, Stored
 from qsample.errors import QsampleError, at
 from qsample.options import identity
 from qsample.params import NEUTRAL_DEFAULTS, PARAMETERS, SamplingParams, check_int, updated, with_defaults
@@ -116,6 +117,16 @@ def _check(prompt: list[int], params: SamplingParams, bundle: Bundle) -> None:
     make_requests(prompt, params, bundle.manifest)
 
 
+def cache_to_resume(asked: Caching, manifest: Manifest, begun: Settings) -> Caching:
+    """A dataset goes on with the context and the type of cache that it was begun with, whatever the defaults."""
+    if not begun or manifest.program is None:
+        return asked
+    context = begun.get("max_context")
+    fits = isinstance(context, int) and context <= manifest.program.longest_context
+    cache_type = asked.kv_cache or begun.get("kv_cache", UNRECORDED_CACHE)
+    return asked._replace(max_context=asked.max_context or (context if fits else None), kv_cache=cache_type).check()
+
+
 def describe_model(bundle: Bundle) -> Settings:
     manifest, source = bundle.manifest, bundle.manifest.source
     assert source is not None
@@ -124,7 +135,10 @@ def describe_model(bundle: Bundle) -> Settings:
         checksums = " ".join(_checksums_of_weights(rank.manifest) for rank in bundle.ranks)
         digest = xxhash.xxh3_64_hexdigest(checksums.encode())
         found = {"model": Path(source.model).name, "revision": f"weights {digest}"}
-    return found | with_retired_options(identity(manifest.options), manifest)
+    found |= with_retired_options(identity(manifest.options), manifest) | {"max_context": manifest.max_context}
+    if manifest.program and manifest.program.kv_cache != UNRECORDED_CACHE:
+        found["kv_cache"] = manifest.program.kv_cache
+    return found
 
 
 def _checksums_of_weights(manifest: Manifest) -> str:

@@ -38,7 +38,9 @@ def _grouped(logits: torch.Tensor, best_ids: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def predict_prose(model: Any, tokenizer: Any, num_valid: int, context: int) -> Prediction:
     ids = [] if tokenizer is None else tokenizer.encode(PROSE.read_text(encoding="utf-8")[: 8 * TOKENS])
-    ids = [token for token in ids if token < num_valid] or np.random.default_rng(0).integers(num_valid, size=TOKENS).tolist()
+    ids = [token for token in ids if token < num_valid] or np.random.default_rng(0).integers(
+        num_valid, size=TOKENS
+    ).tolist()
     ids = ids[: min(TOKENS, context)]
     pieces = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].split(AT_ONCE)
     best = [piece.topk(min(COMPARED, piece.shape[-1] - 1)).indices for piece in pieces]

@@ -34,7 +34,9 @@ _GREEDY = SamplingParams(logprobs=0, temperature=0)
 def check(bundle: Bundle, expected: Expected) -> None:
     options = bundle.manifest.options
     checked = [(graph_file(name), name, target) for name, target in targets_of(options).items()]
-    checked += [(PROGRAM, name, target) for _, name, target in checked if target.has_program and bundle.manifest.program]
+    checked += [
+        (PROGRAM, name, target) for _, name, target in checked if target.has_program and bundle.manifest.program
+    ]
     for file, name, target in checked:
         try:
             with _only(bundle, name, target) as alone:

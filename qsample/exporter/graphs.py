@@ -124,7 +124,9 @@ def write_graphs(
             model.producer_name, model.producer_version = "qsample", None
             name = graph_name(target_name, purpose)
             if contexts and target.has_program and purpose == STEP:
-                manifest = with_program(manifest, model, contexts, partial(weights.move_small, own_file=own_file), folder)
+                manifest = with_program(
+                    manifest, model, contexts, partial(weights.move_small, own_file=own_file), folder
+                )
             files[name] = save(model, folder / graph_file(name))
             details[name] = Graph(target_name, purpose, target.requires(options), signature)
     return replace(manifest, graphs=files, graph_details=details)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,19 @@ from qsample import kernels
 from qsample.errors import QsampleError
 
 MAX_RANK, ERROR_BYTES = 6, 200
-RUN_FIELDS = ("slot", "start", "count", "drafts", "picks", "first_row", "first_pick")  # as in slots.h
 _TYPES = {"float32": 1, "uint8": 2, "uint16": 4, "int32": 6, "bool": 9, "float16": 10, "bfloat16": 16}
+
+
+class Run(NamedTuple):
+    """One slot's tokens in a flat step, as slots.h has it."""
+
+    slot: int
+    start: int  # the position of the first token
+    length: int
+    drafts: int  # how many of the last tokens are drafts
+    picks: int  # how many of the last tokens need logits
+    first_row: int
+    first_pick: int
 
 
 class Use(IntEnum):

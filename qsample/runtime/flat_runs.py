@@ -1,4 +1,4 @@
-"""Runs of a paged back end, which takes any slots, and their tokens as one list. The outputs look like a padded run's."""
+"""Runs of a paged back end, which takes any slots and one list of tokens. The outputs look like a padded run's."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -8,6 +8,7 @@ import numpy as np
 from qsample.backends import Arrays, Step
 from qsample.backends.pages import PoolIsDry
 from qsample.backends.state import RUNS, PagedBackend
+from qsample.kernels.host import Run
 from qsample.runtime.padded_runs import Feed
 from qsample.signature import TARGET_IDS, Status
 
@@ -40,7 +41,7 @@ class FlatRuns:
             pieces = [own[: len(chunk)] for own, chunk in zip(moving["previous_hidden"], chunks, strict=True)]
             given["previous_hidden"] = np.concatenate(pieces)
         if targets:
-            padded = ([*own, *[-1] * (run[4] - len(own))] for own, run in zip(targets, runs, strict=True))
+            padded = ([*own, *[-1] * (run.picks - len(own))] for own, run in zip(targets, runs, strict=True))
             given[TARGET_IDS] = np.fromiter(chain.from_iterable(padded), np.int32)
         used = [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)] if masks else []
         for index, (row, at, mask) in enumerate(used):
@@ -52,8 +53,8 @@ class FlatRuns:
                 self._mask_index.fill(-1)
 
         accepted = outputs["num_accepted"][:, 0].tolist() if drafts else [0] * len(runs)
-        for (slot, start, count, drafted, *_), kept in zip(runs, accepted, strict=True):
-            self._start[slot], self._reset[slot] = start + count - drafted + kept, False
+        for run, kept in zip(runs, accepted, strict=True):
+            self._start[run.slot], self._reset[run.slot] = run.start + run.length - run.drafts + kept, False
         return self._by_row(outputs, runs, 1 + max(drafts or [0]))
 
     def _bound(self) -> Step:
@@ -64,7 +65,7 @@ class FlatRuns:
             self._step = self._backend.bind(range(len(column)), inputs)
         return self._step
 
-    def _lay_out(self, rows: Sequence[int], feed: Feed) -> list[tuple[int, ...]]:
+    def _lay_out(self, rows: Sequence[int], feed: Feed) -> list[Run]:
         """Each row's run, once its slot has the pages for it. A run that samples or scores nothing gets no logits."""
         runs, first_row, first_pick = [], 0, 0
         for row, (slot, chunk) in enumerate(zip(rows, feed.chunks, strict=True)):
@@ -73,24 +74,26 @@ class FlatRuns:
                 raise PoolIsDry
             samples = self._backend.returns_logits or start + count >= self._prompt_length.item(slot)
             picks = count if feed.targets and feed.targets[row] else (1 + drafts) * samples
-            runs.append((slot, start, count, drafts, picks, first_row, first_pick))
+            runs.append(Run(slot, start, count, drafts, picks, first_row, first_pick))
             first_row, first_pick = first_row + count, first_pick + picks
         return runs
 
-    def _by_row(self, outputs: Arrays, runs: Sequence[tuple[int, ...]], positions: int) -> Arrays:
+    def _by_row(self, outputs: Arrays, runs: Sequence[Run], positions: int) -> Arrays:
         """Give a row of its own to each run, in those outputs that have one for each token or each pick."""
         arranged = dict(outputs)
         if positions < self._mask_index.shape[1]:
             sampled = ("tokens", "status", "token_logprobs", "top_ids", "top_logprobs")
             arranged |= {name: outputs[name][:, :positions] for name in sampled}
         if "hidden_states" in outputs:
-            arranged["hidden_states"] = _padded(outputs["hidden_states"], [(run[5], run[2]) for run in runs])
+            arranged["hidden_states"] = _padded(outputs["hidden_states"], [(run.first_row, run.length) for run in runs])
         if _SCORES[0] in outputs:
             picked = {name: outputs[name] for name in _SCORES}
             picked |= {SCORED_LOGITS: outputs["logits"]} if "logits" in outputs else {}
-            arranged |= {name: _padded(flat, [(run[6], run[4]) for run in runs]) for name, flat in picked.items()}
+            arranged |= {
+                name: _padded(flat, [(run.first_pick, run.picks) for run in runs]) for name, flat in picked.items()
+            }
         if "logits" in outputs:
-            spans = [(first + picks - drafts - 1, drafts + 1) for *_, drafts, picks, _, first in runs]
+            spans = [(run.first_pick + run.picks - run.drafts - 1, run.drafts + 1) for run in runs]
             arranged["logits"] = _padded(outputs["logits"], spans)
         return arranged
 

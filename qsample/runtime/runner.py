@@ -3,22 +3,20 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import replace
 from typing import Any
 
 from qsample import kernels
-from qsample.backends import Setup, check_settings, default_slots, implied_targets, runs_program
+from qsample.backends import Setup, as_opened, check_settings, default_slots, implied_targets, runs_program
 from qsample.backends.caching import Caching
 from qsample.backends.pages import MORE_MEMORY
-from qsample.bundle import ATTACHED, Bundle, is_bundle
+from qsample.bundle import ATTACHED, Bundle
 from qsample.errors import ParameterError
 from qsample.runtime.callers import Caller
 from qsample.runtime.drafters import open_drafter
 from qsample.runtime.engine import Engine
 from qsample.runtime.preparation import Preparation, Prompt
 from qsample.runtime.worker import Job, Worker
-from qsample.store.locate import Keywords, locate_with_source
+from qsample.store.locate import Keywords, Located, locate_with_source
 
 TEXT = ("model", ATTACHED)  # the kinds of bundle that take a text prompt
 DEFAULT_SLOTS = 8
@@ -31,29 +29,26 @@ def bundle_for(
 ) -> Bundle:
     """Open the bundle for `model`, exporting it if need be with the options `asked` for and those the run needs.
 
-    `max_context` shapes an export only where it has to. A program takes its context when it opens, and any bundle can
-    run with a shorter context than it was exported for.
+    A program takes its context when it opens, so for one of those the default export serves any `max_context`.
     """
-    implied, others = implied_options(backend, speculative), {k: v for k, v in asked.items() if k != "max_context"}
-    context = asked.get("max_context")
-    may_be_paged = backend in ("auto", "native") and kernels.library() and not others.keys() & _WITHOUT_A_PROGRAM
-    if context is None or may_be_paged or is_bundle(model):
-        bundle, checkpoint = locate_with_source(model, others, implied=implied, kinds=kinds)
-        program = bundle.manifest.program if context and runs_program(backend, bundle) else None
-        if checkpoint is None or (context or 0) <= (program.longest_context if program else bundle.manifest.max_context):
+    others = dict(asked)
+    context = others.pop("max_context", None)
+    if context and backend in ("auto", "native") and kernels.library() and not others.keys() & _WITHOUT_A_PROGRAM:
+        bundle = located_for(model, backend, others, speculative, kinds).bundle
+        program = bundle.manifest.program if runs_program(backend, bundle) else None
+        if context <= (program.longest_context if program else bundle.manifest.max_context):
             return bundle.of_kind(*kinds)
-    return locate_with_source(model, asked, implied=implied, kinds=kinds).bundle.of_kind(*kinds)
+    return located_for(model, backend, asked, speculative, kinds).bundle.of_kind(*kinds)
 
 
-def with_context(bundle: Bundle, cache: Caching, backend: str, slots: int) -> Bundle:
-    """The bundle as its requests see it: `max_context` is the one that it opens with, and not that of its graphs."""
-    opened, fitted = copy(bundle), cache.fitted(bundle.manifest, runs_program(backend, bundle, slots))
-    opened.manifest = replace(bundle.manifest, max_context=int(fitted.max_context or 0))
-    return opened
-
-
-def implied_options(backend: str, speculative: bool) -> Keywords:
-    return {"target": implied_targets(backend), "speculative_tokens": DEFAULT_DRAFTS if speculative else 0}
+def located_for(
+    model: str | os.PathLike[str], backend: str, asked: Keywords, speculative: bool = False, kinds: Sequence[str] = TEXT
+) -> Located:
+    """As `bundle_for`, but a new export has `max_context` in all its graphs. A bundle need not agree with it."""
+    others = dict(asked)
+    implied = {"target": implied_targets(backend), "speculative_tokens": DEFAULT_DRAFTS if speculative else 0}
+    implied |= {"max_context": others.pop("max_context", None)}
+    return locate_with_source(model, others, implied=implied, kinds=kinds)
 
 
 class Runner:
@@ -82,7 +77,7 @@ class Runner:
             message = "ray takes a cluster's address, and only for a model with pipeline_parallel or tensor_parallel"
             raise ParameterError(message, field="ray")
         self.slots = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
-        self.bundle = with_context(bundle, cache, backend, self.slots)
+        self.bundle = as_opened(bundle, cache, backend, self.slots)
         self.manifest, self.preparation = self.bundle.manifest, Preparation(self.bundle)
         setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"), device=device, ray=ray)
         setup = setup._replace(cache=cache)

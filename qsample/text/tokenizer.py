@@ -30,7 +30,7 @@ class Tokenizer:
         if characters > self.max_characters:
             message = (
                 f"the prompt has over {self.max_characters} characters, which cannot fit in the context of "
-                f"{self._context} tokens. Shorten it, or export with a larger --max-context."
+                f"{self._context} tokens. Shorten it, or use a larger --max-context."
             )
             raise ParameterError(message, field=field, code="context_length_exceeded")
 

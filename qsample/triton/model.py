@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
+from qsample.backends.caching import Caching
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.params import unknown_name
 from qsample.runtime.callers import remote_caller
@@ -38,10 +39,10 @@ class TritonPythonModel:
         given = json.loads(arguments["model_config"]).get("parameters", {})
         settings: dict[str, Any] = {
             name: given[name]["string_value"]
-            for name in ("backend", "device", "slots", "threads", "speculate", "ray")
+            for name in ("backend", "device", "slots", "threads", "speculate", "ray", *Caching._fields)
             if name in given
         }
-        for name in ("slots", "threads"):
+        for name in ("slots", "threads", "max_context", "kv_cache_memory"):
             if settings.get(name, "").isdecimal():
                 settings[name] = int(settings[name])
         if settings.get("speculate") == DRAFT:

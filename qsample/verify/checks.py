@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.backends import Setup, check_settings, resolve
+from qsample.backends import Setup, as_opened, check_settings, resolve
+from qsample.backends.caching import Caching
 from qsample.bundle import SPEECH, TOKENIZER, Bundle, Manifest
 from qsample.errors import QsampleError
 from qsample.exporter import source
@@ -53,11 +54,13 @@ def verify(
     text: str | None = None,
     tokens: int = 1024,
     max_kl: float | None = None,
+    cache: Caching = Caching(),  # noqa: B008
     progress: bool = False,
 ) -> Report:
     check_settings(backend, SLOTS, threads, device)
-    manifest, options = bundle.of_kind("model", SPEECH).manifest, bundle.manifest.options
+    options = bundle.of_kind("model", SPEECH).manifest.options
     slots = options.batch_size or SLOTS
+    manifest = as_opened(bundle, cache.check(), backend, slots).manifest
     limits = Limits(None, None, None) if options.sparsity else LIMITS[options.quantize or str(options.dtype)]
     limits = limits if max_kl is None else limits._replace(kl=max_kl)
     with stages("verify", 5, progress) as stage:
@@ -84,7 +87,7 @@ def verify(
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
         del model
 
-        batch = open_batch(backend, bundle, Setup(slots, threads, logits=True, device=device))
+        batch = open_batch(backend, bundle, Setup(slots, threads, logits=True, device=device, cache=cache))
         play_probe(batch, manifest)
         for title, (ids, spans) in cases.items():
             stage(title)

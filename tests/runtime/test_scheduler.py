@@ -3,19 +3,19 @@ from hypothesis import strategies as st
 
 from qsample import SamplingParams
 from qsample.runtime.request import Request
-from qsample.runtime.scheduler import PREFILL_BUDGET, Scheduler
+from qsample.runtime.row_scheduler import PREFILL_BUDGET, RowScheduler
 
 
 @given(st.lists(st.tuples(st.integers(1, 700), st.integers(1, 9)), max_size=20), st.integers(1, 6))
 def test_slots_stay_full_and_contiguous_and_running_requests_never_stall(sizes, slots):
-    scheduler = Scheduler(slots, 256)
+    scheduler = RowScheduler(slots, 256)
     requests = [Request([0] * n, n, SamplingParams(), 0, frozenset(), n + new) for n, new in sizes]
     for request in requests:
         scheduler.waiting.add(request)
     while unfinished := [request for request in requests if not request.finish_reason]:
         list(scheduler.refill())
-        assert set(scheduler.live) == set(unfinished[:slots])
-        decoding = {request: request.generated for request in scheduler.live if request.generated}
+        assert set(scheduler.live.values()) == set(unfinished[:slots])
+        decoding = {request: request.generated for request in scheduler.live.values() if request.generated}
         fed = 0
         for rows, counts in scheduler.runs():
             assert max(counts) <= 256

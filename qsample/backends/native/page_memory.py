@@ -32,11 +32,13 @@ class Placed(NamedTuple):
 
 class PageMemory:
     def __init__(self, operations: Sequence[Settings], first_result: int, cache_type: str) -> None:
-        """Lay out the caches of a program's attention. `first_result` is the operand of its first operation's result."""
+        """Lay out the caches of a program's attention. `first_result` is the operand that its first operation makes."""
         layers: dict[int, Any] = {at: each for at, each in enumerate(operations) if each.get("kind") == "attention"}
         windows = {at: layer.get("window", 0) for at, layer in layers.items() if "writer" not in layer}
         for layer in layers.values():
-            if (writer := layer.get("writer", 0) - first_result) in windows and windows[writer] != layer.get("window", 0):
+            if (writer := layer.get("writer", 0) - first_result) in windows and windows[writer] != layer.get(
+                "window", 0
+            ):
                 windows[writer] = 0  # its readers look further back, or less far
         self._blocks: dict[Heads, int] = {}
         self.places: dict[int, Placed] = {}  # by operation
@@ -84,7 +86,7 @@ class PageMemory:
         return heads.size * self._item, -(-heads.size // GROUP) * GROUP * self._item, self._scale_bytes
 
     def _advise(self, advice: str, group: int, page: int) -> None:
-        """Advise the system about those of its own pages that lie wholly within one of ours, if it takes such advice."""
+        """Advise the system about its own pages that lie wholly within one of ours, if it takes such advice."""
         size = self.groups[group].page_bytes
         start, end = page * size + -page * size % mmap.PAGESIZE, (page + 1) * size // mmap.PAGESIZE * mmap.PAGESIZE
         if start < end and hasattr(mmap, advice):

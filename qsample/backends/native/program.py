@@ -17,7 +17,7 @@ from qsample.bundle.layout import Layout, row_shape
 from qsample.bundle.program import PROGRAM, VERSION, Program, read_program
 from qsample.errors import ParameterError, QsampleError
 from qsample.kernels import SAMPLER_OUTPUTS
-from qsample.kernels.host import Array, FlatStep, Host, Use
+from qsample.kernels.host import Array, FlatStep, Host, Run, Use
 from qsample.limits import TOP_LOGPROBS
 from qsample.options import NATIVE
 from qsample.signature import TARGET_IDS, Role, sampler_signature, scorer_signature
@@ -39,7 +39,9 @@ class ProgramBackend(PagedBackend):
         manifest = bundle.manifest
         assert manifest.program is not None
         if manifest.program.version > VERSION:
-            raise QsampleError(f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime.")
+            raise QsampleError(
+                f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime."
+            )
         program, constants = read_program(bundle)
         self._slots, self.returns_logits = setup.slots, setup.logits
         self._given = {name: Array(Use.CONSTANT, array) for name, array in constants.items()}
@@ -97,7 +99,9 @@ class ProgramBackend(PagedBackend):
         made = {name: Array(Use.OUTPUT, array) for name, array in self._sampled.items()}
         made |= {str(port.output): self._given[port.name] for port in self.layout.history}
         inputs = [self._array(each.name) for each in program.sampler_inputs]
-        self._sampler = self._host.open("Sampler", program.sampler, inputs, [made[name] for name in SAMPLER_OUTPUTS[:-1]])
+        self._sampler = self._host.open(
+            "Sampler", program.sampler, inputs, [made[name] for name in SAMPLER_OUTPUTS[:-1]]
+        )
 
         self._scores = {port: Array(Use.OUTPUT) for port in scorer_signature(manifest.vocab_size).outputs}
         inputs = [self._made["logits"], self._array(TARGET_IDS)]
@@ -113,18 +117,22 @@ class ProgramBackend(PagedBackend):
 
     def _step(self, moving: Arrays) -> Arrays:
         runs, ids = moving[RUNS], moving["input_ids"]
-        *_, picks, _, first_pick = runs[-1].tolist()
-        step = FlatStep(runs.ctypes.data, ids.ctypes.data, len(runs), self._slots, 1, len(ids), 1, first_pick + picks)
+        last = Run(*runs[-1].tolist())
+        picked = last.first_pick + last.picks
+        step = FlatStep(runs.ctypes.data, ids.ctypes.data, len(runs), self._slots, 1, len(ids), 1, picked)
         if "previous_hidden" in moving:
             self._array("previous_hidden").point_at(moving["previous_hidden"][None])
-        self._host.run(self._chain, step)
-        self._host.run(self._sampler, step)
+        self.run_kernels(step)
         outputs = {name: array[: len(runs)] for name, array in self._sampled.items()}
         if "hidden_states" in self._made:
             outputs["hidden_states"] = self._made["hidden_states"].grown()
         if self.returns_logits:
             outputs["logits"] = self._made["logits"].grown()
         return outputs | self._score(step, moving[TARGET_IDS]) if TARGET_IDS in moving else outputs
+
+    def run_kernels(self, step: FlatStep) -> None:
+        self._host.run(self._chain, step)
+        self._host.run(self._sampler, step)
 
     def _score(self, step: FlatStep, targets: np.ndarray) -> dict[str, np.ndarray]:
         self._array(TARGET_IDS).point_at(targets[None])

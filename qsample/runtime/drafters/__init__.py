@@ -40,7 +40,9 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
     if speculate == "lookup":
         return LookupDrafter()
     asked = setup.cache.kv_cache_memory
-    setup = setup._replace(cache=Caching(kv_cache_memory=asked and asked * SHARE), memory_share=setup.memory_share * SHARE)
+    setup = setup._replace(
+        cache=Caching(kv_cache_memory=asked and asked * SHARE), memory_share=setup.memory_share * SHARE
+    )
     if speculate == MTP:
         if not target.manifest.signature.has_hidden_states:
             raise ParameterError(

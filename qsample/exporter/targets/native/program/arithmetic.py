@@ -36,7 +36,7 @@ class Arithmetic:
             return partial(self.map, _OF_ONE[op_type])
         if op_type in _COMPARISONS:
             function, order = _COMPARISONS[op_type]
-            return lambda *pair: self.map(function, *pair[::order])._replace(kind="b")
+            return lambda *pair: self.map(function, *pair[::order]).of_kind("b")
         if op_type in _GATES:
             return lambda x: self._of_all("gate", x, activation=_GATES[op_type], width=x.numbers.size)
         if op_type in ("Log", "Softplus"):
@@ -55,7 +55,7 @@ class Arithmetic:
 
         given = dict(zip("abc", map(spread, operands), strict=False))
         kind = kind_of(operands[function == "where"])
-        return self.emit.call("map", given, shape, function=function)[0]._replace(kind=kind)
+        return self.emit.call("map", given, shape, function=function)[0].of_kind(kind)
 
     def _of_all(self, kind: str, x: Columns, **settings: Any) -> Columns:
         return self.emit.call(kind, {"x": x}, x.shape, **settings)[0]
@@ -64,7 +64,7 @@ class Arithmetic:
         return self.map("where", condition, chosen, other)
 
     def Not(self, x: Columns) -> Columns:
-        return self.map("equal", x, _ZERO)._replace(kind="b")
+        return self.map("equal", x, _ZERO).of_kind("b")
 
     def Neg(self, x: Columns) -> Columns:
         return self.map("multiply", x, -_ONE)
@@ -73,7 +73,7 @@ class Arithmetic:
         return self.map("maximum", x, _ZERO)
 
     def Reciprocal(self, x: Columns) -> Columns:
-        return self.map("divide", _ONE, x)._replace(kind="f")
+        return self.map("divide", _ONE, x).of_kind("f")
 
     def Clip(self, x: Columns, least: Tensor | None = None, most: Tensor | None = None) -> Columns:
         x = x if least is None else self.map("maximum", x, least)
@@ -100,10 +100,10 @@ class Arithmetic:
         if dtype.kind == "b":
             return x if x.kind == "b" else self.Not(self.Not(x))
         if dtype.kind == "i":
-            return (self.map("truncate", x) if x.kind == "f" else x)._replace(kind="i")
+            return (self.map("truncate", x) if x.kind == "f" else x).of_kind("i")
         if dtype != np.float32:
             raise Unfusable(f"it converts to {dtype}")
-        return x._replace(kind="f")
+        return x.of_kind("f")
 
     def Softmax(self, x: Columns, axis: int = -1) -> Columns:
         return self.emit.by_rows("softmax", {"x": x.moved(axis, -1)}, x.shape[axis]).moved(-1, axis)
@@ -114,7 +114,7 @@ class Arithmetic:
             return [self.Neg(values), indices]
         count = k.item()
         both = self.emit.by_rows("top", {"x": x.moved(axis, -1)}, 2 * count, kept=count)
-        values, indices = both[..., :count]._replace(kind=x.kind), both[..., count:]._replace(kind="i")
+        values, indices = both[..., :count].of_kind(x.kind), both[..., count:].of_kind("i")
         return [values.moved(-1, axis), indices.moved(-1, axis)]
 
     def ReduceSum(self, x: Columns, axes: np.ndarray | None = None, keepdims: int = 1, **_: Any) -> Columns:
@@ -139,20 +139,22 @@ class Arithmetic:
             total = reduce(partial(self.map, "add"), (rows[..., term : term + 1] for term in range(length)))
         else:
             total = self.emit.by_rows("sum", {"x": rows}, 1)
-        return total.moved(-1, axis)._replace(kind=x.kind)
+        return total.moved(-1, axis).of_kind(x.kind)
 
     def MatMul(self, a: Tensor, b: Tensor) -> Columns:
         """A small product of two tensors. One with a weight has become a `linear` before now."""
         if min(len(a.shape), len(b.shape)) < 2:
             raise Unfusable("it multiplies by a vector")
-        terms = self.map("multiply", self.emit.columns(a)[..., None, :], self.emit.columns(b).moved(-1, -2)[..., None, :, :])
+        terms = self.map(
+            "multiply", self.emit.columns(a)[..., None, :], self.emit.columns(b).moved(-1, -2)[..., None, :, :]
+        )
         return self._sum(terms, -1)[..., 0]
 
     def GatherElements(self, x: Tensor, indices: Columns, axis: int = 0) -> Columns:
         x, indices = self.emit.columns(x).moved(axis, -1), indices.moved(axis, -1)
         x = x[tuple(map(slice, indices.shape[:-1]))]
         taken = self.emit.by_rows("take", {"indices": indices, "x": x}, indices.shape[-1])
-        return taken.moved(-1, axis)._replace(kind=x.kind)
+        return taken.moved(-1, axis).of_kind(x.kind)
 
     def GatherND(self, x: Tensor, indices: Columns, batch_dims: int = 0) -> Columns:
         if indices.shape[-1] != 1:
@@ -161,17 +163,19 @@ class Arithmetic:
         operands = {"indices": indices.reshape(*batch, -1), "x": self.emit.columns(x).reshape(*batch, -1)}
         count = int(np.prod(entry))
         taken = self.emit.by_rows("take", operands, operands["indices"].shape[-1] * count, width=count)
-        return taken.reshape(*indices.shape[:-1], *entry)._replace(kind=kind_of(x))
+        return taken.reshape(*indices.shape[:-1], *entry).of_kind(kind_of(x))
 
     def Gather(self, x: Tensor, indices: Columns, axis: int = 0) -> Columns:
         if axis % len(x.shape):
             raise Unfusable("it indexes an inner axis")
         return self.GatherND(x, indices[..., None])
 
-    def ScatterElements(self, x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none") -> Columns:
+    def ScatterElements(
+        self, x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
+    ) -> Columns:
         if reduction != "none":
             raise Unfusable("it accumulates what it scatters")
         given = {"indices": indices, "x": x, "updates": updates}
         operands = {name: self.emit.columns(each).moved(axis, -1) for name, each in given.items()}
         operands["updates"] = operands["updates"][tuple(map(slice, operands["indices"].shape))]
-        return self.emit.by_rows("put", operands, x.shape[axis]).moved(-1, axis)._replace(kind=kind_of(x))
+        return self.emit.by_rows("put", operands, x.shape[axis]).moved(-1, axis).of_kind(kind_of(x))

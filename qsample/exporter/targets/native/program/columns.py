@@ -5,6 +5,7 @@ numbers, which numpy can do at export. An operation is needed only where somethi
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ class Unfusable(Exception):
     """A node has no native form. The argument says what about it is the obstacle."""
 
 
-class Columns(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Columns:
     """A tensor that differs from token to token. The kernels hold it in float32, whatever its type."""
 
     numbers: np.ndarray  # for each value, its column. The columns of all sources are numbered in one sequence
@@ -31,8 +33,11 @@ class Columns(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.numbers.shape
 
-    def __getitem__(self, index: Any) -> "Columns":  # type: ignore[override]
+    def __getitem__(self, index: Any) -> "Columns":
         return Columns(np.asarray(self.numbers[index]), self.kind)
+
+    def of_kind(self, kind: str) -> "Columns":
+        return Columns(self.numbers, kind)
 
     def reshape(self, *shape: int) -> "Columns":
         return Columns(self.numbers.reshape(shape), self.kind)
@@ -94,7 +99,7 @@ class Emitter:
     def by_rows(self, kind: str, operands: Mapping[str, Any], width: int, /, **settings: Any) -> Columns:
         """Add an operation that turns each last axis of its operands into one of `width`."""
         *leading, _ = next(each for each in operands.values() if isinstance(each, Columns)).shape
-        parts = {"parts": count} if (count := int(np.prod(leading))) > 1 else {}
+        parts: dict[str, Any] = {"parts": count} if (count := int(np.prod(leading))) > 1 else {}
         return self.call(kind, operands, [*leading, width], **parts, **settings)[0]
 
     def operand(self, tensor: Columns, beside: _Source | None = None) -> ir.Value:

@@ -31,7 +31,14 @@ _MOVES |= dict.fromkeys(["Squeeze", "Tile", "Transpose", "Unsqueeze"], (0,))
 _MOVES |= {"Concat": range(1 << 16), "Pad": (0, 2), "ScatterElements": (0, 2), "ScatterND": (0, 2), "Where": (1, 2)}
 _OF_ONE_TOKEN = {"num_tokens": 1, "num_drafts": 0, "mask_index": -1}
 _OF_THE_STEP = ("start_position", "num_tokens")
-_BY_TOKEN = ("a", "b", "factor", "weights", "decay", "rate")  # operands with a row for each token, which may be constant
+_BY_TOKEN = (
+    "a",
+    "b",
+    "factor",
+    "weights",
+    "decay",
+    "rate",
+)  # operands with a row for each token, which may be constant
 
 
 class _State(NamedTuple):
@@ -85,7 +92,7 @@ class _Fuser:
             return np.full((1, 1), _OF_ONE_TOKEN[name], np.int32)
         if name in ("input_ids", "start_position"):
             operands = {each: self.given[each] for each in ("input_ids", *_OF_THE_STEP)}
-            return self.emit.call("ids" if name == "input_ids" else "positions", operands, (1, 1))[0]._replace(kind="i")
+            return self.emit.call("ids" if name == "input_ids" else "positions", operands, (1, 1))[0].of_kind("i")
         if name in (STAGE_INPUT, "previous_hidden", "hidden_states") or name.startswith(UNPICKED):
             return self.emit.source(value, (1, 1, size(value, 2)), EVERY_TOKEN)
         return _State(value)
@@ -102,7 +109,7 @@ class _Fuser:
             if isinstance(ids, Columns) and len(weight(first).shape) == 2 and weight(first).dtype.is_floating_point():
                 return self._look_up({"weight": first}, ids, size(first, 1))
 
-        given = [None if value is None else self.read(value) for value in node.inputs]
+        given: list[Any] = [None if value is None else self.read(value) for value in node.inputs]
         if any(isinstance(each, _State) for each in given):
             raise Unfusable("it works on retained state")
         varying = {place for place, each in enumerate(given) if isinstance(each, Columns)}

@@ -8,7 +8,7 @@ import msgspec
 import onnx_ir as ir
 
 from qsample.bundle.manifest import Manifest, ProgramDetails
-from qsample.bundle.program import PROGRAM, VERSION, Input, Program, Stored
+from qsample.bundle.program import PROGRAM, VERSION, Input, Program, Settings, Stored
 from qsample.exporter.editing import inputs, weight
 from qsample.exporter.passes import Pass
 from qsample.exporter.targets.native.program.fusing import BOUNDED, UNFUSED
@@ -45,7 +45,7 @@ def _write(model: ir.Model, folder: Path) -> tuple[str, ...]:
             operations[int(number)][name] = outputs.index(made)
         elif name and name != "out" and name not in _OF_A_GRAPH:
             operations[int(number)][name] = attribute.value
-    settings = {name: each.as_int() for name, each in sampler.attributes.items()}
+    settings: Settings = {name: each.as_int() for name, each in sampler.attributes.items()}
     program = Program(VERSION, _inputs(chain), operations, outputs, _inputs(sampler), settings)
     (folder / PROGRAM).write_bytes(msgspec.json.encode(program))
     return (PROGRAM, *sorted({each.stored.file for each in (*program.inputs, *program.sampler_inputs) if each.stored}))
