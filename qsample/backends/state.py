@@ -13,7 +13,10 @@ from qsample.bundle.layout import Layout
 from qsample.errors import QsampleError
 from qsample.signature import Port
 
-RUNS = "runs"  # the input of a flat step that says which slot has which of its tokens
+# The inputs that describe a flat step. The caller refills the first so many entries of each of the first two.
+RUNS = "runs"  # int32, a `kernels.host.Run` for each slot that takes part
+FLAT_IDS = "flat_ids"  # int32, their tokens
+SIZES = "sizes"  # int32 [3]: how many runs, tokens and picks there are
 
 
 class Backend(ABC):
@@ -63,8 +66,7 @@ class Backend(ABC):
 class PagedBackend(Backend):
     """A back end that runs a program. It is bound once, to all the slots, and any of them may take part in a step.
 
-    A step is given RUNS, with a `kernels.host.Run` for each slot that takes part, and their tokens as one
-    list. The sampler's outputs, and `mask_index`, have a row for each run. Scores and logits have one for each pick.
+    The sampler's outputs, and `mask_index`, have a row for each run. Scores and logits have one for each pick.
     """
 
     pool: Pool  # the caller reserves the pages that a step will write

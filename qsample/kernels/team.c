@@ -3,7 +3,9 @@
 #include <stdalign.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 64 };
+#include "isa/fetch.h"
+
+enum { MAX_THREADS = 64, FETCHED_AT_ONCE = 8 * LINE, MOST_FETCHED = 1 << 18 /* bytes, which a core's own cache holds */ };
 
 /* Counts up through all the phases, so that a thread that comes late cannot mistake one phase for another. */
 typedef struct {
@@ -57,9 +59,32 @@ static int64_t do_share(Work *work, int first, int end, int share, int64_t befor
     }
 }
 
-static void wait_for(Work *work, int64_t total) {
-    for (int64_t spins = 0; atomic_load_explicit(&work->done.value, memory_order_acquire) < total; spins++) {
-        keep_waiting(spins);
+/* The weights that a thread will read first, once its wait is over. */
+typedef struct {
+    int phase;
+    const char *next, *end;
+} Ahead;
+
+static void look_ahead(const Work *work, int first, int share, Ahead *ahead) {
+    if (ahead->phase >= first) return;
+    *ahead = (Ahead){.phase = first};
+    while (ahead->phase < work->count && !work->phases[ahead->phase].weights) ahead->phase++;
+    if (ahead->phase == work->count) return;
+    const Phase *phase = &work->phases[ahead->phase];
+    int64_t start = divide_up(phase->items * share, work->shares), stop = divide_up(phase->items * (share + 1), work->shares);
+    ahead->next = phase->weights + start * phase->item_bytes;
+    ahead->end = ahead->next + MIN(MOST_FETCHED, (stop - start) * phase->item_bytes);
+}
+
+/* A step of one token is bound by memory, which would otherwise be idle while one thread does the small phases. */
+static void wait_for(Work *work, int64_t total, Ahead *ahead) {
+    bool is_fleeting = gains_by_bypassing();
+    for (int64_t spins = 0; atomic_load_explicit(&work->done.value, memory_order_acquire) < total;) {
+        if (ahead->next == ahead->end) keep_waiting(spins++);
+        for (int bytes = 0; bytes < FETCHED_AT_ONCE && ahead->next < ahead->end; bytes += LINE) {
+            fetch_line(ahead->next, is_fleeting);
+            ahead->next += MIN(LINE, ahead->end - ahead->next);
+        }
     }
 }
 
@@ -70,15 +95,23 @@ static void join(void *argument, UNUSED size_t task) {
     if (atomic_load(&work->done.value) == all) return; /* a thread that has been here already */
 
     int own = atomic_fetch_add(&work->arrived, 1) % work->shares;
+    Ahead ahead = {.phase = -1};
+    bool ended_last = false; /* this thread finished the group before */
     for (int first = 0, end; first < work->count; first = end) {
         end = end_of_group(work, first);
-        int64_t count = do_share(work, first, end, own, before), items = work->phases[first].items;
-        for (int other = 1; other < work->shares && count < items; other++) {
-            count += do_share(work, first, end, (own + other) % work->shares, before);
+        int64_t count = 0, items = work->phases[first].items;
+        if (first && items == 1) { /* it needs no taking: whoever finished the group before goes straight on */
+            for (int phase = first; ended_last && phase < end; phase++) work->phases[phase].work(work->phases[phase].job, 0);
+            count = ended_last;
+        } else {
+            for (int other = 0; other < work->shares && count < items; other++) {
+                count += do_share(work, first, end, (own + other) % work->shares, before);
+            }
         }
-        if (count) atomic_fetch_add_explicit(&work->done.value, count, memory_order_acq_rel);
         before += items;
-        wait_for(work, before);
+        ended_last = count && atomic_fetch_add_explicit(&work->done.value, count, memory_order_acq_rel) + count == before;
+        look_ahead(work, end, own, &ahead);
+        if (!ended_last) wait_for(work, before, &ahead);
     }
 }
 

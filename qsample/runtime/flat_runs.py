@@ -1,5 +1,6 @@
 """Runs of a paged back end, which takes any slots and one list of tokens. The outputs look like a padded run's."""
 
+import struct
 from collections.abc import Sequence
 from itertools import chain
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from qsample.backends import Arrays, Step
 from qsample.backends.pages import PoolIsDry
-from qsample.backends.state import RUNS, PagedBackend
+from qsample.backends.state import FLAT_IDS, RUNS, SIZES, PagedBackend
 from qsample.kernels.host import Run
 from qsample.runtime.padded_runs import Feed
-from qsample.signature import TARGET_IDS, Status
+from qsample.signature import MAX_CHUNK, MAX_DRAFTS, TARGET_IDS, Status
 
 SCORED_LOGITS = "scored_logits"  # an output [rows, S, V] of a run that scores, if the back end returns logits
 _SCORES = ("target_logprobs", "scored_ids", "scored_logprobs")
@@ -21,10 +22,14 @@ class FlatRuns:
     def __init__(self, backend: PagedBackend, positions: int, arrays: Arrays, masks: np.ndarray) -> None:
         """`positions` is the most that a row samples. `arrays` and `masks` are as for `PaddedRuns`."""
         self._backend, self._arrays, self._masks = backend, arrays, masks
+        # numpy is slow to read or write a few numbers, above all once a step has pushed its code out of the caches.
         self._start, self._reset, self._prompt_length = (
-            arrays[name][:, 0] for name in ("start_position", "reset", "prompt_length")
+            memoryview(arrays[name][:, 0]) for name in ("start_position", "reset", "prompt_length")  # type: ignore[arg-type]
         )
-        self._mask_index = np.full((len(self._start), positions), -1, np.int32)
+        slots = len(self._start)
+        self._mask_index = np.full((slots, positions), -1, np.int32)
+        counts = {RUNS: slots * len(Run._fields), FLAT_IDS: slots * (MAX_CHUNK + MAX_DRAFTS), SIZES: 3}
+        self._lists = {name: bytearray(4 * count) for name, count in counts.items()}
         self._step: Step | None = None
 
     def unbind(self) -> None:
@@ -36,7 +41,10 @@ class FlatRuns:
             return self._run_with_idle_rows(rows, feed)
         chunks, moving, drafts, masks, targets = feed
         runs = self._lay_out(rows, feed)
-        given = {RUNS: np.array(runs, np.int32), "input_ids": np.fromiter(chain.from_iterable(chunks), np.int32)}
+        last, given = runs[-1], {}
+        self._fill(RUNS, *chain.from_iterable(runs))
+        self._fill(FLAT_IDS, *chain.from_iterable(chunks))
+        self._fill(SIZES, len(runs), last.first_row + last.length, last.first_pick + last.picks)
         if "previous_hidden" in moving:
             pieces = [own[: len(chunk)] for own, chunk in zip(moving["previous_hidden"], chunks, strict=True)]
             given["previous_hidden"] = np.concatenate(pieces)
@@ -57,11 +65,15 @@ class FlatRuns:
             self._start[run.slot], self._reset[run.slot] = run.start + run.length - run.drafts + kept, False
         return self._by_row(outputs, runs, 1 + max(drafts or [0]))
 
+    def _fill(self, name: str, *numbers: int) -> None:
+        struct.pack_into(f"{len(numbers)}i", self._lists[name], 0, *numbers)
+
     def _bound(self) -> Step:
         if self._step is None:
             column = np.zeros((len(self._start), 1), np.int32)  # the sampler asks for these, and reads the runs instead
             inputs = {**self._arrays, "input_ids": column, "num_drafts": column}
             inputs |= {"mask_index": self._mask_index, "token_masks": self._masks}
+            inputs |= {name: np.frombuffer(each, np.int32) for name, each in self._lists.items()}
             self._step = self._backend.bind(range(len(column)), inputs)
         return self._step
 
@@ -69,10 +81,10 @@ class FlatRuns:
         """Each row's run, once its slot has the pages for it. A run that samples or scores nothing gets no logits."""
         runs, first_row, first_pick = [], 0, 0
         for row, (slot, chunk) in enumerate(zip(rows, feed.chunks, strict=True)):
-            start, count, drafts = self._start.item(slot), len(chunk), feed.drafts[row] if feed.drafts else 0
+            start, count, drafts = self._start[slot], len(chunk), feed.drafts[row] if feed.drafts else 0
             if not self._backend.pool.reserve(slot, start, start + count):
                 raise PoolIsDry
-            samples = self._backend.returns_logits or start + count >= self._prompt_length.item(slot)
+            samples = self._backend.returns_logits or start + count >= self._prompt_length[slot]
             picks = count if feed.targets and feed.targets[row] else (1 + drafts) * samples
             runs.append(Run(slot, start, count, drafts, picks, first_row, first_pick))
             first_row, first_pick = first_row + count, first_pick + picks

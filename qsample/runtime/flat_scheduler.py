@@ -1,6 +1,5 @@
 """The schedule of a paged back end. A step is one run: a token for each slot that decodes, and one chunk of prompts."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 
 from qsample.runtime.request import Request
@@ -24,7 +23,7 @@ class FlatScheduler(Scheduler):
 
     def refill(self, choose_slot: Callable[[Request], int]) -> Iterator[Change]:
         """Give the free slots to waiting requests. `choose_slot` says which of them a request gets."""
-        held = self._held() if self.waiting else Counter()
+        held = self._held()
         while self.waiting and len(self.live) < self.capacity:
             request = self.waiting.take(held)
             if not request.finish_reason:

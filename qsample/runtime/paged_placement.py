@@ -26,7 +26,7 @@ class PagedPlacement(Placement):
 
     def refill(self, notify: Notify) -> None:
         self.retire()
-        for slot, request, _, evicted in self.scheduler.refill(self._free_slot_for):
+        for slot, request, _, evicted in self.scheduler.refill(self._free_slot_for) if self.scheduler.waiting else ():
             if evicted is not None:
                 self._evict(slot, evicted)
             match = self._best(request, slot)

@@ -17,6 +17,9 @@ class Waiting:
     def __len__(self) -> int:
         return len(self._beams) + sum(map(len, self._lines.values()))
 
+    def __bool__(self) -> bool:
+        return bool(self._beams or self._lines)
+
     def add(self, request: Request) -> None:
         self._lines.setdefault(request.caller, deque()).append(request)
 

@@ -13,7 +13,7 @@ from qsample.backends.pages import PageGroup
 from qsample.bundle.program import Settings
 from qsample.kernels import GROUP, SEGMENT
 
-SPARE_BYTES = 1 << 25  # of freed pages, which keep their memory since a fresh one is slow to write
+SPARE_BYTES = 1 << 26  # of freed pages, which keep their memory since a fresh one is slow to write
 
 
 class Heads(NamedTuple):

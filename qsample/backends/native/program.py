@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import psutil
@@ -11,13 +12,13 @@ from qsample import kernels
 from qsample.backends import Arrays, Setup, Step, forks, pages
 from qsample.backends.host import free_memory, untouched
 from qsample.backends.native.page_memory import PageMemory
-from qsample.backends.state import RUNS, PagedBackend
+from qsample.backends.state import FLAT_IDS, RUNS, SIZES, PagedBackend
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout, row_shape
 from qsample.bundle.program import PROGRAM, VERSION, Program, read_program
 from qsample.errors import ParameterError, QsampleError
 from qsample.kernels import SAMPLER_OUTPUTS
-from qsample.kernels.host import Array, FlatStep, Host, Run, Use
+from qsample.kernels.host import Array, FlatStep, Host, Use
 from qsample.limits import TOP_LOGPROBS
 from qsample.options import NATIVE
 from qsample.signature import TARGET_IDS, Role, sampler_signature, scorer_signature
@@ -43,7 +44,7 @@ class ProgramBackend(PagedBackend):
                 f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime."
             )
         program, constants = read_program(bundle)
-        self._slots, self.returns_logits = setup.slots, setup.logits
+        self.returns_logits = setup.logits
         self._given = {name: Array(Use.CONSTANT, array) for name, array in constants.items()}
         self._host = Host(setup.threads or _default_threads(), 0 if setup.shares_cores else SPIN_MICROSECONDS)
         forks.finalize(self, self._host.close)
@@ -113,22 +114,22 @@ class ProgramBackend(PagedBackend):
     def bind(self, rows: range, inputs: Arrays) -> Step:
         for name, array in inputs.items():
             self._array(name).point_at(array)
-        return self._step
+        flat = FlatStep(inputs[RUNS].ctypes.data, inputs[FLAT_IDS].ctypes.data, 0, len(rows), 1, 0, 1, 0)
+        sizes = memoryview(inputs[SIZES])  # type: ignore[arg-type]
+        sampled = cache(lambda runs: {name: array[:runs] for name, array in self._sampled.items()})
+        grown = [name for name in self._made if name != "logits" or self.returns_logits]
 
-    def _step(self, moving: Arrays) -> Arrays:
-        runs, ids = moving[RUNS], moving["input_ids"]
-        last = Run(*runs[-1].tolist())
-        picked = last.first_pick + last.picks
-        step = FlatStep(runs.ctypes.data, ids.ctypes.data, len(runs), self._slots, 1, len(ids), 1, picked)
-        if "previous_hidden" in moving:
-            self._array("previous_hidden").point_at(moving["previous_hidden"][None])
-        self.run_kernels(step)
-        outputs = {name: array[: len(runs)] for name, array in self._sampled.items()}
-        if "hidden_states" in self._made:
-            outputs["hidden_states"] = self._made["hidden_states"].grown()
-        if self.returns_logits:
-            outputs["logits"] = self._made["logits"].grown()
-        return outputs | self._score(step, moving[TARGET_IDS]) if TARGET_IDS in moving else outputs
+        def step(moving: Arrays) -> Arrays:
+            flat.run_count, flat.tokens, flat.picked = sizes
+            if "previous_hidden" in moving:
+                self._array("previous_hidden").point_at(moving["previous_hidden"][None])
+            self.run_kernels(flat)
+            outputs = sampled(sizes[0])
+            if grown:
+                outputs = outputs | {name: self._made[name].grown() for name in grown}
+            return outputs | self._score(flat, moving[TARGET_IDS]) if TARGET_IDS in moving else outputs
+
+        return step
 
     def run_kernels(self, step: FlatStep) -> None:
         self._host.run(self._chain, step)

@@ -93,6 +93,17 @@ static void attend_segment(const Job *job, const Segment *segment, const Queries
 
 static int place_in(int64_t segment_start, int64_t position) { return (int)MIN(MAX(position - segment_start, 0), SEGMENT); }
 
+/* The keys that the item after this one begins with, where that is for the same head or the next. Only a hint. */
+static const char *first_keys(const Job *job, int64_t row, int head) {
+    if (row == job->out.rows) {
+        row = 0;
+        head = (head + 1) % job->attention->kv_heads;
+    }
+    Run run = run_of(&job->slots, row);
+    if (row >= run.first_row + run.count) return job->caches.keys;
+    return segment_of(&job->caches, run.slot, head, first_seen(job->attention, run.start + row - run.first_row)).keys;
+}
+
 /* An item is a key head, a row and a part. Only the first row of each tile has work, which is that of the whole tile. */
 void attend(const void *argument, int64_t item) {
     const Job *job = argument;
@@ -110,8 +121,8 @@ void attend(const void *argument, int64_t item) {
     int64_t start = (first_seen(attention, position) / SEGMENT + part) * SEGMENT;
     for (int64_t stop = job->parts > 1 ? MIN(start + 1, last_end) : last_end; start < stop; start += SEGMENT) {
         Segment segment = segment_of(&job->caches, run.slot, head, start);
-        bool is_last = start + SEGMENT >= last_end;
-        const char *next = is_last ? segment.keys : segment_of(&job->caches, run.slot, head, start + SEGMENT).keys;
+        const char *next = start + SEGMENT < last_end ? segment_of(&job->caches, run.slot, head, start + SEGMENT).keys
+                                                      : first_keys(job, first_row + tokens, head);
         Queries queries = {0};
         for (int64_t token = 0; token < tokens; token++) {
             int64_t row = first_row + token, end = attention->sees ? attention->sees : position + token + 1;

@@ -5,7 +5,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c,popcnt")))
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #include "x86.h"
-enum { LANES = 8, WIDE = 2 };
+enum { LANES = 8, MAX_ROWS = 4, INT8_ROWS = 4, WIDE = 2 };
 
 typedef float Floats __attribute__((vector_size(32)));
 typedef uint32_t Words __attribute__((vector_size(32)));
@@ -23,6 +23,10 @@ INLINE Floats keep_if_above(Floats value, Floats a, Floats b) {
 
 INLINE float sum_of_lanes(Floats x) { return sum_of_8(x); }
 INLINE float largest_lane(Floats x) { return largest_of_8(x); }
+
+INLINE Floats in_order(Floats quarters) { return (Floats)_mm256_permute4x64_pd((__m256d)quarters, 0xd8); }
+INLINE Floats even_lanes(Floats a, Floats b) { return in_order(_mm256_shuffle_ps(a, b, 0x88)); }
+INLINE Floats odd_lanes(Floats a, Floats b) { return in_order(_mm256_shuffle_ps(a, b, 0xdd)); }
 
 INLINE Floats load_float16(const char *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from)); }
 
@@ -47,20 +51,12 @@ INLINE void store_bytes(char *to, Floats whole_numbers) {
 INLINE Sums sums_from(int32_t start) { return (Sums)_mm256_set1_epi32(start); }
 INLINE Floats floats_of(Sums sums) { return _mm256_cvtepi32_ps((__m256i)sums); }
 
-INLINE Sums add_pairs(Sums sums, __m256i pairs) { return sums + (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+#define VECTOR(name) _mm256_##name
+typedef __m256i Integers;
 
-/* The products are summed in pairs in 16 bits, which two of 255 x 127 overflow. So the weights are stored signed, and
- * hand their signs to the activations. */
-INLINE Sums dot(Sums sums, Words weights, const char *x) {
-    __m256i signed_x = _mm256_sign_epi8(_mm256_set1_epi32(four_bytes(x)), (__m256i)weights);
-    return add_pairs(sums, _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_x));
-}
+INLINE Integers with_signs(Integers x, Integers signs) { return _mm256_sign_epi8(x, signs); }
 
-INLINE Sums dot_small(Sums sums, Words first, Words second, const char *x) {
-    __m256i of_first = _mm256_maddubs_epi16((__m256i)first, _mm256_set1_epi32(four_bytes(x)));
-    __m256i of_second = _mm256_maddubs_epi16((__m256i)second, _mm256_set1_epi32(four_bytes(x + 4)));
-    return add_pairs(sums, _mm256_add_epi16(of_first, of_second));
-}
+#include "without_vnni.h"
 
 #include "loops.h"
 

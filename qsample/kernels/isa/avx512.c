@@ -9,6 +9,10 @@ INLINE Sums dot(Sums sums, Words weights, const char *x) {
     return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, _mm512_set1_epi32(four_bytes(x)));
 }
 
+enum { SMALL_SPAN = GROUP };
+INLINE Sums begin_small(Sums sums) { return sums; }
+INLINE Sums end_small(UNUSED Sums sums, Sums small) { return small; }
+
 INLINE Sums dot_small(Sums sums, Words first, Words second, const char *x) {
     return dot(dot(sums, first, x), second, x + 4);
 }

@@ -3,7 +3,7 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #include "x86.h"
-enum { LANES = 16, WIDE = 4 };
+enum { LANES = 16, MAX_ROWS = 6, INT8_ROWS = 4, WIDE = 4 };
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef uint32_t Words __attribute__((vector_size(64)));
@@ -24,6 +24,10 @@ INLINE float sum_of_lanes(Floats x) { return sum_of_8(_mm512_castps512_ps256(x) 
 INLINE float largest_lane(Floats x) {
     return largest_of_8(_mm256_max_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1)));
 }
+
+#define EVEN _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30)
+INLINE Floats even_lanes(Floats a, Floats b) { return _mm512_permutex2var_ps(a, EVEN, b); }
+INLINE Floats odd_lanes(Floats a, Floats b) { return _mm512_permutex2var_ps(a, (__m512i)((Sums)EVEN + 1), b); }
 
 INLINE Floats load_float16(const char *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from)); }
 

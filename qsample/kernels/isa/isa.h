@@ -10,7 +10,7 @@
 enum {
     GROUP = 16,   /* floats */
     PANEL = 32,   /* rows of a matrix that are stored together */
-    MAX_ROWS = 4, /* of activations, in one pass over the weights */
+    ROWS_TOGETHER = 12, /* a multiple of the rows of activations that any pass over the weights takes */
     MAX_QUERIES = 6, /* in one pass over keys or values */
     COLLECTED_AT_ONCE = 64,
     CLASSES = 512,

@@ -1,38 +1,69 @@
 /* Rows of activations times a panel of a matrix. */
 #pragma once
 
+#include "fetch.h"
+
 enum {
     PANEL_VECTORS = PANEL / LANES,
     MAX_VECTORS = MIN(PANEL_VECTORS, 2 * WIDE), /* at once, for a single row of activations */
     FETCH_DISTANCE = 4096,                      /* bytes, for a panel that is read just once */
 };
 
-static TARGET void quantize(const Matrix *matrix, const float *x, char *out) {
-    Floats zeros = splat(0);
-    for (int64_t at = 0; at < matrix->columns; at += LANES) zeros = fused(load(x + at), splat(0), zeros);
-    bool is_finite = sum_of_lanes(zeros) == 0;
+/* For each of LANES vectors, the sum of its lanes or else their largest, as one vector. Uses `each` up. */
+INLINE Floats across_lanes(Floats *each, const bool sums) {
+    _Pragma("GCC unroll 4") for (int count = LANES / 2; count; count /= 2) {
+        UNROLLED(at, count) {
+            Floats even = even_lanes(each[2 * at], each[2 * at + 1]), odd = odd_lanes(each[2 * at], each[2 * at + 1]);
+            each[at] = sums ? even + odd : larger(even, odd);
+        }
+    }
+    return each[0];
+}
 
-    BlockOfActivations *blocks = (BlockOfActivations *)(out + matrix->columns);
-    for (int64_t start = 0; start < matrix->columns; start += matrix->block, blocks++) {
-        Floats largest = splat(0), total = splat(0);
-        for (int at = 0; at < matrix->block; at += LANES) {
-            Floats value = load(x + start + at);
+/* Up to LANES blocks, so that their scales fill a vector. Returns zeros, with NaN for any value that is not finite. */
+INLINE Floats quantize_blocks(const float *x, int count, const int block, int zero, char *out, BlockOfActivations *of) {
+    Floats each[LANES], spoilt = splat(0);
+    UNROLLED(index, LANES) {
+        Floats largest = splat(0), zeros = splat(0);
+        for (int at = 0; index < count && at < block; at += LANES) {
+            Floats value = load(x + index * block + at);
             largest = larger(larger(value, -value), largest);
+            zeros = fused(value, splat(0), zeros);
         }
-        float size = largest_lane(largest);
-        if (!is_finite || size < 1e-30f) {
-            memset(out + start, 0, matrix->block);
-            *blocks = (BlockOfActivations){is_finite ? 0 : NAN, 0};
-            continue;
-        }
-        Floats factor = splat(127 / size);
-        for (int at = 0; at < matrix->block; at += LANES) {
-            Floats whole = fused(load(x + start + at), factor, splat(ROUNDER)) - ROUNDER;
-            store_bytes(out + start + at, whole);
+        each[index] = largest;
+        spoilt += zeros;
+    }
+    const Floats sizes = across_lanes(each, false), too_small = splat(0x1.4484bep-100f); /* the float below 1e-30 */
+    float factors[LANES], scales[LANES], totals[LANES];
+    store(factors, keep_if_above(127.f / sizes, sizes, too_small));
+    store(scales, keep_if_above(sizes / 127.f, sizes, too_small));
+    if (sum_of_lanes(spoilt) != 0) return spoilt;
+    UNROLLED(index, LANES) {
+        Floats total = splat(0);
+        for (int at = 0; index < count && at < block; at += LANES) {
+            Floats whole = fused(load(x + index * block + at), splat(factors[index]), splat(ROUNDER)) - ROUNDER;
+            store_bytes(out + index * block + at, whole);
             total += whole; /* exact, so the order is free */
         }
-        *blocks = (BlockOfActivations){size / 127, -matrix->zero * (int32_t)sum_of_lanes(total)};
+        each[index] = total;
     }
+    store(totals, across_lanes(each, true) * (float)-zero);
+    for (int index = 0; index < count; index++) of[index] = (BlockOfActivations){scales[index], (int32_t)totals[index]};
+    return spoilt;
+}
+
+static TARGET void quantize(const Matrix *matrix, const float *x, char *out) {
+    BlockOfActivations *of_blocks = (BlockOfActivations *)(out + matrix->columns);
+    const int block = matrix->block, zero = matrix->zero, blocks = (int)(matrix->columns / block);
+    Floats spoilt = splat(0);
+    for (int first = 0; first < blocks; first += LANES) {
+        char *to = out + first * block;
+#define SOME_BLOCKS(size) quantize_blocks(x + first * block, MIN(LANES, blocks - first), size, zero, to, of_blocks + first)
+        spoilt += block == 32 ? SOME_BLOCKS(32) : block == 64 ? SOME_BLOCKS(64) : SOME_BLOCKS(block);
+    }
+    if (sum_of_lanes(spoilt) == 0) return;
+    memset(out, 0, matrix->columns);
+    for (int index = 0; index < blocks; index++) of_blocks[index] = (BlockOfActivations){NAN, 0};
 }
 
 /* One pass over a panel: some of its rows, for up to MAX_ROWS rows of activations. */
@@ -48,20 +79,8 @@ typedef struct {
 } Pass;
 
 INLINE uintptr_t fetch(const Pass *pass, uintptr_t from) {
-    for (int at = 0; at < pass->fetch_bytes; at += LINE) {
-        if (pass->is_fleeting) __builtin_prefetch((const void *)(from + at), 0, 0);
-        else __builtin_prefetch((const void *)(from + at), 0, 2);
-    }
+    for (int at = 0; at < pass->fetch_bytes; at += LINE) fetch_line((const void *)(from + at), pass->is_fleeting);
     return from + pass->fetch_bytes;
-}
-
-/* Weights that bypass the caches leave the rest of the program there. That has been measured on AMD's CPUs only. */
-INLINE bool gains_by_bypassing(void) {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
 }
 
 INLINE Words load_words(const char *from) {
@@ -70,7 +89,8 @@ INLINE Words load_words(const char *from) {
     return words;
 }
 
-INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, const int vectors) {
+/* `span` is the columns in one stretch of code, and divides the block. */
+INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, const int vectors, const int span) {
     const Matrix *matrix = pass->matrix;
     const int block = matrix->block, scale_bytes = matrix->scale_bytes, first = pass->first_vector * LANES;
     const int columns_at_once = storage == AS_INT4 ? 8 : 4;
@@ -90,19 +110,23 @@ INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, 
             UNROLLED(v, vectors) sums[row][v] = offset;
         }
         for (const char *end = x + block; x < end;) {
-            _Pragma("GCC unroll 2") for (int done = 0; done < 16; done += columns_at_once) {
+            Sums small[MAX_ROWS][MAX_VECTORS];
+            UNROLLED(row, rows) UNROLLED(v, vectors) small[row][v] = begin_small(sums[row][v]);
+            _Pragma("GCC unroll 4") for (int done = 0; done < span; done += columns_at_once) {
                 UNROLLED(v, vectors) {
                     Words words = load_words(weights + (first + v * LANES) * 4);
                     Words low = words & 0x0f0f0f0f, high = words >> 4 & 0x0f0f0f0f;
                     UNROLLED(row, rows) {
                         const char *own = x + row * stride;
-                        sums[row][v] = storage == AS_INT4 ? dot_small(sums[row][v], low, high, own)
-                                                          : dot(sums[row][v], words, own);
+                        if (storage == AS_INT4) small[row][v] = dot_small(small[row][v], low, high, own);
+                        else sums[row][v] = dot(sums[row][v], words, own);
                     }
                 }
                 x += columns_at_once;
                 weights += PANEL * 4;
             }
+            if (storage != AS_INT4) continue;
+            UNROLLED(row, rows) UNROLLED(v, vectors) sums[row][v] = end_small(sums[row][v], small[row][v]);
         }
         UNROLLED(v, vectors) {
             Floats scale =
@@ -140,11 +164,15 @@ INLINE void pass_of_floats(Pass *pass, const Storage storage, const int rows, co
     UNROLLED(row, rows) UNROLLED(v, vectors) store(&pass->results[row][first + v * LANES], totals[row][v]);
 }
 
+INLINE int rows_at_once(Storage storage) { return storage == AS_INT8 ? INT8_ROWS : MAX_ROWS; }
 INLINE int vectors_at_once(int rows) { return rows == 1 ? MAX_VECTORS : MIN(PANEL_VECTORS, (int)WIDE); }
 
 INLINE void pass_with(Pass *pass, const Storage storage, const int rows) {
-    if (storage == AS_INT4 || storage == AS_INT8) pass_of_integers(pass, storage, rows, vectors_at_once(rows));
-    else pass_of_floats(pass, storage, rows, vectors_at_once(rows));
+    const int vectors = vectors_at_once(rows);
+    const bool is_long = storage == AS_INT4 && (int)SMALL_SPAN > GROUP && pass->matrix->block % SMALL_SPAN == 0;
+    if (storage != AS_INT4 && storage != AS_INT8) pass_of_floats(pass, storage, rows, vectors);
+    else if (is_long) pass_of_integers(pass, storage, rows, vectors, SMALL_SPAN);
+    else pass_of_integers(pass, storage, rows, vectors, GROUP);
 }
 
 /* A function for each storage, with a loop for each count of rows. */
@@ -153,8 +181,10 @@ INLINE void pass_with(Pass *pass, const Storage storage, const int rows) {
         switch (rows) {                                         \
         case 1: pass_with(pass, storage, 1); break;             \
         case 2: pass_with(pass, storage, 2); break;             \
-        case 3: pass_with(pass, storage, 3); break;             \
-        default: pass_with(pass, storage, MAX_ROWS);            \
+        case 3: pass_with(pass, storage, MIN(3, rows_at_once(storage))); break;             \
+        case 4: pass_with(pass, storage, MIN(4, rows_at_once(storage))); break; \
+        case 5: pass_with(pass, storage, MIN(5, rows_at_once(storage))); break; \
+        default: pass_with(pass, storage, rows_at_once(storage));            \
         }                                                       \
     }
 DEFINE_PASS(AS_INT4)
@@ -193,14 +223,19 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
 
     /* Several passes share the fetching of the next panel, so that memory is never idle. */
     int count = (int)(end_row - first_row), blocks = (int)divide_up(matrix->columns, matrix->block);
-    int passes = (int)divide_up(count, MAX_ROWS) * (PANEL_VECTORS / vectors_at_once(count));
+    int most = rows_at_once(matrix->storage), passes = (int)divide_up(count, most) * (PANEL_VECTORS / vectors_at_once(count));
     pass.fetch = (uintptr_t)pass.panel + (passes == 1 ? FETCH_DISTANCE : matrix->panel_bytes);
     pass.fetch_bytes = (int)round_up(divide_up(matrix->block_bytes, passes), LINE);
     pass.is_fleeting = passes == 1 && gains_by_bypassing();
+    int width = matrix->gate == NO_GATE ? PANEL : PANEL / 2;
     uintptr_t fetch_end = pass.fetch + matrix->panel_bytes;
 
-    for (int64_t row = first_row; row < end_row; row += MAX_ROWS) {
-        int rows = (int)MIN(MAX_ROWS, end_row - row);
+    for (int64_t row = first_row; row < end_row; row += most) {
+        int rows = (int)MIN(most, end_row - row);
+        for (int each = 0; each < rows; each++) {
+            const float *out = product->out + (row + each) * product->out_width + panel * width;
+            for (int at = 0; at < width; at += GROUP) __builtin_prefetch(out + at, 1);
+        }
         pass.x = product->x + row * product->x_stride;
         for (pass.first_vector = 0; pass.first_vector < PANEL_VECTORS; pass.first_vector += vectors_at_once(rows)) {
             PASSES[matrix->storage](&pass, rows);

@@ -11,7 +11,7 @@
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 #define INLINE static inline __attribute__((always_inline)) TARGET
-enum { LANES = 4, WIDE = 4 };
+enum { LANES = 4, MAX_ROWS = 4, INT8_ROWS = 4, WIDE = 4 };
 
 typedef float32x4_t Floats;
 typedef uint32x4_t Words;
@@ -26,6 +26,8 @@ INLINE unsigned lanes_at_least(Floats a, Floats b) { return vaddvq_u32(vcgeq_f32
 INLINE unsigned lanes_of_numbers(Floats a, Floats b) { return lanes_at_least(vmaxq_f32(a, b), vmaxq_f32(a, b)); }
 INLINE float sum_of_lanes(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 INLINE float largest_lane(Floats x) { return vmaxvq_f32(x); }
+INLINE Floats even_lanes(Floats a, Floats b) { return vuzp1q_f32(a, b); }
+INLINE Floats odd_lanes(Floats a, Floats b) { return vuzp2q_f32(a, b); }
 
 INLINE Floats load_float16(const char *from) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
@@ -55,6 +57,10 @@ INLINE Sums dot(Sums sums, Words weights, const char *x) {
     memcpy(&four, x, sizeof four);
     return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(four));
 }
+
+enum { SMALL_SPAN = GROUP };
+INLINE Sums begin_small(Sums sums) { return sums; }
+INLINE Sums end_small(UNUSED Sums sums, Sums small) { return small; }
 
 INLINE Sums dot_small(Sums sums, Words first, Words second, const char *x) {
     int8x8_t eight = vld1_s8((const int8_t *)x);

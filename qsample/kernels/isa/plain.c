@@ -6,7 +6,12 @@
 
 #define TARGET
 #define INLINE static inline __attribute__((always_inline))
-enum { LANES = 1, WIDE = 4 /* vectors of results that stay in registers for each of MAX_ROWS rows */ };
+enum {
+    LANES = 1,
+    MAX_ROWS = 4, /* of activations, in one pass over the weights */
+    INT8_ROWS = 4,
+    WIDE = 4, /* vectors of results that stay in registers for each of those rows */
+};
 
 typedef float Floats;
 typedef uint32_t Words;
@@ -24,6 +29,10 @@ INLINE unsigned lanes_of_numbers(Floats a, Floats b) { return !isunordered(a, b)
 /* Add the upper half of the lanes to the lower half, until one is left. */
 INLINE float sum_of_lanes(Floats x) { return x; }
 INLINE float largest_lane(Floats x) { return x; }
+
+/* Every second lane of a and then of b, from the first lane on or from the second. One lane never needs them. */
+INLINE Floats even_lanes(Floats a, UNUSED Floats b) { return a; }
+INLINE Floats odd_lanes(UNUSED Floats a, Floats b) { return b; }
 
 INLINE Floats load_float16(const char *from) { return float_of_float16(*(const uint16_t *)from); }
 INLINE Floats load_bfloat16(const char *from) { return float_of_bfloat16(*(const uint16_t *)from); }
@@ -43,7 +52,13 @@ INLINE Sums dot(Sums sums, Words weights, const char *x) {
     return sums;
 }
 
-/* The same for two such sets of weights, all below 16, and eight activations. */
+/* The same for two such sets of weights, all below 16, and eight activations. The calls add to what `begin_small`
+ * gives, perhaps in a form of their own, for up to SMALL_SPAN columns. `end_small` then
+ * gives the sums with all of that added. */
+enum { SMALL_SPAN = GROUP };
+INLINE Sums begin_small(Sums sums) { return sums; }
+INLINE Sums end_small(UNUSED Sums sums, Sums small) { return small; }
+
 INLINE Sums dot_small(Sums sums, Words first, Words second, const char *x) {
     return dot(dot(sums, first, x), second, x + 4);
 }
