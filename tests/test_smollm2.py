@@ -1,6 +1,5 @@
 """One real checkpoint, end to end."""
 
-
 import pytest
 import torch
 import transformers

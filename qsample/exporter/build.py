@@ -15,7 +15,7 @@ from qsample.bundle import MTP, SPEECH, Bundle, Manifest, write_manifest
 from qsample.bundle.self_test import write_self_test
 from qsample.exporter import assets, graphs, self_test, source
 from qsample.exporter.architecture import is_recurrent
-from qsample.exporter.cache_type import Prediction, choose_cache_type, predict_prose
+from qsample.exporter.cache_type import Prediction, choose_cache_type, predict, prose_ids
 from qsample.exporter.check import check
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.modules import make_sampler
@@ -130,9 +130,10 @@ class _Export:
             quantized = quantize(model, options, ids)
 
         stage("tracing the model")
-        expected = expectation(model, self.num_valid, self.context, past_window=not self.checkpoint.recipe.model_types)
+        text = prose_ids(self.tokenizer, self.num_valid) if options.quantize else []
+        expected = expectation(model, self.num_valid, self.context, not self.checkpoint.recipe.model_types, text=text)
         if options.quantize and self.contexts and NATIVE in targets_of(options) and not isinstance(model, MtpHead):
-            self.prediction = predict_prose(model, self.tokenizer, self.num_valid, self.context)
+            self.prediction = predict(model, text, self.num_valid, self.context)
         sampler = make_sampler(self.vocab, self.num_valid, options)
         speech = model.speech if isinstance(model, Listener) else None
         if self_test.is_wanted(options) and not isinstance(model, MtpHead):

@@ -17,6 +17,7 @@ from qsample.runtime.flat_runs import SCORED_LOGITS
 PROSE = Path(__file__).with_name("prose.txt")
 MAX_ADDED_KL = 0.001
 TOKENS = 384
+LEAST_VARIETY = 16  # different tokens
 COMPARED = 64  # each position's likeliest tokens. The rest count as one
 AT_ONCE = 32  # positions whose logits are held together
 
@@ -35,13 +36,17 @@ def _grouped(logits: torch.Tensor, best_ids: torch.Tensor) -> torch.Tensor:
     return torch.cat([logprobs.gather(-1, best_ids), rest], -1)
 
 
-@torch.no_grad()
-def predict_prose(model: Any, tokenizer: Any, num_valid: int, context: int) -> Prediction:
+def prose_ids(tokenizer: Any, num_valid: int) -> list[int]:
+    """The start of some English prose, or nothing if the model's tokenizer has few tokens for it."""
     ids = [] if tokenizer is None else tokenizer.encode(PROSE.read_text(encoding="utf-8")[: 8 * TOKENS])
-    ids = [token for token in ids if token < num_valid] or np.random.default_rng(0).integers(
-        num_valid, size=TOKENS
-    ).tolist()
-    ids = ids[: min(TOKENS, context)]
+    ids = [token for token in ids if token < num_valid][:TOKENS]
+    return ids if len(set(ids)) >= LEAST_VARIETY else []
+
+
+@torch.no_grad()
+def predict(model: Any, text: list[int], num_valid: int, context: int) -> Prediction:
+    """With no `text`, the model is given random ids."""
+    ids = (text or np.random.default_rng(0).integers(num_valid, size=TOKENS).tolist())[:context]
     pieces = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].split(AT_ONCE)
     best = [piece.topk(min(COMPARED, piece.shape[-1] - 1)).indices for piece in pieces]
     return Prediction(ids, torch.cat(best), torch.cat(list(map(_grouped, pieces, best))))

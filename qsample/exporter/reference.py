@@ -1,6 +1,6 @@
 """What a graph is compared with: the source model, and the sampler module, both run eagerly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -36,11 +36,19 @@ class _InFloat32(TorchFunctionMode):
 
 
 @torch.no_grad()
-def expectation(model: Any, num_valid: int, context: int, past_window: bool, decoded: int = DECODED) -> Expected:
-    """Run the source model. With `past_window` the text is longer than its window, to show one that was missed."""
+def expectation(
+    model: Any, num_valid: int, context: int, past_window: bool, decoded: int = DECODED, text: Sequence[int] = ()
+) -> Expected:
+    """Run the source model. With `past_window` the text is longer than its window, to show one that was missed.
+
+    The ids are random, unless there is a `text`. A quantized model needs one: on random ids, rounding the activations
+    moves a trained model's logits several times as far as on anything that it would really be given.
+    """
     window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
     length = min(context, TOKENS + (window if past_window and window < context else 0))
     ids = torch.randint(num_valid // 2, (ROWS, length), generator=torch.Generator().manual_seed(0))
+    if text:
+        ids = torch.from_numpy(np.resize(text, (ROWS, length)))
     if isinstance(bos := getattr(model.config.get_text_config(), "bos_token_id", None), int) and 0 <= bos < num_valid:
         ids[:, 0] = bos
     model.set_experts_implementation("eager")

@@ -24,7 +24,8 @@ class FlatRuns:
         self._backend, self._arrays, self._masks = backend, arrays, masks
         # numpy is slow to read or write a few numbers, above all once a step has pushed its code out of the caches.
         self._start, self._reset, self._prompt_length = (
-            memoryview(arrays[name][:, 0]) for name in ("start_position", "reset", "prompt_length")  # type: ignore[arg-type]
+            memoryview(arrays[name][:, 0])
+            for name in ("start_position", "reset", "prompt_length")  # type: ignore[arg-type]
         )
         slots = len(self._start)
         self._mask_index = np.full((slots, positions), -1, np.int32)

@@ -77,7 +77,7 @@ static bool plan(Plan *plan, Node *node, const void *settings, void *argument) {
         add_phase(plan, (Phase){.work = quantize_row, .job = job, .items = rows, .by_row = true});
     }
     job->panels = panel_count(matrix);
-    job->chunk = round_up(divide_up(rows, divide_up(rows, CHUNK)), ROWS_TOGETHER);
+    job->chunk = round_up(divide_up(rows, divide_up(rows, CHUNK)), 4);
     add_phase(plan, (Phase){.work = multiply_panel, .job = job, .items = divide_up(rows, job->chunk) * job->panels,
                             .weights = rows <= job->chunk ? matrix->panels : NULL, .item_bytes = matrix->panel_bytes});
     return make_result(plan, node, &job->x, result_width(matrix), &job->out);

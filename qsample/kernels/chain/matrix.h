@@ -4,8 +4,6 @@
 #include "chain.h"
 #include "slabs.h"
 
-enum { CHUNK = 64 }; /* most rows of x that pass one panel together, so that they stay in the cache for the next */
-
 typedef struct {
     Matrix matrix;
     const void *values, *scales; /* what it was made from */

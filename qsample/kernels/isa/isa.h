@@ -10,7 +10,7 @@
 enum {
     GROUP = 16,   /* floats */
     PANEL = 32,   /* rows of a matrix that are stored together */
-    ROWS_TOGETHER = 12, /* a multiple of the rows of activations that any pass over the weights takes */
+    CHUNK = 64,   /* most rows of activations that pass a panel together, so that they stay in the cache for the next */
     MAX_QUERIES = 6, /* in one pass over keys or values */
     COLLECTED_AT_ONCE = 64,
     CLASSES = 512,

@@ -75,7 +75,7 @@ typedef struct {
     uintptr_t fetch; /* what to ask memory for meanwhile */
     int fetch_bytes; /* for each block */
     bool is_fleeting; /* it will be read at once, and never again */
-    float results[MAX_ROWS][PANEL];
+    float (*results)[PANEL];
 } Pass;
 
 INLINE uintptr_t fetch(const Pass *pass, uintptr_t from) {
@@ -216,6 +216,7 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
     static void (*const PASSES[])(Pass *, int) = {pass_AS_INT4, pass_AS_INT8, pass_AS_FLOAT32, pass_AS_BFLOAT16,
                                                   pass_AS_FLOAT16};
     const Matrix *matrix = product->matrix;
+    _Alignas(LINE) float results[CHUNK][PANEL];
     Pass pass;
     pass.matrix = matrix;
     pass.panel = matrix->panels + panel * matrix->panel_bytes;
@@ -236,14 +237,16 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
             const float *out = product->out + (row + each) * product->out_width + panel * width;
             for (int at = 0; at < width; at += GROUP) __builtin_prefetch(out + at, 1);
         }
+        pass.results = results + (row - first_row);
         pass.x = product->x + row * product->x_stride;
         for (pass.first_vector = 0; pass.first_vector < PANEL_VECTORS; pass.first_vector += vectors_at_once(rows)) {
             PASSES[matrix->storage](&pass, rows);
             pass.fetch += (uintptr_t)blocks * pass.fetch_bytes;
             if (pass.fetch >= fetch_end) pass.fetch_bytes = 0;
         }
-        for (int each = 0; each < rows; each++) {
-            finish(product, panel, pass.results[each], product->out + (row + each) * product->out_width);
-        }
+    }
+    /* A gate is a long chain of steps, so it is quicker for many rows in a row than between the passes. */
+    for (int each = 0; each < count; each++) {
+        finish(product, panel, results[each], product->out + (first_row + each) * product->out_width);
     }
 }
