@@ -90,10 +90,10 @@ def linear(storage, tokens, gate=None, rows=70, block=32):
     return Case({"kind": "linear", "gate": gate, **settings}, constants | {"bias": bias}, {"x": x}, [out])
 
 
-def lookup(storage):
+def lookup(storage, is_shared=0):
     settings, constants, values = matrix(np.random.default_rng(0), storage, 70, 64)
     ids = np.array([[0, 69, 31], [32, 5, 5]])
-    return Case({"kind": "lookup", **settings}, constants, {"ids": ids}, [values[ids]])
+    return Case({"kind": "lookup", "shared": is_shared, **settings}, constants, {"ids": ids}, [values[ids]])
 
 
 def normalized(x, weight, epsilon):
@@ -116,6 +116,7 @@ def layer_norm(width):
 ACTIVATIONS = {
     "silu": lambda x: x * expit(x),
     "sigmoid": expit,
+    "tanh": np.tanh,
     "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
     "clamped_silu": lambda x: np.minimum(x, 2) * expit(1.5 * np.minimum(x, 2)),
@@ -225,6 +226,65 @@ def experts(storage, tokens, is_summed):
     return Case({"kind": "experts", "experts": 5, **each[0][0]}, constants, feeds, [out])
 
 
+FUNCTIONS = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide}
+FUNCTIONS |= {"maximum": np.maximum, "minimum": np.minimum, "greater": np.greater, "at_least": np.greater_equal}
+FUNCTIONS |= {"equal": np.equal, "where": np.where, "root": np.sqrt, "floor": np.floor, "truncate": np.trunc}
+FUNCTIONS |= {"magnitude": np.abs, "sign": np.sign}
+
+
+def mapped(function):
+    """The first operand is wider than a strip, the second is one column, and the third is the same in every row."""
+    rng = np.random.default_rng(0)
+    a, b, c = (3 * normal(rng, 2, 3, 300)).round(1), normal(rng, 2, 3, 1).round(1) + 4, normal(rng, 300)
+    a[0, 0, :3] = np.nan, 0, b[0, 0, 0]
+    a = np.abs(a) if function == "root" else a
+    operands = [a.astype(float), b, c][: getattr(FUNCTIONS[function], "nin", 3)]
+    return Case({"kind": "map", "function": function}, {"c": c}, {"a": a, "b": b}, [FUNCTIONS[function](*operands)])
+
+
+def arrange():
+    rng = np.random.default_rng(0)
+    a, b, c = normal(rng, 2, 3, 9), normal(rng, 2, 3, 4), normal(rng, 5)
+    stretches = np.int32([[0, 2, 1, 5], [1, 3, -1, 4], [2, 1, 0, 3], [0, 0, 4, 3]])
+    out = np.concatenate([a[..., 2:7], b[..., ::-1], np.full((2, 3, 3), c[1]), a[..., ::4]], -1)
+    return Case({"kind": "arrange"}, {"c": c, "stretches": stretches}, {"a": a, "b": b}, [out])
+
+
+def router(kind):
+    """Each row is three parts of seven columns."""
+    rng = np.random.default_rng(0)
+    x, updates = normal(rng, 2, 4, 3, 7).round(0 if kind == "top" else 3), normal(rng, 2, 4, 3, 2)  # with ties
+    order = np.argsort(-x, kind="stable")[..., :2]
+    best, replaced = np.take_along_axis(x, order, -1), x.copy()
+    np.put_along_axis(replaced, order, updates, -1)
+    out = {"softmax": softmax(x.astype(float), -1), "top": np.concatenate([best, order], -1), "take": best, "put": replaced}
+    feeds = {"x": x, "indices": order.astype(np.float32), "updates": updates}
+    feeds = {name: each.reshape(2, 4, -1) for name, each in feeds.items()}
+    return Case({"kind": kind, "parts": 3, "kept": 2}, {}, feeds, [out[kind].reshape(2, 4, -1)])
+
+
+def angles():
+    x, frequencies = np.float32([[[0], [1], [8191]], [[131_071], [4_000_000], [77]]]), np.float32([1, 0.73, -0.1, 1e-6, 0])
+    turned = 1.25 * np.exp(1j * (x * frequencies).astype(float))
+    out = np.concatenate([turned.real, turned.imag], -1)
+    return Case({"kind": "angles", "scale": 1.25}, {"frequencies": frequencies}, {"x": x}, [out])
+
+
+def look_up_columns(storage):
+    settings, constants, values = matrix(np.random.default_rng(0), storage, 70, 64)
+    out = np.vstack([values, np.full(64, np.nan)])[[[[0, 69], [70, 5]]]].reshape(1, 2, -1)
+    return Case({"kind": "lookup", "parts": 2, **settings}, constants, {"x": np.float32([[[0, 69], [70, 5]]])}, [out])
+
+
+def of_the_step(kind):
+    rng = np.random.default_rng(0)
+    feeds = {"input_ids": rng.integers(99, size=(4, 5), dtype=np.int32), "x": normal(rng, 4, 5, 3), **RAGGED}
+    feeds |= {"num_drafts": np.int32([[2], [0], [0], [1]]), "mask_index": np.zeros((4, 3), np.int32)}
+    picked = feeds["x"][np.arange(4)[:, None], [[2, 3, 4], [0, 0, 0], [0, 0, 0], [1, 2, 2]]]
+    columns = {"ids": feeds["input_ids"], "positions": RAGGED["start_position"] + np.arange(5)}
+    return Case({"kind": kind}, {}, feeds, [picked if kind == "pick" else columns[kind][..., None]])
+
+
 RAGGED = {"start_position": np.int32([[0], [9], [0], [4]]), "num_tokens": np.int32([[5], [1], [0], [3]])}
 
 
@@ -274,6 +334,12 @@ STEPS = {
         for s in ("float32", "int4")
         for n, m in ((1, 0), (150, 0), (7, 1))
     },
+    **{f"map, {function}": (mapped, function) for function in FUNCTIONS},
+    **{kind: (router, kind) for kind in ("softmax", "top", "take", "put")},
+    **{kind: (of_the_step, kind) for kind in ("ids", "positions", "pick")},
+    **{f"lookup by an operand, {storage}": (look_up_columns, storage) for storage in ("bfloat16", "int8")},
+    "arrange": (arrange,),
+    "angles": (angles,),
     "convolve": (convolve, 300, False),
     "convolve, gated": (convolve, 21, True),
     "recur": (recur, False),
@@ -282,6 +348,7 @@ STEPS = {
     **{f"linear, {s}, {gate}": (linear, s, 5, gate) for s in ("float32", "int4") for gate in ("silu", "gelu_tanh")},
     **{f"linear, {s}, blocks of {n}": (linear, s, 5, None, 33, n) for s in ("int4", "int8") for n in (16, 64, 256)},
     **{f"lookup, {storage}": (lookup, storage) for storage in STORAGES},
+    **{f"lookup in a head, {storage}": (lookup, storage, 1) for storage in STORAGES},
     **{f"{step.__name__} of {width}": (step, width) for step in (norm, layer_norm, add) for width in (3, 16, 75)},
     **{f"{step.__name__} of {width}": (step, width) for step in (total, log, softplus) for width in (3, 75)},
     **{f"gate, {activation}": (gate, activation) for activation in ACTIVATIONS},

@@ -6,12 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
 import pytest
 
-from tests.checkpoints import FAMILIES
+from qsample.bundle import Bundle
+from tests.checkpoints import FAMILIES, HYBRIDS
 from tests.examples.cases import program, require
 from tests.examples.test_c import onnxruntime_headers
 from tests.native import cases, draws
+from tests.native.test_pages import MODELS as PAGED
 
 pytestmark = pytest.mark.system
 
@@ -38,7 +42,22 @@ def build(compiler, folder, *more_flags):
     return library
 
 
-def test_arm_gives_this_machines_bits(tmp_path):
+def closed_step(folder):
+    """A bundle's native graph with a prompt inside it, and with its best log-probabilities as the only output."""
+    model = ir.external_data.load_to_model(ir.load(folder / "model.native.onnx"))
+    given = {"input_ids": [range(5, 40)], "num_tokens": [[35]], "prompt_length": [[35]], "logprobs": [[1]]}
+    for port in Bundle(folder).manifest.graph_details["native"].signature.graph_inputs:
+        shape = [size if isinstance(size, int) else 1 for size in port.shape]
+        (value,) = (each for each in model.graph.inputs if each.name == port.name)
+        model.graph.inputs.remove(value)
+        array = np.array(given.get(port.name, np.full(shape, port.neutral)), port.dtype)
+        value.const_value, value.shape = ir.tensor(array, name=port.name), ir.Shape(array.shape)
+        model.graph.register_initializer(value)
+    model.graph.outputs[:] = [value for value in model.graph.outputs if value.name == "top_logprobs"]
+    return ir.to_proto(model).SerializeToString()
+
+
+def test_arm_gives_this_machines_bits(bundle, tmp_path):
     wheel = Path(os.environ["TOX_ENV_DIR"]) / "aarch64/onnxruntime/capi"  # see tox.ini
     (runtime,) = require(list(wheel.glob("libonnxruntime.so.*")), "ONNX Runtime for aarch64")
     link, driver, compiler = tmp_path / "libonnxruntime.so.1", tmp_path / "run_graph", "aarch64-linux-gnu-gcc"
@@ -48,6 +67,7 @@ def test_arm_gives_this_machines_bits(tmp_path):
     library = build(compiler, tmp_path)
 
     graphs = {name: cases.step(name).model(is_closed=True) for name in cases.STEPS}
+    graphs |= {name: closed_step(bundle(name)) for name in ("gemma4", "mixtral", *HYBRIDS)}
     graphs["sampler"] = draws.model(draws.feeds())
     for name, model in graphs.items():
         (tmp_path / name).write_bytes(model)
@@ -72,15 +92,27 @@ def test_arm_gives_this_machines_bits(tmp_path):
         assert [name for name in graphs if (tmp_path / f"{name}.out").read_bytes() != expected[name]] == []
 
 
+def test_arm_reads_and_writes_the_smaller_caches_as_the_reference_does(tmp_path):
+    sources = [Path(__file__).with_name("compare_caches.c"), SOURCE / "isa/neon.c", SOURCE / "isa/plain.c"]
+    command = [program("aarch64-linux-gnu-gcc"), *FLAGS, "-O1", "-static", "-I", SOURCE, *sources, "-lm"]
+    subprocess.run([*command, "-o", tmp_path / "compare"], check=True)
+    subprocess.run([program("qemu-aarch64"), "-cpu", "cortex-a76", tmp_path / "compare"], check=True)
+
+
 def test_the_sanitizers_find_nothing(shared, bundle, tmp_path):
     for family in FAMILIES:  # exporting them under the sanitizers would take many times as long
         bundle(family)
+    for name, options, *_ in PAGED.values():
+        bundle(name, **options)
+    bundle("long-qwen2")
+    bundle("llama", speculative_tokens=4)
     library = build("gcc", tmp_path, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the first must find C++'s exceptions when it starts
     ]
-    tests = [f"tests/native/test_{name}.py" for name in ("steps", "bad_graphs", "chains")]
+    tests = [f"tests/native/test_{name}.py" for name in ("steps", "bad_graphs", "chains", "pages")]
+    tests += ["tests/native/test_program.py::test_a_damaged_program_answers_or_is_refused"]
     tests += [f"tests/nn/test_{name}.py" for name in ("filters", "penalties", "drafts")]
     script = f"""
 import sys, pytest
@@ -96,6 +128,7 @@ sys.exit(pytest.main(["-xq", "--capture=sys", "-k", "native", *{tests!r}]))
 
 DECLARATIONS = """
 #include <onnxruntime_c_api.h>
+#include "../node.h"
 #include "ort_api.h"
 #define SAME(a, b) _Static_assert((long)(a) == (long)(b), #a);
 #define PLACE(place, result, name, ...) SAME(offsetof(OrtApi, name), (place + SHIFT) * sizeof(void *))
@@ -119,7 +152,7 @@ def test_the_declarations_are_onnx_runtimes(shift):
         "-fsyntax-only",
         f"-DSHIFT={shift}",
         "-I",
-        SOURCE,
+        SOURCE / "hosts",
         "-I",
         onnxruntime_headers(),
         "-xc",
