@@ -32,7 +32,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("name", ["model.native.onnx", "tokenizer.json"])
+@pytest.mark.parametrize("name", ["program.json", "model.native.data", "tokenizer.json"])
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [

@@ -101,7 +101,7 @@ def test_seeded_output_is_the_same_on_openvino(smollm2, real):
 
 
 def test_it_passes_verify(smollm2):
-    result = CliRunner().invoke(main, ["verify", "--model", str(smollm2), "--tokens", "128"])
+    result = CliRunner().invoke(main, ["verify", "--model", str(smollm2), "--tokens", "128", "--max-context", "2400"])
     assert result.exit_code == 0, result.output
 
 

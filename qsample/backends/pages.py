@@ -1,7 +1,8 @@
 """The pool of a paged back end: which pages each slot has, and which of them it shares. No memory is touched here.
 
-A page holds one segment of positions, for all the layers of a group. Slots that begin alike share pages, and a slot
-that is about to write to a shared one first gets its own copy.
+A page holds one segment of positions, for all the layers of a group. Slots that begin alike share pages. A slot
+that is about to write to a shared one gets a page of its own for the rest of that segment, and keeps the other for the
+groups of positions before. So a table has three numbers for a segment: PAGE, EARLIER_PAGE and SPLIT.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from qsample.errors import QsampleError
-from qsample.kernels import SEGMENT
+from qsample.kernels import GROUP, SEGMENT
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS
 
+PAGE, EARLIER_PAGE, SPLIT = range(3)
 NONE = -1  # in a table, where a slot has no page
+_EMPTY = (NONE, NONE, 0)
 KEPT_BEHIND = MAX_CHUNK  # the positions before a window that stay, so that a slot can go back that far
 MORE_MEMORY = "Give it more with --kv-cache-memory, or make it smaller with --kv-cache."
 
@@ -38,8 +41,8 @@ class PageGroup(NamedTuple):
 class Memory(Protocol):
     """Where the pages are."""
 
-    def copy_page(self, group: int, source: int, target: int, length: int) -> None:
-        """Copy the first `length` positions."""
+    def copy_page(self, group: int, source: int, target: int, first: int, end: int) -> None:
+        """Copy the positions from `first`, which is whole groups, to `end`, and the scales of all."""
 
     def take_page(self, group: int, page: int, will_fill: bool) -> None:
         """The page is about to be written, and perhaps all of it."""
@@ -51,16 +54,22 @@ def _segments(length: int) -> int:
     return -(-length // SEGMENT)
 
 
+def pages_in(entries: np.ndarray) -> list[int]:
+    """The pages that some entries of a table name."""
+    pages = entries[..., :SPLIT]
+    return pages[pages != NONE].tolist()
+
+
 def capacities(groups: Sequence[PageGroup], slots: int, context: int, budget: int) -> list[int]:
     """The most pages that each group can ever have in use."""
-    return [min(budget // group.page_bytes, slots * group.most_pages(context)) for group in groups]
+    return [min(budget // group.page_bytes, 2 * slots * group.most_pages(context)) for group in groups]
 
 
 class Pool:
     def __init__(self, groups: Sequence[PageGroup], slots: int, context: int, budget: int, memory: Memory) -> None:
         """The groups share `budget` bytes."""
         self.groups, self.budget, self.used, self._memory = groups, budget, 0, memory
-        self.tables = [np.full((slots, _segments(context)), NONE, np.int32) for _ in groups]
+        self.tables = [np.full((slots, _segments(context), 3), _EMPTY, np.int32) for _ in groups]
         self._users: list[dict[int, int]] = [{} for _ in groups]  # by page in use: how many slots have it
         self._free: list[list[int]] = [[] for _ in groups]  # the pages that have been in use before
         self._writable: dict[int, tuple[int, int]] = {}  # by slot: positions that it may write as its pages are
@@ -86,8 +95,12 @@ class Pool:
             self._drop(index, slot, slice(segments.stop, None))
             if group.window:
                 self._drop(index, slot, slice(max(0, start - group.window - KEPT_BEHIND) // SEGMENT))
-            own = self.tables[index][slot, segments.start : segments.stop].tolist()
-            wanted += [(index, at) for at, page in zip(segments, own, strict=True) if self._users[index].get(page) != 1]
+            entries = self.tables[index][slot, segments.start : segments.stop].tolist()
+            wanted += [
+                (index, segment)
+                for segment, (page, _, split) in zip(segments, entries, strict=True)
+                if self._users[index].get(page) != 1 or split > max(0, start - segment * SEGMENT)
+            ]
             lasts.append(segments.stop * SEGMENT)
         self._writable.pop(slot, None)
         if self.used + sum(self.groups[index].page_bytes for index, _ in wanted) > self.budget:
@@ -102,8 +115,8 @@ class Pool:
         self.release(target)
         self._writable.pop(source, None)
         for table, users in zip(self.tables, self._users, strict=True):
-            pages = table[target, : _segments(length)] = table[source, : _segments(length)]
-            for page in pages[pages != NONE].tolist():
+            entries = table[target, : _segments(length)] = table[source, : _segments(length)]
+            for page in pages_in(entries):
                 users[page] += 1
 
     def release(self, slot: int, keep: int = 0) -> None:
@@ -114,28 +127,36 @@ class Pool:
 
     def held_by(self, slot: int) -> int:
         """The bytes of a slot's pages, shared or not."""
-        counts = (np.count_nonzero(table[slot] != NONE) for table in self.tables)
-        return int(sum(count * group.page_bytes for count, group in zip(counts, self.groups, strict=True)))
+        counts = (len(pages_in(table[slot])) for table in self.tables)
+        return sum(count * group.page_bytes for count, group in zip(counts, self.groups, strict=True))
 
     def _renew(self, index: int, slot: int, segment: int, kept: int, will_fill: bool) -> None:
         """Give a slot a page of its own for a segment, with the first `kept` positions of any that it has."""
         users, free, table = self._users[index], self._free[index], self.tables[index]
-        page, old = free.pop() if free else len(users), int(table[slot, segment])
+        page, (old, earlier, split) = free.pop() if free else len(users), table[slot, segment].tolist()
         users[page] = 1
         self.used += self.groups[index].page_bytes
-        self._memory.take_page(index, page, will_fill)
+        self._memory.take_page(index, page, will_fill and kept <= 0)
+        entry: tuple[int, int, int] = (page, NONE, 0)
         if old != NONE and kept > 0:
-            self._memory.copy_page(index, old, page, kept)
+            if not split:
+                earlier, split = old, SEGMENT
+            if kept < split:  # all that it keeps is in one page, of which it copies only the last group
+                old, split = earlier, kept // GROUP * GROUP
+            self._memory.copy_page(index, old, page, split, kept)
+            if split:
+                users[earlier] += 1
+                entry = (page, earlier, split)
         self._drop(index, slot, slice(segment, segment + 1))
-        table[slot, segment] = page
+        table[slot, segment] = entry
 
     def _drop(self, index: int, slot: int, segments: slice) -> None:
-        pages, users = self.tables[index][slot, segments], self._users[index]
-        for page in reversed(pages[pages != NONE].tolist()):
+        entries, users = self.tables[index][slot, segments], self._users[index]
+        for page in reversed(pages_in(entries)):
             users[page] -= 1
             if not users[page]:
                 del users[page]
                 self._free[index].append(page)
                 self.used -= self.groups[index].page_bytes
                 self._memory.free_page(index, page)
-        pages[:] = NONE
+        entries[:] = _EMPTY

@@ -23,6 +23,7 @@ class PagedPlacement(Placement):
         self.longest = self._pool.longest
         self._empty = list(reversed(range(scheduler.capacity)))  # the free slots that have no cache
         self._kept: dict[int, int] = {}  # the other free slots, oldest first, and the bytes of each one's cache
+        self._preempted: set[Request] = set()  # those that have lost their pages, and have yet to try again
 
     def refill(self, notify: Notify) -> None:
         self.retire()
@@ -34,6 +35,7 @@ class PagedPlacement(Placement):
                 self.batch.backend.clear(slot)
             self._seat(slot, request, match)
         self.catch_up()
+        self._resume()
         self.scheduler.ready = self._provide(notify)
 
     def retire(self) -> None:
@@ -76,11 +78,24 @@ class PagedPlacement(Placement):
         self._kept.pop(slot, None)
         return slot
 
+    def _resume(self) -> None:
+        """Let the oldest request that has lost its pages try again, from whatever others still hold of its tokens.
+
+        This must come before any page is reserved, since a page that is shared can no longer be written.
+        """
+        if self._preempted:
+            self._preempted.intersection_update(self.scheduler.live.values())
+            for slot, request in self.scheduler.live.items():
+                if request in self._preempted and request.pending:
+                    self._preempted.remove(request)
+                    self._reuse(slot, request, self.prefixes.best(request, slot))
+                    return
+
     def _provide(self, notify: Notify) -> list[int]:
         """Reserve pages for the requests that can run, oldest first. Once one has to wait, so do the younger ones."""
         ready: list[int] = []
         for slot, request in self.scheduler.live.items():
-            if not request.pending:
+            if not request.pending or request in self._preempted:
                 continue
             if len(request.tokens) > self.longest:
                 message = f"the cache has room for {self.longest} tokens of one request. {MORE_MEMORY}"
@@ -88,8 +103,6 @@ class PagedPlacement(Placement):
                 if not request.is_beam:
                     notify(request)
                 continue
-            if not request.fed and (request.generated or request.evicted_at):  # others may still have its prompt
-                self._reuse(slot, request, self.prefixes.best(request, slot))
             end = min(request.fed + min(request.pending, self.scheduler.max_chunk) + self._drafts, self.longest)
             while not self._pool.reserve(slot, request.fed, end, len(request.tokens)):
                 if not self._free_some(slot, is_oldest=not ready):
@@ -100,7 +113,8 @@ class PagedPlacement(Placement):
     def _free_some(self, needy: int, is_oldest: bool) -> bool:
         """Drop the oldest kept cache, or else take the pages of the youngest request that is younger than `needy`.
 
-        The oldest request that can run may take anyone's. It fits alone, so there is always progress.
+        The oldest request that can run may take anyone's. At last it gives up its own, which may include some that it
+        shared in part. From an empty pool it fits, so there is always progress.
         """
         if self._kept:
             self._make_empty(next(iter(self._kept)))
@@ -109,7 +123,13 @@ class PagedPlacement(Placement):
             if slot == needy and not is_oldest:
                 break
             if slot != needy and self._pool.held_by(slot):
-                request.lose_cache()
-                self.batch.restart(slot)
+                self._preempt(slot, request)
                 return True
+        if is_oldest:
+            self._preempt(needy, self.scheduler.live[needy])
         return False
+
+    def _preempt(self, slot: int, request: Request) -> None:
+        request.lose_cache()
+        self.batch.restart(slot)
+        self._preempted.add(request)

@@ -27,9 +27,9 @@ main()
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 def test_3000_slots_under_a_3_gb_cap(bundle, limit):
     flags = ["--model", bundle("long-gemma4"), "--slots", "3000", "--threads", "1", "--prompt", "Hi"]
-    done = subprocess.run(
-        [sys.executable, "-c", CAPPED, limit, "generate", *flags], capture_output=True, text=True, timeout=120
-    )
+    command = [sys.executable, "-c", CAPPED, limit, "generate", *flags, "--max-tokens", "4"]
+    assert subprocess.run(command, capture_output=True, timeout=120).returncode == 0  # pages take only what is used
+    done = subprocess.run([*command, "--backend", "onnxruntime"], capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.search(r"3000 slots need .* and [0-2]\.\d GiB of host memory is free: \d+ slots would fit", done.stderr)
 

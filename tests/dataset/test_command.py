@@ -169,7 +169,7 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
     assert "model was 'checkpoint-llama'" in run(undisturbed, model=bundle("scripted"), status=1).output
     assert "clip the distribution's tail" in run(tmp_path, model=STORED / "format-2-truncating", status=1).output
     assert "whole number" in run(tmp_path, total="1.5", status=2).output
-    assert "9 slots would fit" in run(tmp_path / "big", "--slots", 11, status=1).output
+    assert "9 slots would fit" in run(tmp_path / "big", "--slots", 11, "--backend", "onnxruntime", status=1).output
     (tmp_path / "mine.txt").touch()
     assert "is not a dataset" in run(tmp_path, status=1).output
     copy = shutil.copytree(undisturbed, tmp_path / "copy")
@@ -177,6 +177,16 @@ def test_what_would_mix_or_spoil_a_dataset_is_refused(run, bundle, undisturbed, 
     assert "is missing" in run(copy, status=1).output
     sorted(copy.glob("data/*"))[0].write_bytes(b"PAR1")
     assert "is damaged" in run(copy, status=1).output
+
+
+def test_a_job_keeps_the_context_and_the_cache_that_it_began_with(run, tmp_path):
+    chosen = ["--max-context", 20, "--kv-cache", "int8"]
+    run(tmp_path / "whole", *chosen, total=600)
+    run(tmp_path / "resumed", *chosen, total=200)
+    assert "kv_cache was 'int8' and is now" in run(tmp_path / "resumed", "--kv-cache", "float32", status=1).output
+    run(tmp_path / "resumed", total=600)
+    assert rows(tmp_path / "resumed") == rows(tmp_path / "whole")
+    assert max(row["tokens"] for row in rows(tmp_path / "resumed")) == 19
 
 
 def test_a_new_bundle_without_control_flow_is_exact_and_gives_the_same_rows(run, bundle, undisturbed, tmp_path):

@@ -13,8 +13,7 @@ from tests.graph import operators
 STOCK_NORM = {"ReduceMean", "Pow", "Sqrt", "Reciprocal"}
 FUSED_NORM = {"LayerNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"}
 STOCK_ROTARY = {"Sin", "Cos", "Neg"}
-STOCK_GATE = {"Sigmoid", "Gelu", "Erf"}
-# These have nothing but attention and feed-forward layers, so only picking the positions to sample breaks their chain.
+# These have nothing but attention and feed-forward layers, so larger operations take in all their small ones.
 PLAIN = ["llama", "llama3-rope", "llama-dynamic-rope", "mistral", "qwen2", "qwen3", "phi3", "lfm2", "stablelm"]
 
 
@@ -29,16 +28,16 @@ def of_layers(path):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *SIMILAR])
-def test_no_stock_norm_rotary_embedding_or_gate_is_left_in_the_native_graph(bundle, family):
-    found = of_layers(exported(bundle, family) / "model.native.onnx")
-    assert not found.keys() & (STOCK_NORM | FUSED_NORM | STOCK_ROTARY | {"RotaryEmbedding"} | STOCK_GATE)
-    assert not found.keys() & {"FusedMatMul"} and found["native norm"] and found["native attention"]
+def test_the_native_graph_is_one_chain_and_the_sampler(bundle, family):
+    found = operators(exported(bundle, family) / "model.native.onnx")
+    assert {name: count for name, count in found.items() if "native" not in name} == {"Chain": 1, "Sampler": 1}
+    assert found["native norm"] and found["native attention"]
 
 
 @pytest.mark.parametrize("family", PLAIN)
-def test_a_plain_family_is_two_native_chains(bundle, family):
+def test_a_plain_family_needs_no_small_operations_in_its_layers(bundle, family):
     found = operators(bundle(family) / "model.native.onnx")
-    assert (found["Chain"], found["native gate"], found["native rotate"]) == (2, 0, 0)
+    assert (found["native arrange"], found["native gate"], found["native rotate"]) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *SIMILAR])

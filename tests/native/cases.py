@@ -257,14 +257,22 @@ def router(kind):
     order = np.argsort(-x, kind="stable")[..., :2]
     best, replaced = np.take_along_axis(x, order, -1), x.copy()
     np.put_along_axis(replaced, order, updates, -1)
-    out = {"softmax": softmax(x.astype(float), -1), "top": np.concatenate([best, order], -1), "take": best, "put": replaced}
+    out = {
+        "softmax": softmax(x.astype(float), -1),
+        "top": np.concatenate([best, order], -1),
+        "take": best,
+        "put": replaced,
+    }
     feeds = {"x": x, "indices": order.astype(np.float32), "updates": updates}
     feeds = {name: each.reshape(2, 4, -1) for name, each in feeds.items()}
     return Case({"kind": kind, "parts": 3, "kept": 2}, {}, feeds, [out[kind].reshape(2, 4, -1)])
 
 
 def angles():
-    x, frequencies = np.float32([[[0], [1], [8191]], [[131_071], [4_000_000], [77]]]), np.float32([1, 0.73, -0.1, 1e-6, 0])
+    x, frequencies = (
+        np.float32([[[0], [1], [8191]], [[131_071], [4_000_000], [77]]]),
+        np.float32([1, 0.73, -0.1, 1e-6, 0]),
+    )
     turned = 1.25 * np.exp(1j * (x * frequencies).astype(float))
     out = np.concatenate([turned.real, turned.imag], -1)
     return Case({"kind": "angles", "scale": 1.25}, {"frequencies": frequencies}, {"x": x}, [out])

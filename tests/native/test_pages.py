@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from qsample import LLM, QsampleError, SamplingParams
-from qsample.backends.pages import KEPT_BEHIND, NONE
+from qsample.backends.pages import KEPT_BEHIND, pages_in
 from qsample.kernels import SEGMENT
 from qsample.runtime.callers import Caller
 from qsample.runtime.request import Request
@@ -26,11 +26,11 @@ KINDS = [
 ]
 # A model, its export's options, the type of its cache, and the longest prompt. Each has a pool of 1 MiB.
 MODELS = {
-    "full attention": ("llama", {}, "float32", 560),
+    "full attention": ("llama", {}, "float32", 430),
     "a window and drafts": ("long-qwen2", {"speculative_tokens": 3}, "float32", 1900),
     "shared keys in float16": ("long-gemma4", {}, "float16", 1900),
     "chunks in int8": ("long-llama4", {}, "int8", 1900),
-    "a hybrid": ("lfm2", {"max_context": 640}, "float32", 560),
+    "a hybrid": ("lfm2", {"max_context": 640}, "float32", 430),
 }
 
 
@@ -57,13 +57,22 @@ class Driver:
 
     def pages(self):
         """How many pages of each group are in use, counted from the tables."""
-        return [len(np.unique(table[table != NONE])) for table in self.pool.tables]
+        return [len(set(pages_in(table))) for table in self.pool.tables]
 
 
 def calls_of(random, longest):
-    """Prompts that share their beginnings, which end in the middle of pages and at their edges."""
-    for number in range(14):
-        shared = ids(random.integers(2), random.choice([0, 40, SEGMENT, 300, longest - 50]))
+    """Prompts that share their beginnings, which end in the middle of pages and at their edges.
+
+    The first two have no pages in common, and are about to outgrow the pool between them.
+    """
+    for number in range(2):
+        yield (
+            0,
+            ids(50 + number, (longest + SEGMENT) // (2 * SEGMENT) * SEGMENT - 2),
+            replace(PENALISED, seed=7, max_tokens=30),
+        )
+    for number in range(12):
+        shared = ids(random.integers(2), random.choice([0, 40, 100, SEGMENT, 300, longest - 50]))
         prompt = shared + ids(100 + number, random.choice([1, 9, 50]))
         kind = KINDS[random.integers(len(KINDS))]
         count = random.integers(2, 9 if kind.num_beams > 1 else 70)
@@ -95,7 +104,9 @@ def test_admissions_cancellations_and_forks_in_a_small_pool_change_no_bit(bundle
         running = list(crowded.worker._jobs.values())
         cancelled = [running[random.integers(len(running))]] if running and step < 90 and step % 15 == 7 else []
         crowded.step([job for due, jobs, _ in calls if due == step for job in jobs], cancelled)
-        in_use = sum(count * group.page_bytes for count, group in zip(crowded.pages(), crowded.pool.groups, strict=True))
+        in_use = sum(
+            count * group.page_bytes for count, group in zip(crowded.pages(), crowded.pool.groups, strict=True)
+        )
         assert in_use == crowded.pool.used <= crowded.pool.budget
         if step >= 40 and not crowded.worker._jobs:
             break

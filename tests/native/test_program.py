@@ -110,9 +110,13 @@ def test_only_a_quantized_bundle_defaults_to_float16_and_only_if_that_costs_litt
     assert Bundle(bundle("llama")).manifest.program.kv_cache == "float32"
     quantized = Bundle(shutil.copytree(bundle("llama", quantize="int8"), tmp_path / "copy"))
     assert quantized.manifest.program.kv_cache == "float16"
-    assert LLM(quantized.path).generate(PROMPTS, SEEDED) == LLM(quantized.path, kv_cache="float16").generate(PROMPTS, SEEDED)
+    assert LLM(quantized.path).generate(PROMPTS, SEEDED) == LLM(quantized.path, kv_cache="float16").generate(
+        PROMPTS, SEEDED
+    )
 
-    write_manifest(quantized.path, replace(quantized.manifest, program=replace(quantized.manifest.program, kv_cache="float32")))
+    write_manifest(
+        quantized.path, replace(quantized.manifest, program=replace(quantized.manifest.program, kv_cache="float32"))
+    )
     monkeypatch.setattr(cache_type, "divergence", lambda _, name, __: {"float32": 0.004, "float16": 0.0051}[name])
     cache_type.choose_cache_type(Bundle(quantized.path), None)
     assert Bundle(quantized.path).manifest.program.kv_cache == "float32"
@@ -158,7 +162,9 @@ def test_a_rotary_table_that_its_frequencies_do_not_give_back_is_not_extended():
 @pytest.fixture(scope="module")
 def damageable(bundle, tmp_path_factory):
     """Copies of some bundles, each with its program as it was exported."""
-    copies = [shutil.copytree(bundle(name), tmp_path_factory.mktemp(name) / "copy") for name in ("gemma4", "qwen3-next")]
+    copies = [
+        shutil.copytree(bundle(name), tmp_path_factory.mktemp(name) / "copy") for name in ("gemma4", "qwen3-next")
+    ]
     return [(folder, (folder / PROGRAM).read_text()) for folder in copies]
 
 

@@ -1,5 +1,9 @@
 """The real checkpoint's log-probabilities, to the bit."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 from qsample import LLM, SamplingParams, export
@@ -19,6 +23,11 @@ def test_nothing_about_a_step_changes_a_bit(tmp_path, precision):
     added = sum(size for name, size in sizes.items() if ".native." in name)
     assert 0 < added < 0.1 * (sum(sizes.values()) - added)
     assert precision != "int4" or sum(sizes.values()) < 105e6
+
+    if precision == "int8":
+        command = [sys.executable, "-m", "tests.native.measure", "memory", folder]
+        megabytes = json.loads(subprocess.check_output(command))
+        assert megabytes["open"] < 400 and megabytes["added"] < megabytes["64 caches"] / 10
 
     def bits(llm):
         return [(done.token_ids, done.logprobs, done.top_logprobs) for done in llm.generate(PROMPTS, SEEDED)]

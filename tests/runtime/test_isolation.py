@@ -54,14 +54,15 @@ def test_bad_words_are_tokenized_once_a_call_and_have_a_limit(llm, monkeypatch):
         SamplingParams(bad_words=["a" * 1000] * 200)
 
 
-def test_a_short_prompt_waits_for_one_chunk_of_a_long_one(bundle):
-    llm = LLM(bundle("llama"), slots=4)
+@pytest.mark.parametrize(("backend", "runs"), [("onnxruntime", [256, 3, 256, 118]), ("native", [256, 3 + 253, 121, 1])])
+def test_a_short_prompt_waits_for_one_chunk_of_a_long_one(bundle, backend, runs):
+    llm = LLM(bundle("llama"), backend=backend, slots=4)
     runner, fed = llm._runner, count_fed(llm)
     batch, late = runner.worker.engine.batch, runner.jobs([5, 6, 7], replace(BRIEF, max_tokens=1))
     run = batch.run
     batch.run = lambda *given, **named: (fed or runner.worker.submit(late), run(*given, **named))[1]
     llm.generate(prompt(0, 630), BRIEF)
-    assert fed[:4] == [256, 3, 256, 118]
+    assert fed[:4] == runs
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "native", pytest.param("openvino", marks=pytest.mark.openvino)])

@@ -118,8 +118,8 @@ def test_a_bad_request_is_refused(llm, prompts, params, message):
 def test_too_many_slots_says_how_many_fit(bundle, monkeypatch):
     monkeypatch.setattr("qsample.backends.host.free_memory", lambda: 9_700_000)
     with pytest.raises(QsampleError, match="9 slots would fit"):
-        LLM(bundle("llama"), slots=10)
-    assert LLM(bundle("llama"), slots=9).generate("a", SamplingParams(max_tokens=1))
+        LLM(bundle("llama"), backend="onnxruntime", slots=10)
+    assert LLM(bundle("llama"), backend="onnxruntime", slots=9).generate("a", SamplingParams(max_tokens=1))
 
 
 class Gate:

@@ -1,12 +1,15 @@
 """State that cannot be rewound at will: a hybrid's, and rings."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from qsample import LLM, QsampleError, SamplingParams, export
-from qsample.bundle import Bundle
+from qsample.backends.pages import KEPT_BEHIND
+from qsample.bundle import Bundle, write_manifest
 from qsample.bundle.layout import row_bytes
 from tests.backends.stand_ins import stand_in_gpu
 from tests.checkpoints import HYBRIDS
@@ -93,6 +96,13 @@ def test_an_npu_refuses_a_hybrid(checkpoint, tmp_path):
         export(checkpoint("lfm2"), tmp_path / "out", target="npu")
 
 
+def without_program(folder, tmp_path):
+    """A copy of a bundle that the native back end runs as a graph."""
+    copy = Bundle(shutil.copytree(folder, tmp_path / "copy"))
+    write_manifest(copy.path, replace(copy.manifest, program=None))
+    return copy.path
+
+
 def assert_rings_match_eager(llm, folder):
     """Through chunks, a slot that is used again, drafts that are kept and rejected, and a reused prefix."""
     long, other = some_ids(LENGTH, 700)
@@ -107,14 +117,18 @@ def assert_rings_match_eager(llm, folder):
 
 
 @pytest.mark.parametrize("family", ["long-gemma4", "long-llama4"])
-def test_native_rings(checkpoint, bundle, family):
-    llm = LLM(bundle(family, speculative_tokens=4), slots=2, speculate="lookup")
+@pytest.mark.parametrize("is_paged", [True, False], ids=["pages", "rings"])
+def test_native_windows(checkpoint, bundle, tmp_path, family, is_paged):
+    folder = bundle(family, speculative_tokens=4)
+    llm = LLM(folder if is_paged else without_program(folder, tmp_path), slots=2, speculate="lookup")
     assert_rings_match_eager(llm, checkpoint(family))
 
 
-def test_a_ring_is_reused_only_as_far_back_as_it_reaches(checkpoint, bundle):
-    llm, (long,) = LLM(bundle("long-gemma4", speculative_tokens=4), slots=1), some_ids(LENGTH)
-    back = caches(llm._runner.bundle.path, "native")[0].ring
+@pytest.mark.parametrize("is_paged", [True, False], ids=["pages", "rings"])
+def test_a_window_is_reused_only_as_far_back_as_it_reaches(checkpoint, bundle, tmp_path, is_paged):
+    folder, (long,) = bundle("long-gemma4", speculative_tokens=4), some_ids(LENGTH)
+    llm = LLM(folder if is_paged else without_program(folder, tmp_path), slots=1)
+    back = KEPT_BEHIND if is_paged else caches(folder, "native")[0].ring
     assert [reused(llm, long), reused(llm, long[: LENGTH - back + 1])] == [0, LENGTH - back]
     assert generation_error(llm, checkpoint("long-gemma4"), [long[: LENGTH - back + 1]])[0] < 1e-4
     assert reused(llm, long[: LENGTH - back]) == 0  # the first request has overwritten what that would need

@@ -2,7 +2,6 @@ import json
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 from click.testing import CliRunner
 
@@ -30,12 +29,9 @@ def test_a_sound_bundle_passes(bundle, backend):
 @pytest.fixture
 def corrupted(bundle, tmp_path):
     folder = shutil.copytree(bundle("llama"), tmp_path / "bundle")
-    model = onnx.load(folder / "model.native.onnx")
-    tensor = next(tensor for tensor in model.graph.initializer if "down_proj" in tensor.name)
-    values = np.frombuffer(tensor.raw_data, np.float32).copy()
-    values[7] += 0.5
-    tensor.raw_data = values.tobytes()
-    onnx.save(model, folder / "model.native.onnx")
+    inputs = json.loads((folder / "program.json").read_text())["inputs"]
+    stored = next(each["stored"] for each in inputs if "down_proj" in each["name"])
+    np.memmap(folder / stored["file"], np.float32, offset=stored["offset"], shape=8)[7] += 0.5
     return folder
 
 

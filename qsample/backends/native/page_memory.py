@@ -62,12 +62,16 @@ class PageMemory:
             self._maps.append(untouched_bytes(pages * math.prod(shape), "the cache", "kv_cache_memory"))
             self.arrays.append(np.frombuffer(self._maps[-1], np.uint8).reshape(pages, *shape))
 
-    def copy_page(self, group: int, source: int, target: int, length: int) -> None:
+    def copy_page(self, group: int, source: int, target: int, first: int, end: int) -> None:
         of_key, of_value, of_scales = self._position_bytes(list(self._blocks)[group])
         values, scales = SEGMENT * of_key, SEGMENT * (of_key + of_value)
-        spans = [(0, -(-length // GROUP) * GROUP * of_key), (values, length * of_value), (scales, SEGMENT * of_scales)]
-        for start, count in spans:
-            self.arrays[group][target, :, start : start + count] = self.arrays[group][source, :, start : start + count]
+        spans = [
+            slice(first * of_key, -(-end // GROUP) * GROUP * of_key),
+            slice(values + first * of_value, values + end * of_value),
+            slice(scales, scales + SEGMENT * of_scales),
+        ]
+        for span in spans:
+            self.arrays[group][target, :, span] = self.arrays[group][source, :, span]
 
     def take_page(self, group: int, page: int, will_fill: bool) -> None:
         """Huge pages make a long context quicker to read, and would make a page that is mostly empty cost in full."""

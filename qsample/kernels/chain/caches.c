@@ -1,6 +1,5 @@
 #include "caches.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "attention.h"
@@ -52,7 +51,7 @@ static bool plan_pages(Node *node, int64_t slots, Caches *caches) {
     Tensor pages, table;
     if (!get_input(node, form->pages, "pages", &pages) || !get_input(node, form->table, "table", &table) ||
         !HAS_FORM(node, &pages, "pages", UINT8, ANY, ANY, caches->block_bytes) ||
-        !HAS_FORM(node, &table, "table", INT32, slots, ANY) || !writable_input(node, &pages)) {
+        !HAS_FORM(node, &table, "table", INT32, slots, ANY, 3) || !writable_input(node, &pages)) {
         return false;
     }
     if (form->first_block + form->heads > pages.shape[1]) return fail(node, "a page has no room for these heads");
@@ -69,11 +68,16 @@ bool plan_caches(Node *node, const CacheInputs *form, int64_t slots, Caches *cac
     return node->flat ? plan_pages(node, slots, caches) : plan_rows(node, slots, caches);
 }
 
+static bool is_page(const Caches *caches, int32_t page) { return page >= 0 && page < caches->pages; }
+
 bool has_room(const Caches *caches, int64_t slot, int64_t first, int64_t end) {
     if (end > (caches->form.is_ring ? MAX_SIZE : caches->capacity)) return false;
     for (int64_t segment = first / SEGMENT; caches->table && segment * SEGMENT < end; segment++) {
-        int32_t page = caches->table[slot * (caches->capacity / SEGMENT) + segment];
-        if (page < 0 || page >= caches->pages) return false;
+        Entry entry = caches->table[slot * (caches->capacity / SEGMENT) + segment];
+        if (!is_page(caches, entry.page) || (entry.split && !is_page(caches, entry.earlier_page)) || entry.split < 0 ||
+            entry.split >= SEGMENT || entry.split % GROUP) {
+            return false;
+        }
     }
     return true;
 }

@@ -5,7 +5,10 @@
  *
  * Rows are float32 [slots, heads, positions...]. A ring is a row of whole segments that wraps round.
  * Pages are bytes [pages, blocks, block]. A page holds one segment, and has a block for each head of several layers:
- * the keys, the values, and for int8 a float32 scale for each key and then for each value. */
+ * the keys, the values, and for int8 a float32 scale for each key and then for each value.
+ *
+ * A table [slots, segments, 3] holds an Entry for each segment. So slots that part ways within a segment still share
+ * its first groups. Its scales are all in its own page. */
 #pragma once
 
 #include "chain.h"
@@ -17,21 +20,27 @@ typedef struct {
     Storage storage;
     int keys, values, keys_out, values_out; /* of rows */
     bool is_ring;
-    int pages, table; /* the table is [slots, segments], and says which page holds each */
+    int pages, table;
     int64_t first_block;
 } CacheInputs;
+
+typedef struct {
+    int32_t page, earlier_page, split; /* the positions before `split`, which is whole groups, are in `earlier_page` */
+} Entry;
 
 typedef struct {
     CacheInputs form;
     char *keys, *values;
     int64_t capacity; /* the positions in a row, or that the table has room for */
-    const int32_t *table;
+    const Entry *table;
     int64_t pages, page_bytes, block_bytes;
 } Caches;
 
 typedef struct {
     char *keys, *values;
     float *key_scales, *value_scales; /* of int8 */
+    int split;
+    int64_t to_earlier; /* the bytes from a key or a value to where it really is, if it lies before the split */
 } Segment;
 
 bool create_caches(Chain *, Node *, int heads, int size, bool writes, CacheInputs *);
@@ -52,10 +61,13 @@ static inline Segment segment_of(const Caches *caches, int64_t slot, int head, i
         int64_t entry = (slot * caches->form.heads + head) * caches->capacity + place;
         return (Segment){.keys = caches->keys + entry * size * item, .values = caches->values + entry * padded * item};
     }
-    int64_t page = caches->table[(slot * caches->capacity + position) / SEGMENT];
-    char *keys = caches->keys + page * caches->page_bytes + head * caches->block_bytes;
-    char *values = keys + SEGMENT * size * item;
-    if (caches->form.storage != AS_INT8) return (Segment){.keys = keys, .values = values};
-    float *scales = (float *)(values + SEGMENT * padded);
-    return (Segment){keys, values, scales, scales + SEGMENT};
+    Entry entry = caches->table[(slot * caches->capacity + position) / SEGMENT];
+    char *keys = caches->keys + entry.page * caches->page_bytes + head * caches->block_bytes;
+    Segment segment = {.keys = keys, .values = keys + SEGMENT * size * item, .split = entry.split};
+    if (entry.split) segment.to_earlier = (entry.earlier_page - (int64_t)entry.page) * caches->page_bytes;
+    if (caches->form.storage == AS_INT8) {
+        segment.key_scales = (float *)(segment.values + SEGMENT * padded);
+        segment.value_scales = segment.key_scales + SEGMENT;
+    }
+    return segment;
 }

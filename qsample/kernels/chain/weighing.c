@@ -37,25 +37,54 @@ static void merge(const Attention *attention, Partial *const *into, Partial *con
     }
 }
 
-/* `next` is the keys that will be needed after this segment, if they are to be fetched meanwhile, and otherwise NULL. */
+/* Where the part of `from` to `end` stops that lies in one page. */
+static int end_of_piece(const Segment *segment, int from, int end) {
+    return from < segment->split ? MIN(segment->split, end) : end;
+}
+
+/* `base` is the segment's keys or its values, of which each position takes `bytes`. */
+static const char *at_place(const Segment *segment, const char *base, int place, int bytes) {
+    return base + place * bytes + (place < segment->split ? segment->to_earlier : 0);
+}
+
+/* Add the values from `from` to `end`, by the weights of `count` queries, to their results. */
+static void add_values(const Job *job, const Segment *segment, float (*weights)[SEGMENT], int count, int from, int end,
+                       float *results, const char *next) {
+    int padded = job->attention->padded_size;
+    for (int stop; from < end; from = stop) {
+        stop = end_of_piece(segment, from, end);
+        Storage storage = job->caches.form.storage;
+        Accumulation values = {
+            .b = at_place(segment, segment->values, from, padded * bytes_of(storage)), .storage = storage,
+            .b_stride = padded, .b_group_stride = GROUP, .out = results + GROUP, .out_stride = GROUP + padded,
+            .rows = count, .depth = stop - from, .groups = padded / GROUP, .next = next,
+        };
+        for (int row = 0; row < count; row++) values.a[row] = &weights[row][from];
+        job->attention->isa->accumulate(&values);
+    }
+}
+
+/* `next` is the keys that will be needed after this segment, if they are to be fetched meanwhile, or else NULL. */
 static void attend_segment(const Job *job, const Segment *segment, const Queries *queries, const char *next) {
     const Attention *attention = job->attention;
     const Isa *isa = attention->isa;
     const int *first = queries->first, *end = queries->end;
     Storage storage = job->caches.form.storage;
-    int count = queries->count, size = attention->size, padded = attention->padded_size;
-    int lowest = first[0] / GROUP * GROUP, highest = end[count - 1];
+    int count = queries->count, size = attention->size, padded = attention->padded_size, highest = end[count - 1];
     if (first[0] >= highest) return;
 
     _Alignas(LINE) float scores[MAX_QUERIES][SEGMENT], results[MAX_QUERIES * (GROUP + MAX_HEAD_SIZE)];
-    Accumulation keys = {
-        .b = segment->keys + lowest * size * bytes_of(storage), .storage = storage,
-        .b_stride = GROUP, .b_group_stride = size * GROUP, .out = &scores[0][lowest], .out_stride = SEGMENT,
-        .rows = count, .depth = size, .groups = (int)divide_up(highest - lowest, GROUP), .from_zero = true,
-        .next = next ? segment->values + lowest * padded * bytes_of(storage) : NULL,
-    };
-    memcpy(keys.a, queries->components, sizeof keys.a);
-    isa->accumulate(&keys);
+    for (int from = first[0] / GROUP * GROUP, stop; from < highest; from = stop) {
+        stop = end_of_piece(segment, from, highest);
+        Accumulation keys = {
+            .b = at_place(segment, segment->keys, from, size * bytes_of(storage)), .storage = storage,
+            .b_stride = GROUP, .b_group_stride = size * GROUP, .out = &scores[0][from], .out_stride = SEGMENT,
+            .rows = count, .depth = size, .groups = (int)divide_up(stop - from, GROUP), .from_zero = true,
+            .next = next ? at_place(segment, segment->values, from, padded * bytes_of(storage)) : NULL,
+        };
+        memcpy(keys.a, queries->components, sizeof keys.a);
+        isa->accumulate(&keys);
+    }
 
     int stride = GROUP + padded, shared_first = first[count - 1], shared_end = MAX(end[0], shared_first);
     Partial *of_segment[MAX_QUERIES];
@@ -73,21 +102,13 @@ static void attend_segment(const Job *job, const Segment *segment, const Queries
 
     /* No query may touch a value that it does not see, since a weight of 0 would not hide a NaN. So each takes alone
      * the positions before and after those that all of them see. */
-    Accumulation values = {.storage = storage, .b_stride = padded, .b_group_stride = GROUP, .out_stride = stride,
-                           .groups = padded / GROUP};
-#define ADD_VALUES(query, queries, from, to, fetched)                                               \
-    if ((from) < (to)) {                                                                            \
-        for (int row = 0; row < (queries); row++) values.a[row] = &scores[(query) + row][from];     \
-        values.b = segment->values + (from) * padded * bytes_of(storage);                           \
-        values.out = results + (query) * stride + GROUP;                                            \
-        values.rows = queries;                                                                      \
-        values.depth = (to) - (from);                                                               \
-        values.next = fetched;                                                                      \
-        isa->accumulate(&values);                                                                   \
+    for (int each = 0; each < count; each++) {
+        add_values(job, segment, scores + each, 1, first[each], MIN(shared_first, end[each]), results + each * stride, NULL);
     }
-    for (int each = 0; each < count; each++) ADD_VALUES(each, 1, first[each], MIN(shared_first, end[each]), NULL)
-    ADD_VALUES(0, count, shared_first, shared_end, next)
-    for (int each = 0; each < count; each++) ADD_VALUES(each, 1, shared_end, end[each], NULL)
+    add_values(job, segment, scores, count, shared_first, shared_end, results, next);
+    for (int each = 0; each < count; each++) {
+        add_values(job, segment, scores + each, 1, shared_end, end[each], results + each * stride, NULL);
+    }
     merge(attention, queries->partials, of_segment, count);
 }
 

@@ -115,6 +115,12 @@ class Emitter:
             self._arranged[key] = self._arrange(numbers, owners, anchor)
         return self._arranged[key]
 
+    def copy(self, tensor: Columns) -> Columns:
+        numbers = tensor.numbers.ravel()
+        owners = self._owners(numbers)
+        anchor = self._anchor(numbers) or self._sources[owners[0]]
+        return self.source(self._arrange(numbers, owners, anchor), tensor.shape, anchor.rows, tensor.kind)
+
     def _owners(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted([source.first for source in self._sources], numbers, "right") - 1
 

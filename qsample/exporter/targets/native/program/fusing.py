@@ -51,17 +51,16 @@ class _State(NamedTuple):
 def fuse_whole(model: ir.Model) -> None:
     """If any node has no native form, the graph stays as it is, and its metadata names the layer."""
     model.graph.sort()
-    fuser, nodes = _Fuser(model), list(model.graph)
-    for node in nodes:
+    fuser = _Fuser(model)
+    for node in list(model.graph):
         try:
             fuser.follow(node)
         except Unfusable as obstacle:
             layer = node.metadata_props.get(MODULE) or "the model"
             model.metadata_props[UNFUSED] = f"{layer} has a {node.op_type} with no fused form, since {obstacle}"
             return
-    named = [value for node in nodes for value in node.outputs if str(value.name).startswith(UNPICKED)]
-    for old in dict.fromkeys([*model.graph.outputs, *named]):
-        replace(old, fuser.result(old))
+    for old, new in fuser.named.items():
+        replace(old, new)
     model.graph.sort()
 
 
@@ -71,15 +70,24 @@ class _Fuser:
         self.arithmetic = Arithmetic(self.emit)
         self.given = {str(value.name): value for value in model.graph.inputs}
         self.known: dict[ir.Value, Tensor | _State] = {}
+        self.named: dict[ir.Value, ir.Value] = {}  # the values that something outside reads, and what replaces each
         self._angles: dict[tuple[ir.Value, ir.Value], Columns] = {}
 
     def follow(self, node: ir.Node) -> None:
         results = self._operation(node) if node.op_type == OPERATION else self._stock(node)
         self.known.update(zip(node.outputs, results if isinstance(results, list) else [results], strict=True))
+        for old in node.outputs:
+            if old.is_graph_output() or str(old.name).startswith(UNPICKED):
+                self.named[old] = self._to_be_named(old)
 
-    def result(self, old: ir.Value) -> ir.Value:
-        found = self.read(old)
-        return found.value if isinstance(found, _State) else self.emit.operand(self.emit.columns(found))
+    def _to_be_named(self, old: ir.Value) -> ir.Value:
+        """A result that holds `old`, and that has no other name to keep."""
+        if isinstance(found := self.read(old), _State):
+            return found.value
+        value = self.emit.operand(columns := self.emit.columns(found))
+        if value.producer() is None or value in self.named.values():
+            self.known[old] = columns = self.emit.copy(columns)
+        return self.emit.operand(columns)
 
     def read(self, value: ir.Value) -> Any:
         if value not in self.known:
