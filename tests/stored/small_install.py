@@ -19,10 +19,11 @@ def qsample(*arguments):
 assert not any(map(find_spec, ["torch", "transformers", "onnx"]))
 assert (Path(find_spec("qsample").origin).parent / "recipes" / "gemma.toml").is_file()
 
-generated = qsample("generate", "--model", HERE / "format-1", "--input", HERE / "requests.jsonl", "--json")
-assert generated.returncode == 0, generated.stderr
-tokens = [json.loads(line)["token_ids"] for line in generated.stdout.splitlines()]
-assert tokens == json.loads((HERE / "format-1.json").read_text())
+for name in ("format-1", "format-3-program"):
+    generated = qsample("generate", "--model", HERE / name, "--input", HERE / "requests.jsonl", "--json")
+    assert generated.returncode == 0, generated.stderr
+    tokens = [json.loads(line)["token_ids"] for line in generated.stdout.splitlines()]
+    assert tokens == json.loads((HERE / f"{name}.json").read_text())
 
 environment = qsample("env").stdout
 assert "onnxruntime" in environment and "kernels/library" in environment

@@ -34,6 +34,11 @@ def test_a_stored_bundle_still_gives_its_tokens(version, backend):
     assert generate(f"format-{version}", backend) == stored_tokens(f"format-{version}")
 
 
+@pytest.mark.parametrize("name", ["format-3-program", "format-3-program-hybrid"])
+def test_a_stored_program_still_gives_its_tokens(name):
+    assert generate(name, "native") == stored_tokens(name)
+
+
 @pytest.mark.parametrize("backend", ["onnxruntime", "native"])
 def test_a_stored_split_bundle_gives_the_whole_ones_tokens(backend, monkeypatch):
     """Two stages of two shards. The tokens were drawn from the same checkpoint, exported whole."""
