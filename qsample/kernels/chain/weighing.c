@@ -142,8 +142,11 @@ void attend(const void *argument, int64_t item) {
     int64_t start = (first_seen(attention, position) / SEGMENT + part) * SEGMENT;
     for (int64_t stop = job->parts > 1 ? MIN(start + 1, last_end) : last_end; start < stop; start += SEGMENT) {
         Segment segment = segment_of(&job->caches, run.slot, head, start);
-        const char *next = start + SEGMENT < last_end ? segment_of(&job->caches, run.slot, head, start + SEGMENT).keys
-                                                      : first_keys(job, first_row + tokens, head);
+        const char *next = NULL; /* a prompt's later tiles read the same keys, and find them in the caches */
+        if (run.count == tokens) {
+            next = start + SEGMENT < last_end ? segment_of(&job->caches, run.slot, head, start + SEGMENT).keys
+                                              : first_keys(job, first_row + tokens, head);
+        }
         Queries queries = {0};
         for (int64_t token = 0; token < tokens; token++) {
             int64_t row = first_row + token, end = attention->sees ? attention->sees : position + token + 1;

@@ -64,7 +64,7 @@ typedef struct {
     int64_t b_stride, b_group_stride, out_stride;
     int rows, depth, groups;
     bool from_zero;
-    const char *next; /* what will be read after b. As much of it is fetched meanwhile. May be NULL */
+    const char *next; /* what will be read once after b, or NULL. As much of it is fetched meanwhile */
 } Accumulation;
 
 /* Tempered weights: exp((x - peak) / temperature) where x is above `floor`, and otherwise 0. */

@@ -10,7 +10,7 @@ INLINE void accumulate_some(const Accumulation *job, int first, const Storage st
                             const int vectors) {
     const int size = storage == AS_FLOAT32 ? 4 : storage == AS_FLOAT16 ? 2 : 1, read = vectors * LANES * size;
     const int64_t stride = job->b_stride * size, depth = job->depth;
-    const char *next = (job->next ? job->next : (const char *)job->b) + first * LANES * size * depth * !!job->next;
+    const char *next = job->next ? job->next + first * LANES * size * depth : (const char *)job->a[0];
     const int ahead = job->next ? read : 0;
     Floats sums[MAX_QUERIES][WIDE];
     const char *b[WIDE];
@@ -24,7 +24,7 @@ INLINE void accumulate_some(const Accumulation *job, int first, const Storage st
     }
     for (int64_t k = 0; k < depth; k++, next += ahead) {
         Floats terms[WIDE];
-        UNROLLED(line, (read + LINE - 1) / LINE) __builtin_prefetch(next + line * LINE, 0, 2);
+        UNROLLED(line, (read + LINE - 1) / LINE) __builtin_prefetch(next + line * LINE, 0, 0);
         UNROLLED(v, vectors) terms[v] = load_stored(b[v] + k * stride, storage);
         UNROLLED(row, rows) {
             Floats factor = splat(a[row][k]);
