@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -31,7 +32,13 @@ def free_memory() -> int:
     with suppress(OSError, ValueError):  # a container's limit, which psutil does not see; "max" if there is none
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         free = min(free, max(0, limit - psutil.Process().memory_info().rss))
-    if hasattr(psutil, "RLIMIT_AS"):  # as `ulimit` sets them. They count memory that is reserved, and never touched
+    return min(free, free_addresses())
+
+
+def free_addresses() -> int:
+    """What is left under the limits that `ulimit` sets. They also count memory that is reserved, and never touched."""
+    free = sys.maxsize
+    if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         held = process.memory_info()
         for kind, used in ((psutil.RLIMIT_AS, held.vms), (psutil.RLIMIT_DATA, held.data)):

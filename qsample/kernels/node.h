@@ -1,14 +1,15 @@
 /* What an operator sees of its node: attributes and constants when it is made, and tensors when it runs.
  *
  * A graph may come from a stranger, so every function checks what it hands out. One that fails keeps the first reason
- * in the node, and the operator's caller gets it as an error. The node's host is ONNX Runtime, or the library itself. */
+ * in the node, and its host reports it. The host is ONNX Runtime, or the library itself. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FLOAT32 = 1, UINT8 = 2, UINT16 = 4, INT32 = 6, INT64 = 7, BOOL = 9, FLOAT16 = 10, BFLOAT16 = 16 }; /* as in ONNX */
+/* The types' numbers are ONNX's. */
+enum { FLOAT32 = 1, UINT8 = 2, UINT16 = 4, INT32 = 6, INT64 = 7, BOOL = 9, FLOAT16 = 10, BFLOAT16 = 16 };
 enum { MAX_RANK = 6, ANY = -1, LINE = 64 /* bytes in a cache line */ };
 #define MAX_SIZE ((int64_t)1 << 25) /* of an axis, so that no product of two overflows */
 
@@ -35,7 +36,7 @@ typedef void Task(void *argument, size_t index);
 
 /* Where a node's attributes, tensors and threads come from. Each function is false, or NULL, if there is none. */
 typedef struct {
-    bool is_flat; /* its steps are flat lists of tokens, its caches are pages, and state is only ever updated in place */
+    bool is_flat; /* its steps are flat, its caches are pages, and state is only ever updated in place */
     bool (*find_int)(Node *, const char *name, int64_t *value);
     bool (*find_float)(Node *, const char *name, float *value);
     bool (*find_text)(Node *, const char *name, char *value, size_t size);

@@ -1,7 +1,7 @@
 /* Which slot each of a step's tokens belongs to, and at which position.
  *
- * A graph's step is padded: every slot has a row of S tokens, of which the first few are real. A program's step is flat:
- * only the real tokens are there, one slot's after another's. Either way a slot's tokens are called a run. */
+ * A graph's step is padded: every slot has a row of S tokens, of which the first few are real. A program's step is
+ * flat: only the real tokens are there, one slot's after another's. Either way a slot's tokens are called a run. */
 #pragma once
 
 #include "node.h"

@@ -5,7 +5,11 @@
 
 #include "isa/fetch.h"
 
-enum { MAX_THREADS = 64, FETCHED_AT_ONCE = 8 * LINE, MOST_FETCHED = 1 << 18 /* bytes, which a core's own cache holds */ };
+enum {
+    MAX_THREADS = 64,
+    FETCHED_AT_ONCE = 8 * LINE,
+    MOST_FETCHED = 1 << 18 /* bytes, which a core's own cache holds */
+};
 
 /* Counts up through all the phases, so that a thread that comes late cannot mistake one phase for another. */
 typedef struct {
@@ -71,7 +75,8 @@ static void look_ahead(const Work *work, int first, int share, Ahead *ahead) {
     while (ahead->phase < work->count && !work->phases[ahead->phase].weights) ahead->phase++;
     if (ahead->phase == work->count) return;
     const Phase *phase = &work->phases[ahead->phase];
-    int64_t start = divide_up(phase->items * share, work->shares), stop = divide_up(phase->items * (share + 1), work->shares);
+    int64_t start = divide_up(phase->items * share, work->shares),
+            stop = divide_up(phase->items * (share + 1), work->shares);
     ahead->next = phase->weights + start * phase->item_bytes;
     ahead->end = ahead->next + MIN(MOST_FETCHED, (stop - start) * phase->item_bytes);
 }
@@ -101,7 +106,8 @@ static void join(void *argument, UNUSED size_t task) {
         end = end_of_group(work, first);
         int64_t count = 0, items = work->phases[first].items;
         if (first && items == 1) { /* it needs no taking: whoever finished the group before goes straight on */
-            for (int phase = first; ended_last && phase < end; phase++) work->phases[phase].work(work->phases[phase].job, 0);
+            for (int phase = first; ended_last && phase < end; phase++)
+                work->phases[phase].work(work->phases[phase].job, 0);
             count = ended_last;
         } else {
             for (int other = 0; other < work->shares && count < items; other++) {
@@ -109,7 +115,8 @@ static void join(void *argument, UNUSED size_t task) {
             }
         }
         before += items;
-        ended_last = count && atomic_fetch_add_explicit(&work->done.value, count, memory_order_acq_rel) + count == before;
+        ended_last =
+            count && atomic_fetch_add_explicit(&work->done.value, count, memory_order_acq_rel) + count == before;
         look_ahead(work, end, own, &ahead);
         if (!ended_last) wait_for(work, before, &ahead);
     }

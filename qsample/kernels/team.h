@@ -14,7 +14,7 @@ typedef struct {
     int64_t items;
     /* Item i needs only item i of an earlier phase that is also by row, so no thread need wait between the two. */
     bool by_row;
-    /* If not NULL, the weights that the items read in turn, each once. A thread that waits for the phase fetches them. */
+    /* If not NULL, the weights that the items read in turn, each once. A waiting thread fetches them. */
     const char *weights;
     int64_t item_bytes;
 } Phase;

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +24,8 @@ class FlatRuns:
         """`positions` is the most that a row samples. `arrays` and `masks` are as for `PaddedRuns`."""
         self._backend, self._arrays, self._masks = backend, arrays, masks
         # numpy is slow to read or write a few numbers, above all once a step has pushed its code out of the caches.
-        self._start, self._reset, self._prompt_length = (
-            memoryview(arrays[name][:, 0])
-            for name in ("start_position", "reset", "prompt_length")  # type: ignore[arg-type]
-        )
+        columns: list[Any] = [arrays[name][:, 0] for name in ("start_position", "reset", "prompt_length")]
+        self._start, self._reset, self._prompt_length = map(memoryview, columns)
         slots = len(self._start)
         self._mask_index = np.full((slots, positions), -1, np.int32)
         counts = {RUNS: slots * len(Run._fields), FLAT_IDS: slots * (MAX_CHUNK + MAX_DRAFTS), SIZES: 3}

@@ -57,7 +57,8 @@ static inline int bytes_of(Storage storage) { return storage == AS_FLOAT32 ? 4 :
 static inline Segment segment_of(const Caches *caches, int64_t slot, int head, int64_t position) {
     int64_t size = caches->form.size, padded = round_up(size, GROUP), item = bytes_of(caches->form.storage);
     if (!caches->table) {
-        int64_t start = position / SEGMENT * SEGMENT, place = start < caches->capacity ? start : start % caches->capacity;
+        int64_t start = position / SEGMENT * SEGMENT,
+                place = start < caches->capacity ? start : start % caches->capacity;
         int64_t entry = (slot * caches->form.heads + head) * caches->capacity + place;
         return (Segment){.keys = caches->keys + entry * size * item, .values = caches->values + entry * padded * item};
     }

@@ -19,7 +19,9 @@ typedef struct {
 } Job;
 
 static bool create(Chain *chain, Node *node, void *settings) {
-    *(Settings *)settings = (Settings){isa_of(chain), operand(chain, node, "x"), optional_operand(chain, node, "indices"),
+    *(Settings *)settings = (Settings){isa_of(chain),
+                                       operand(chain, node, "x"),
+                                       optional_operand(chain, node, "indices"),
                                        optional_operand(chain, node, "updates"),
                                        int_attribute(node, "kept", 1, MAX_SIZE, 1),
                                        int_attribute(node, "width", 1, MAX_SIZE, 1)};
@@ -77,7 +79,8 @@ static void put_row(const void *argument, int64_t row) {
     }
 }
 
-static bool finish(Plan *plan, Node *node, Job *job, const Value *like, int64_t width, void (*work)(const void *, int64_t)) {
+static bool finish(Plan *plan, Node *node, Job *job, const Value *like, int64_t width,
+                   void (*work)(const void *, int64_t)) {
     add_phase(plan, (Phase){.work = work, .job = job, .items = like->rows, .by_row = true});
     return make_result(plan, node, like, width, &job->out);
 }
@@ -85,7 +88,8 @@ static bool finish(Plan *plan, Node *node, Job *job, const Value *like, int64_t 
 static bool plan_softmax(Plan *plan, Node *node, const void *settings, void *argument) {
     Job *job = argument;
     job->settings = settings;
-    return read_value(plan, node, job->settings->x, &job->x) && finish(plan, node, job, &job->x, job->x.width, softmax_row);
+    return read_value(plan, node, job->settings->x, &job->x) &&
+           finish(plan, node, job, &job->x, job->x.width, softmax_row);
 }
 
 static bool plan_top(Plan *plan, Node *node, const void *settings, void *argument) {

@@ -61,7 +61,8 @@ static void destroy(void *settings) {
 }
 
 static int64_t expert_at(const Job *job, int64_t choice) {
-    return job->chosen ? job->chosen[choice] : MAX(0, index_below(row_of(&job->choices, 0)[choice], job->experts->count));
+    return job->chosen ? job->chosen[choice]
+                       : MAX(0, index_below(row_of(&job->choices, 0)[choice], job->experts->count));
 }
 
 static void sort_choices(const void *argument, UNUSED int64_t item) {
@@ -128,9 +129,11 @@ static bool read_choices(Plan *plan, Node *node, Job *job) {
         return false;
     }
     job->chosen = chosen.data;
-    job->choices = (Value){.rows = chosen.shape[0], .width = chosen.shape[1], .leading = chosen.shape, .leading_rank = 1};
+    job->choices =
+        (Value){.rows = chosen.shape[0], .width = chosen.shape[1], .leading = chosen.shape, .leading_rank = 1};
     for (int64_t choice = 0; choice < chosen.count; choice++) {
-        if (job->chosen[choice] < 0 || job->chosen[choice] >= experts->count) return fail(node, "chosen is out of range");
+        if (job->chosen[choice] < 0 || job->chosen[choice] >= experts->count)
+            return fail(node, "chosen is out of range");
     }
     return true;
 }

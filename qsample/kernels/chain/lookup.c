@@ -48,7 +48,8 @@ static void look_up(const void *argument, int64_t row) {
 static bool read_ids(Plan *plan, Node *node, Job *job) {
     const Lookup *lookup = job->lookup;
     if (lookup->x >= 0) {
-        return read_value(plan, node, lookup->x, &job->x) && (job->x.width == 1 || fail(node, "x must be one id a row"));
+        return read_value(plan, node, lookup->x, &job->x) &&
+               (job->x.width == 1 || fail(node, "x must be one id a row"));
     }
     Tensor *ids = &job->ids;
     if (!get_input(node, lookup->ids, "ids", ids)) return false;

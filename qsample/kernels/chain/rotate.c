@@ -1,6 +1,7 @@
 /* Rotary embedding, where attention cannot take it in.
  *
- * With the operand `angles`, a row of x is a token's heads, each of `size`. With tables, x is [slots, tokens, heads, size]. */
+ * With the operand `angles`, a row of x is a token's heads, each of `size`.
+ * With tables, x is [slots, tokens, heads, size]. */
 #include <string.h>
 
 #include "chain.h"

@@ -34,10 +34,12 @@ static void write_position(const void *argument, int64_t row) {
     *row_of(&job->out, row) = (float)(run.start + row - run.first_row);
 }
 
-static bool plan_column(Plan *plan, Node *node, const Settings *settings, Job *job, void (*work)(const void *, int64_t)) {
+static bool plan_column(Plan *plan, Node *node, const Settings *settings, Job *job,
+                        void (*work)(const void *, int64_t)) {
     Tensor ids = {0};
     if (node->flat) ids = (Tensor){.data = (void *)node->flat->ids, .shape = node->flat->tokens};
-    else if (!get_input(node, settings->ids, "input_ids", &ids) || !HAS_FORM(node, &ids, "input_ids", INT32, ANY, ANY)) {
+    else if (!get_input(node, settings->ids, "input_ids", &ids) ||
+             !HAS_FORM(node, &ids, "input_ids", INT32, ANY, ANY)) {
         return false;
     }
     if (!read_slots(node, settings->slots, ids.shape, &job->slots)) return false;

@@ -103,7 +103,8 @@ static void attend_segment(const Job *job, const Segment *segment, const Queries
     /* No query may touch a value that it does not see, since a weight of 0 would not hide a NaN. So each takes alone
      * the positions before and after those that all of them see. */
     for (int each = 0; each < count; each++) {
-        add_values(job, segment, scores + each, 1, first[each], MIN(shared_first, end[each]), results + each * stride, NULL);
+        add_values(job, segment, scores + each, 1, first[each], MIN(shared_first, end[each]), results + each * stride,
+                   NULL);
     }
     add_values(job, segment, scores, count, shared_first, shared_end, results, next);
     for (int each = 0; each < count; each++) {
@@ -112,7 +113,9 @@ static void attend_segment(const Job *job, const Segment *segment, const Queries
     merge(attention, queries->partials, of_segment, count);
 }
 
-static int place_in(int64_t segment_start, int64_t position) { return (int)MIN(MAX(position - segment_start, 0), SEGMENT); }
+static int place_in(int64_t segment_start, int64_t position) {
+    return (int)MIN(MAX(position - segment_start, 0), SEGMENT);
+}
 
 /* The keys that the item after this one begins with, where that is for the same head or the next. Only a hint. */
 static const char *first_keys(const Job *job, int64_t row, int head) {
@@ -125,7 +128,7 @@ static const char *first_keys(const Job *job, int64_t row, int head) {
     return segment_of(&job->caches, run.slot, head, first_seen(job->attention, run.start + row - run.first_row)).keys;
 }
 
-/* An item is a key head, a row and a part. Only the first row of each tile has work, which is that of the whole tile. */
+/* An item is a key head, a row and a part. Only a tile's first row has work, which is that of the whole tile. */
 void attend(const void *argument, int64_t item) {
     const Job *job = argument;
     const Attention *attention = job->attention;
@@ -179,7 +182,8 @@ void finish_attending(const void *argument, int64_t row) {
         Partial *wholes[GROUP / 2], *more[GROUP / 2];
         int count = MIN(GROUP / 2, attention->heads - first);
         for (int64_t part = 0; part < job->parts; part++) {
-            for (int each = 0; each < count; each++) (part ? more : wholes)[each] = partial_of(job, row, first + each, part);
+            for (int each = 0; each < count; each++)
+                (part ? more : wholes)[each] = partial_of(job, row, first + each, part);
             if (part) merge(attention, wholes, more, count);
         }
     }

@@ -44,7 +44,8 @@ static bool find_text(Node *node, const char *name, char *value, size_t size) {
 static bool describe(Node *node, const OrtValue *value, Tensor *tensor) {
     unsigned type;
     size_t rank;
-    if (!value || !succeeded(node, ort.GetTensorElementTypeAndShapeDataReference(value, &type, &tensor->shape, &rank))) {
+    if (!value ||
+        !succeeded(node, ort.GetTensorElementTypeAndShapeDataReference(value, &type, &tensor->shape, &rank))) {
         return false;
     }
     tensor->type = (int)type;
@@ -68,7 +69,8 @@ static bool find_input(Node *node, int index, Tensor *tensor) {
 static void *output_memory(Node *node, int index, int rank, const int64_t *shape) {
     OrtValue *value = NULL;
     void *data = NULL;
-    if (succeeded(node, ort.KernelContext_GetOutput((OrtKernelContext *)node->own, index, shape, rank, &value)) && value) {
+    if (succeeded(node, ort.KernelContext_GetOutput((OrtKernelContext *)node->own, index, shape, rank, &value)) &&
+        value) {
         succeeded(node, ort.GetTensorMutableData(value, &data));
     }
     return data;
@@ -78,7 +80,8 @@ static bool in_parallel(Node *node, Task *task, int count, void *argument) {
     return succeeded(node, ort.KernelContext_ParallelFor(node->own, task, count, 0, argument));
 }
 
-static const Host HOST = {false, find_int, find_float, find_text, find_constant, find_input, output_memory, in_parallel};
+static const Host HOST = {false,         find_int,   find_float,    find_text,
+                          find_constant, find_input, output_memory, in_parallel};
 
 static const Operator *operator_of(const CustomOp *op) { return ((const Registered *)op)->operator; }
 

@@ -37,7 +37,9 @@ typedef struct {
 
 static const Instance *instance_of(const Node *node) { return node->own; }
 
-static int by_name(const void *name, const void *attribute) { return strcmp(name, ((const Attribute *)attribute)->name); }
+static int by_name(const void *name, const void *attribute) {
+    return strcmp(name, ((const Attribute *)attribute)->name);
+}
 
 static const Attribute *attribute_named(const Node *node, const char *name) {
     const Instance *instance = instance_of(node);
@@ -109,15 +111,16 @@ EXPORTED void qsample_close(Instance *instance) {
     free(instance);
 }
 
-EXPORTED Instance *qsample_open(const char *name, const Attribute *attributes, int attribute_count, Array *const *inputs,
-                                int input_count, Array *const *outputs, int output_count, Threads *threads, char *error) {
+EXPORTED Instance *qsample_open(const char *name, const Attribute *attributes, int attribute_count,
+                                Array *const *inputs, int input_count, Array *const *outputs, int output_count,
+                                Threads *threads, char *error) {
     static const Operator *const OPERATORS[] = {&CHAIN, &SAMPLER, &SCORER};
     Node node = {.host = &HOST, .inputs = input_count, .outputs = output_count, .step = -1};
     Instance *instance = NULL;
     for (int index = 0; index < LENGTH(OPERATORS); index++) {
         if (strcmp(name, OPERATORS[index]->name) || !(instance = allocate(&node, 1, sizeof *instance))) continue;
-        *instance = (Instance){OPERATORS[index], NULL, threads, attributes, inputs, outputs, attribute_count, input_count,
-                               output_count};
+        *instance = (Instance){OPERATORS[index], NULL,        threads,     attributes, inputs, outputs,
+                               attribute_count,  input_count, output_count};
         node.own = instance;
         instance->kernel = instance->operator->create(&node);
     }

@@ -108,7 +108,8 @@ EXPORTED Threads *qsample_open_threads(int count, int spin_microseconds) {
         free(helpers);
         return NULL;
     }
-    *threads = (Threads){.wanted = count - 1, .spin_nanoseconds = spin_microseconds * (int64_t)1000, .helpers = helpers};
+    *threads =
+        (Threads){.wanted = count - 1, .spin_nanoseconds = spin_microseconds * (int64_t)1000, .helpers = helpers};
     return threads;
 }
 

@@ -86,7 +86,7 @@ typedef struct {
     void (*gate)(Gating, const float *x, const float *factor, int64_t count, float *out);
     void (*add)(const float *a, const float *b, int64_t count, float *out);
     void (*times)(const float *a, const float *b, int64_t count, float *out);
-    /* Round whole groups to the nearest float16. What is too large for that becomes NaN, so that it cannot go unseen. */
+    /* Round whole groups to the nearest float16. What is too large becomes NaN, so that it cannot go unseen. */
     void (*narrow)(const float *x, int64_t count, uint16_t *out);
     /* out = out * keep + x * take, for whole groups. */
     void (*blend)(float *out, float keep, const float *x, float take, int64_t count);

@@ -2,7 +2,9 @@
 #pragma once
 
 INLINE Floats load_stored(const char *from, const Storage storage) {
-    return storage == AS_FLOAT32 ? load((const float *)from) : storage == AS_FLOAT16 ? load_float16(from) : load_bytes(from);
+    return storage == AS_FLOAT32   ? load((const float *)from)
+           : storage == AS_FLOAT16 ? load_float16(from)
+                                   : load_bytes(from);
 }
 
 /* `vectors` of the results, from the vector `first` on. */

@@ -58,7 +58,8 @@ static TARGET void quantize(const Matrix *matrix, const float *x, char *out) {
     Floats spoilt = splat(0);
     for (int first = 0; first < blocks; first += LANES) {
         char *to = out + first * block;
-#define SOME_BLOCKS(size) quantize_blocks(x + first * block, MIN(LANES, blocks - first), size, zero, to, of_blocks + first)
+#define SOME_BLOCKS(size) \
+    quantize_blocks(x + first * block, MIN(LANES, blocks - first), size, zero, to, of_blocks + first)
         spoilt += block == 32 ? SOME_BLOCKS(32) : block == 64 ? SOME_BLOCKS(64) : SOME_BLOCKS(block);
     }
     if (sum_of_lanes(spoilt) == 0) return;
@@ -224,7 +225,8 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
 
     /* Several passes share the fetching of the next panel, so that memory is never idle. */
     int count = (int)(end_row - first_row), blocks = (int)divide_up(matrix->columns, matrix->block);
-    int most = rows_at_once(matrix->storage), passes = (int)divide_up(count, most) * (PANEL_VECTORS / vectors_at_once(count));
+    int most = rows_at_once(matrix->storage),
+        passes = (int)divide_up(count, most) * (PANEL_VECTORS / vectors_at_once(count));
     pass.fetch = (uintptr_t)pass.panel + (passes == 1 ? FETCH_DISTANCE : matrix->panel_bytes);
     pass.fetch_bytes = (int)round_up(divide_up(matrix->block_bytes, passes), LINE);
     pass.is_fleeting = passes == 1 && gains_by_bypassing();

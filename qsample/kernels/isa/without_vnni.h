@@ -10,7 +10,9 @@ INLINE Sums settled(Integers sums) {
     return (Sums)sums;
 }
 
-INLINE Sums add_pairs(Sums sums, Integers pairs) { return sums + (Sums)VECTOR(madd_epi16)(pairs, VECTOR(set1_epi16)(1)); }
+INLINE Sums add_pairs(Sums sums, Integers pairs) {
+    return sums + (Sums)VECTOR(madd_epi16)(pairs, VECTOR(set1_epi16)(1));
+}
 
 /* The products are summed in pairs in 16 bits, which two of 255 x 127 overflow. So the weights are stored signed, and
  * hand their signs to the activations. */

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
-from qsample.backends import Setup
+from qsample.backends import Setup, runs_program
 from qsample.backends.caching import Caching
 from qsample.bundle import MTP, TOKENIZER, Bundle
 from qsample.errors import ParameterError
@@ -39,16 +39,13 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
         )
     if speculate == "lookup":
         return LookupDrafter()
-    asked = setup.cache.kv_cache_memory
-    setup = setup._replace(
-        cache=Caching(kv_cache_memory=asked and asked * SHARE), memory_share=setup.memory_share * SHARE
-    )
     if speculate == MTP:
         if not target.manifest.signature.has_hidden_states:
             raise ParameterError(
                 "speculate is 'mtp', but this model's checkpoint has no multi-token-prediction head", field="speculate"
             )
-        return MtpDrafter(backend, Bundle(target.path / MTP).of_kind(MTP), setup)
+        head = Bundle(target.path / MTP).of_kind(MTP)
+        return MtpDrafter(backend, head, _with_its_own_cache(setup, backend, head))
     draft = locate(speculate).of_kind("model")
     if draft.manifest.options.prefill_length is not None:
         raise ParameterError(
@@ -58,7 +55,16 @@ def open_drafter(speculate: str | os.PathLike[str], target: Bundle, backend: str
         raise ParameterError(
             f"speculate: the draft model {draft.path} has another tokenizer than {target.path}", field="speculate"
         )
-    return None if _is_recurrent(draft, "the draft model") else ModelDrafter(backend, draft, setup)
+    if _is_recurrent(draft, "the draft model"):
+        return None
+    return ModelDrafter(backend, draft, _with_its_own_cache(setup, backend, draft))
+
+
+def _with_its_own_cache(setup: Setup, backend: str, drafter: Bundle) -> Setup:
+    asked = setup.cache.kv_cache_memory if runs_program(backend, drafter, setup.slots) else None
+    return setup._replace(
+        cache=Caching(kv_cache_memory=asked and asked * SHARE), memory_share=setup.memory_share * SHARE
+    )
 
 
 def _vocabulary(bundle: Bundle) -> dict[str, int] | int:

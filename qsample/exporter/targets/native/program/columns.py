@@ -15,6 +15,7 @@ from qsample.exporter.editing import Builder
 from qsample.exporter.targets.native.chains import add_operation
 
 CONSTANT, EVERY_TOKEN, PICKED = range(3)  # which tokens a source has a row for
+EXACT_INTEGERS = 1 << 24
 _ARRANGED = "abcd"  # the operands of `arrange`
 
 
@@ -73,6 +74,8 @@ class Emitter:
         """`tensor` as columns, even if it is a constant."""
         if isinstance(tensor, Columns):
             return tensor
+        if tensor.dtype.kind in "iu" and np.abs(tensor).max() > EXACT_INTEGERS:
+            raise Unfusable("it computes with integers that float32 cannot hold")
         value = self.add.constant(tensor.astype(np.float32).ravel())
         return self.source(value, tensor.shape, CONSTANT, tensor.dtype.kind)
 

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from qsample.errors import first_line
 from qsample.exporter.editing import FREQUENCIES, MODULE, UNPICKED, capacity, inputs, replace, size, weight
 from qsample.exporter.targets.native.chains import OPERATION, names_of
 from qsample.exporter.targets.native.program.arithmetic import Arithmetic, kind_of
@@ -55,7 +56,8 @@ def fuse_whole(model: ir.Model) -> None:
     for node in list(model.graph):
         try:
             fuser.follow(node)
-        except Unfusable as obstacle:
+        except Exception as error:  # an operator may also be used in a way that its form here was not written for
+            obstacle = error if isinstance(error, Unfusable) else f"following it failed: {first_line(error)}"
             layer = node.metadata_props.get(MODULE) or "the model"
             model.metadata_props[UNFUSED] = f"{layer} has a {node.op_type} with no fused form, since {obstacle}"
             return
