@@ -106,8 +106,9 @@ static void join(void *argument, UNUSED size_t task) {
         end = end_of_group(work, first);
         int64_t count = 0, items = work->phases[first].items;
         if (first && items == 1) { /* it needs no taking: whoever finished the group before goes straight on */
-            for (int phase = first; ended_last && phase < end; phase++)
+            for (int phase = first; ended_last && phase < end; phase++) {
                 work->phases[phase].work(work->phases[phase].job, 0);
+            }
             count = ended_last;
         } else {
             for (int other = 0; other < work->shares && count < items; other++) {

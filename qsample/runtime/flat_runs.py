@@ -25,7 +25,7 @@ class FlatRuns:
         self._backend, self._arrays, self._masks = backend, arrays, masks
         # numpy is slow to read or write a few numbers, above all once a step has pushed its code out of the caches.
         columns: list[Any] = [arrays[name][:, 0] for name in ("start_position", "reset", "prompt_length")]
-        self._start, self._reset, self._prompt_length = map(memoryview, columns)
+        self._start, self._reset, self._prompt_length = (memoryview(column) for column in columns)
         slots = len(self._start)
         self._mask_index = np.full((slots, positions), -1, np.int32)
         counts = {RUNS: slots * len(Run._fields), FLAT_IDS: slots * (MAX_CHUNK + MAX_DRAFTS), SIZES: 3}

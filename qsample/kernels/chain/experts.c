@@ -132,8 +132,9 @@ static bool read_choices(Plan *plan, Node *node, Job *job) {
     job->choices =
         (Value){.rows = chosen.shape[0], .width = chosen.shape[1], .leading = chosen.shape, .leading_rank = 1};
     for (int64_t choice = 0; choice < chosen.count; choice++) {
-        if (job->chosen[choice] < 0 || job->chosen[choice] >= experts->count)
+        if (job->chosen[choice] < 0 || job->chosen[choice] >= experts->count) {
             return fail(node, "chosen is out of range");
+        }
     }
     return true;
 }

@@ -55,8 +55,9 @@ static bool create(Chain *chain, Node *node, void *argument) {
     if (choice < 0) return fail(node, "function is missing");
     Settings *settings = argument;
     *settings = ENTRIES[choice];
-    for (int each = 0; each < settings->count; each++)
+    for (int each = 0; each < settings->count; each++) {
         settings->operands[each] = operand(chain, node, OF_OPERANDS[each]);
+    }
     return true;
 }
 

@@ -182,8 +182,9 @@ void finish_attending(const void *argument, int64_t row) {
         Partial *wholes[GROUP / 2], *more[GROUP / 2];
         int count = MIN(GROUP / 2, attention->heads - first);
         for (int64_t part = 0; part < job->parts; part++) {
-            for (int each = 0; each < count; each++)
+            for (int each = 0; each < count; each++) {
                 (part ? more : wholes)[each] = partial_of(job, row, first + each, part);
+            }
             if (part) merge(attention, wholes, more, count);
         }
     }

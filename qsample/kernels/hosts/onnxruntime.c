@@ -80,8 +80,9 @@ static bool in_parallel(Node *node, Task *task, int count, void *argument) {
     return succeeded(node, ort.KernelContext_ParallelFor(node->own, task, count, 0, argument));
 }
 
-static const Host HOST = {false,         find_int,   find_float,    find_text,
-                          find_constant, find_input, output_memory, in_parallel};
+static const Host HOST = {
+    false, find_int, find_float, find_text, find_constant, find_input, output_memory, in_parallel,
+};
 
 static const Operator *operator_of(const CustomOp *op) { return ((const Registered *)op)->operator; }
 

@@ -119,8 +119,9 @@ EXPORTED Instance *qsample_open(const char *name, const Attribute *attributes, i
     Instance *instance = NULL;
     for (int index = 0; index < LENGTH(OPERATORS); index++) {
         if (strcmp(name, OPERATORS[index]->name) || !(instance = allocate(&node, 1, sizeof *instance))) continue;
-        *instance = (Instance){OPERATORS[index], NULL,        threads,     attributes, inputs, outputs,
-                               attribute_count,  input_count, output_count};
+        *instance = (Instance){.operator = OPERATORS[index], .threads = threads, .attributes = attributes,
+                               .inputs = inputs, .outputs = outputs, .attribute_count = attribute_count,
+                               .input_count = input_count, .output_count = output_count};
         node.own = instance;
         instance->kernel = instance->operator->create(&node);
     }
