@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qsample.nn.dense import Problem, adjusted, keep_top_k, rows_at
 from qsample.nn.filters import Cut, weigh
 from qsample.nn.primitives import Tensors, while_any
 
+BLOCK = 256
 HALVINGS = 40  # bisections of the log-weights from -104 (float32's least) to 0, which is finer than float32
 
 
@@ -22,7 +24,14 @@ def distribution(problem: Problem, cut: Cut) -> Tensor:
     by_rule = (scaled > _nucleus_floor(scaled, weights, filters.top_p)) & (weights >= filters.min_p)
     weights = torch.where(cut.certain, weigh(logits, peak, filters) * (logits >= cut.lowest), weights * by_rule)
     weights = torch.where(filters.greedy, (in_top_k >= peak).float(), weights)
-    return (weights / weights.sum(-1, keepdim=True)).view_as(problem.logits)
+    return (weights / _total(weights)).view_as(problem.logits)
+
+
+def _total(weights: Tensor) -> Tensor:
+    """Each row's sum, a block at a time. In one long float32 sum, the same rounding could repeat for every token."""
+    blocks = -(-weights.shape[-1] // BLOCK)
+    padded = pad(weights, (0, blocks * BLOCK - weights.shape[-1]), value=0.0)
+    return padded.view(-1, blocks, BLOCK).sum(-1).sum(-1, keepdim=True)
 
 
 def _nucleus_floor(scaled: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:

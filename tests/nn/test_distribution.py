@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qsample import LogitsSampler, SamplingParams
@@ -101,6 +101,16 @@ eighths = st.integers(-16, 16).map(lambda n: n / 8)
 
 
 @settings(max_examples=300)
+@example(  # two large weights, and many small ones that are equal
+    seed=0,
+    spread=0,
+    offset=-40,
+    tied=False,
+    finite=WIDE,
+    seen=0,
+    ranks={},
+    values={"temperature": 0.25, "frequency_penalty": -1.5},
+)
 @given(
     seed=st.integers(0, 2**32),
     spread=st.sampled_from([0, 0.3, 1, 3, 8]),
