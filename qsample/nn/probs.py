@@ -31,7 +31,7 @@ def _total(weights: Tensor) -> Tensor:
     """Each row's sum, a block at a time. In one long float32 sum, the same rounding could repeat for every token."""
     blocks = -(-weights.shape[-1] // BLOCK)
     padded = pad(weights, (0, blocks * BLOCK - weights.shape[-1]), value=0.0)
-    return padded.view(-1, blocks, BLOCK).sum(-1).sum(-1, keepdim=True)
+    return padded.unflatten(-1, (blocks, BLOCK)).sum(-1).sum(-1, keepdim=True)
 
 
 def _nucleus_floor(scaled: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:

@@ -207,7 +207,7 @@ def test_messages_words_and_several_sequences(server, llm):
     ("bad", "reason"),
     [
         ({"text_input": "Hi", "top_p": 2}, "top_p must"),
-        ({"text_input": "word " * 3000}, "context of 2048"),
+        ({"text_input": "word " * 9000}, "context of 8192"),
         ({"messages": "[1]"}, "messages"),
         ({"messages": "[]", "chat_options": '{"tool": 1}'}, "tool"),
         ({"text_input": "Hi", "guided_decoding_guide_type": "regex", "guided_decoding_guide": "("}, "regex"),
