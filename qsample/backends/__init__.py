@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from qsample.backends.state import Backend
     from qsample.bundle import Bundle
 
+NATIVE_CUDA = "native-cuda"
+WITH_PROGRAMS = ("native", NATIVE_CUDA)  # the back ends that run a bundle's program
 MAX_SLOTS = 1 << 16
 Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]
 _CLASSES = {
     "native": "native.backend.NativeBackend",
+    NATIVE_CUDA: "native_cuda.backend.CudaProgramBackend",
     "onnxruntime": "onnxruntime.cpu.OnnxRuntimeBackend",
     "onnxruntime-cuda": "onnxruntime.gpu.CudaProviderBackend",
     "onnxruntime-tensorrt": "onnxruntime.gpu.TensorRTProviderBackend",
@@ -36,7 +39,7 @@ _CLASSES = {
     "torch-cuda": "torch.backend.TorchCudaBackend",
     "webgpu": "webgpu.backend.WebGpuBackend",
 }
-_FASTEST_FIRST = ("tensorrt", "onnxruntime-cuda", "openvino", "native", "onnxruntime")  # what `auto` chooses from
+_FASTEST_FIRST = ("tensorrt", "onnxruntime-cuda", NATIVE_CUDA, "openvino", "native", "onnxruntime")  # for `auto`
 NAMES = ("auto", *_CLASSES)
 
 
@@ -84,7 +87,7 @@ def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
 
 def runs_program(name: str, bundle: "Bundle", slots: int = 1) -> bool:
     """Whether this back end would run the bundle's program, and so have a paged cache."""
-    return bundle.manifest.program is not None and resolve(name, bundle, slots) == "native"
+    return bundle.manifest.program is not None and resolve(name, bundle, slots) in WITH_PROGRAMS
 
 
 def as_opened(bundle: "Bundle", cache: Caching, name: str, slots: int) -> "Bundle":
@@ -132,11 +135,15 @@ def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
             raise ParameterError(f"an attached model runs on the onnxruntime back end, not on {name}", field="backend")
         return AttachedBackend(bundle, setup)
     name = resolve(name, bundle, setup.slots)
+    if name == NATIVE_CUDA and bundle.manifest.kind == "sampler":
+        from qsample.backends.native_cuda.sampler_backend import CudaSamplerBackend
+
+        return CudaSamplerBackend(bundle, setup)
     if bundle.manifest.ranks and not name.startswith("torch"):  # which runs the source model, whole
         from qsample.backends.split.backend import SplitBackend
 
         return SplitBackend(name, bundle, setup)
-    if runs_program(name, bundle):
+    if name == "native" and runs_program(name, bundle):
         from qsample.backends.native.program import ProgramBackend
 
         return ProgramBackend(bundle, setup)

@@ -2,7 +2,7 @@
 
 A page holds one segment of positions, for all the layers of a group. Slots that begin alike share pages. A slot
 that is about to write to a shared one gets a page of its own for the rest of that segment, and keeps the other for the
-groups of positions before. So a table has three numbers for a segment: PAGE, EARLIER_PAGE and SPLIT.
+groups of positions before. So a table has three numbers for a segment: the page, the earlier page and the split.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from qsample.errors import QsampleError
 from qsample.kernels import GROUP, SEGMENT
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS
 
-PAGE, EARLIER_PAGE, SPLIT = range(3)
+SPLIT = 2  # its place in an entry, after the two pages
 NONE = -1  # in a table, where a slot has no page
 _EMPTY = (NONE, NONE, 0)
 KEPT_BEHIND = MAX_CHUNK  # the positions before a window that stay, so that a slot can go back that far
@@ -70,6 +70,7 @@ class Pool:
         """The groups share `budget` bytes."""
         self.groups, self.budget, self.used, self._memory = groups, budget, 0, memory
         self.tables = [np.full((slots, _segments(context), 3), _EMPTY, np.int32) for _ in groups]
+        self.gained: set[int] = set()  # the slots whose tables have new pages, for whoever keeps a copy to clear
         self._users: list[dict[int, int]] = [{} for _ in groups]  # by page in use: how many slots have it
         self._free: list[list[int]] = [[] for _ in groups]  # the pages that have been in use before
         self._writable: dict[int, tuple[int, int]] = {}  # by slot: positions that it may write as its pages are
@@ -114,6 +115,7 @@ class Pool:
         """Give `target` the pages of the first `length` positions of `source`, in place of its own."""
         self.release(target)
         self._writable.pop(source, None)
+        self.gained.add(target)
         for table, users in zip(self.tables, self._users, strict=True):
             entries = table[target, : _segments(length)] = table[source, : _segments(length)]
             for page in pages_in(entries):
@@ -149,6 +151,7 @@ class Pool:
                 entry = (page, earlier, split)
         self._drop(index, slot, slice(segment, segment + 1))
         table[slot, segment] = entry
+        self.gained.add(slot)
 
     def _drop(self, index: int, slot: int, segments: slice) -> None:
         entries, users = self.tables[index][slot, segments], self._users[index]

@@ -1,7 +1,9 @@
 """The protocol of a back end, and a base for one that keeps its state in arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,18 @@ from qsample.signature import Port
 RUNS = "runs"  # int32, a `kernels.host.Run` for each slot that takes part
 FLAT_IDS = "flat_ids"  # int32, their tokens
 SIZES = "sizes"  # int32 [3]: how many runs, tokens and picks there are
+LATEST = -2  # in place of an id, for a back end that runs ahead: the token that the slot drew in its latest step
+
+
+class Awaited(UserDict[str, np.ndarray]):
+    """A run's outputs, which are fetched when they are first read."""
+
+    def __init__(self, fetch: Callable[[], Arrays]) -> None:
+        self._fetch = fetch
+
+    @cached_property
+    def data(self) -> Arrays:  # type: ignore[override]
+        return self._fetch()
 
 
 class Backend(ABC):
@@ -26,6 +40,7 @@ class Backend(ABC):
     has_decode_graph = False  # whether a decode step is spared the padding to a static sequence length
     can_score = False  # whether a step that is given TARGET_IDS also returns the outputs of `scorer_signature`
     stages = 1  # how many runs it works on at once. With several, a step returns at once and reading its outputs waits
+    runs_ahead = False  # whether a step returns at once, and the next may be queued before its outputs are read
     may_leak = False  # whether `leak_check` must test that its attention stops at a row's live length
     survives_fork = False  # whether a forked child can run it, with none of its threads, and no device or cluster
     joins_shards = False  # whether it can run one shard of a tensor-parallel model

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from qsample.bundle.folder import Bundle
-from qsample.errors import first_line
+from qsample.errors import QsampleError, first_line
 
 PROGRAM = "program.json"
 VERSION = 1  # of this file's format. A later release reads every earlier one
@@ -41,6 +41,9 @@ class Program(msgspec.Struct):
 
 def read_program(bundle: Bundle) -> tuple[Program, dict[str, np.ndarray]]:
     """The program, and its constants by name. Those are mapped from their files, and take memory only when read."""
+    assert bundle.manifest.program is not None
+    if bundle.manifest.program.version > VERSION:
+        raise QsampleError(f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime.")
     maps: dict[Path, mmap.mmap] = {}
 
     def constant(stored: Stored) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from qsample.backends import check_settings
+from qsample.backends import WITH_PROGRAMS, check_settings
 from qsample.backends.caching import Caching
 from qsample.cli import options
 from qsample.cli.export_flags import on_demand
@@ -33,7 +33,7 @@ def triton(model: str, output: Path, name: str, export_options: dict[str, Any], 
     cache = Caching(*(settings[name] for name in Caching._fields)).check()
     folder = check_place(output.expanduser(), name)
     bundles = {BUNDLE: located_for(model, backend, export_options, speculate is not None).bundle.of_kind(*TEXT)}
-    cache.fitted(bundles[BUNDLE].manifest, is_paged=backend in ("auto", "native"))
+    cache.fitted(bundles[BUNDLE].manifest, is_paged=backend in ("auto", *WITH_PROGRAMS))
     Preparation(bundles[BUNDLE]).needs_tokenizer("model")
     if speculate not in (None, "lookup", "mtp"):
         bundles[DRAFT], settings["speculate"] = locate(speculate).of_kind("model"), DRAFT

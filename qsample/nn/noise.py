@@ -5,29 +5,20 @@ Seed and position become six 12-bit keys by tabulation hashing. The keys drive a
 and there is no bitwise operator, which TensorRT lacks.
 """
 
-import hashlib
-
-import numpy as np
 import torch
 from torch import Tensor
 
-LIMB = 1 << 12
-ROUNDS = 6
-KEY_BYTES = 11  # eight of the seed, three of the position
-
-
-def _constants(label: bytes, count: int) -> Tensor:
-    words = np.frombuffer(hashlib.shake_256(label).digest(2 * count), "<u2")
-    return torch.from_numpy((words % LIMB).astype(np.int32))
+from qsample.kernels import noise_tables
+from qsample.kernels.noise_tables import KEY_BYTES, LIMB, ROUNDS
 
 
 def key_table() -> Tensor:
-    return _constants(b"qsample keys", KEY_BYTES * 256 * ROUNDS).view(-1, ROUNDS)
+    return torch.from_numpy(noise_tables.key_table().astype("int32"))
 
 
 def round_table() -> Tensor:
     # Tiled, so that the rounds can let their sums grow and never reduce them modulo LIMB.
-    return _constants(b"qsample rounds", LIMB).repeat(ROUNDS // 2 + 2)
+    return torch.from_numpy(noise_tables.round_table().astype("int32")).repeat(ROUNDS // 2 + 2)
 
 
 def round_keys(table: Tensor, seed: Tensor, position: Tensor) -> Tensor:

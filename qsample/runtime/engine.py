@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from qsample.backends import Arrays, Setup
-from qsample.backends.state import PagedBackend
+from qsample.backends.state import LATEST, PagedBackend
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
 from qsample.runtime.batch import FAILURES
@@ -50,6 +50,7 @@ class Engine:
         self.speculation = drafter and Speculation(drafter, manifest.options.speculative_tokens)
         # Pipeline stages cannot overlap runs with drafts, which depend on the run before, or runs of a static batch.
         self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
+        self._runs_ahead = self.batch.backend.runs_ahead and drafter is None
         self._flights: deque[_Flight] = deque()
         self._placement: Placement
         if isinstance(self.batch.backend, PagedBackend):
@@ -67,7 +68,8 @@ class Engine:
     def cancel(self, requests: Collection[Request]) -> None:
         """End those of `requests` that have not finished. Their slots are free at the next step."""
         for request in requests:
-            if (request.in_prompt and request.fed) or (request.in_flight and not request.finish_reason):
+            is_unseen = request.in_flight and not (request.finish_reason or self._runs_ahead)
+            if (request.in_prompt and request.fed) or is_unseen:
                 self._placement.discard(self._scheduler.slot_of(request))
             request.finish_reason = request.finish_reason or "cancelled"
         if requests:  # or callers who come and go while every slot is busy would pile up
@@ -97,10 +99,15 @@ class Engine:
 
     def retire(self) -> None:
         """Give back the memory of the requests that have finished, without waiting for another step."""
+        if self._runs_ahead and self._flights:
+            self._record(lambda _: None)
         self._placement.retire()
 
     def step(self, notify: Notify) -> None:
         """Run one step, calling `notify` for each new token or failure. It may set `finish_reason` to end a request."""
+        if self._runs_ahead:
+            self._step_ahead(notify)
+            return
         self._placement.refill(notify)
         has_recorded = False
         for rows, counts in self._scheduler.runs():
@@ -110,6 +117,24 @@ class Engine:
                 has_recorded = True
         if self._flights and not has_recorded:
             self._record(notify)
+
+    def _step_ahead(self, notify: Notify) -> None:
+        """While the same requests go on decoding, queue each run before the one ahead of it is read.
+
+        Any change waits until no run is in flight. A request may stop at a token that has then been fed already.
+        """
+        if not self._flights:
+            self._placement.refill(notify)
+            self._flights.extend(self._start(rows, counts, notify) for rows, counts in self._scheduler.runs())
+        if not self._flights:
+            return
+        rows, requests, *_ = self._flights[0]
+        if self._placement.can_run_ahead(rows):
+            outputs = self.batch.run(rows, [[LATEST]] * len(rows))
+            self._flights.append(_Flight(rows, requests, [1] * len(rows), None, None, outputs))
+            for request in requests:
+                request.in_flight += 1
+        self._record(notify)
 
     def _start(self, rows: Sequence[int], counts: list[int], notify: Notify) -> _Flight:
         requests = [self._scheduler.live[slot] for slot in rows]
@@ -136,6 +161,8 @@ class Engine:
             self.speculation.learn(requests, drafts, accepted)
         for row, request in enumerate(requests):
             request.in_flight -= counts[row]
+            if counts[row] and request.finish_reason and self._runs_ahead:
+                self._note_overrun(request, rows[row], statuses[row][0])
             if not counts[row] or request.finish_reason:
                 continue
             slot = rows[row] if live.get(rows[row]) is request else self._scheduler.slot_of(request)
@@ -165,6 +192,13 @@ class Engine:
                 notify(request)
             self._placement.prefixes.note_tokens(slot)
         self._placement.catch_up()
+
+    def _note_overrun(self, request: Request, slot: int, status: int) -> None:
+        """A request's last token was fed before it was known to be the last. If that failed, its cache goes."""
+        if status == Status.OK and request.fed < len(request.tokens):
+            request.fed += 1
+        else:
+            self._placement.discard(slot)
 
     def _fail(self, request: Request, slot: int, status: int) -> None:
         request.fail(QsampleError(FAILURES[status], code=Status(status).name.lower()))

@@ -9,7 +9,7 @@ import numpy as np
 
 from qsample.backends import Arrays, Step
 from qsample.backends.pages import PoolIsDry
-from qsample.backends.state import FLAT_IDS, RUNS, SIZES, PagedBackend
+from qsample.backends.state import FLAT_IDS, RUNS, SIZES, Awaited, PagedBackend
 from qsample.kernels.host import Run
 from qsample.runtime.padded_runs import Feed
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS, TARGET_IDS, Status
@@ -63,7 +63,10 @@ class FlatRuns:
         accepted = outputs["num_accepted"][:, 0].tolist() if drafts else [0] * len(runs)
         for run, kept in zip(runs, accepted, strict=True):
             self._start[run.slot], self._reset[run.slot] = run.start + run.length - run.drafts + kept, False
-        return self._by_row(outputs, runs, 1 + max(drafts or [0]))
+        positions = 1 + max(drafts or [0])
+        if self._backend.runs_ahead:
+            return Awaited(lambda: self._by_row(outputs, runs, positions))
+        return self._by_row(outputs, runs, positions)
 
     def _fill(self, name: str, *numbers: int) -> None:
         struct.pack_into(f"{len(numbers)}i", self._lists[name], 0, *numbers)

@@ -35,6 +35,13 @@ class FlatScheduler(Scheduler):
             self.live[change.slot] = self.live.pop(change.slot)
             yield change
 
+    def has_newcomer(self) -> bool:
+        """Whether `refill` might give a waiting request a slot, though none has finished."""
+        if not self.waiting or len(self.live) < self.capacity:
+            return bool(self.waiting)
+        held = self._held()
+        return max(held.values(), default=0) > 1 and bool(self.waiting.left_out(held))
+
     def runs(self) -> list[Run]:
         counts = {slot: 1 for slot in self.ready if self.live[slot].pending == 1}
         if len(counts) < len(self.ready):

@@ -1,5 +1,7 @@
 """Slots and pages for a `FlatScheduler`'s requests: who gets them, and who gives them up when the pool runs dry."""
 
+from collections.abc import Sequence
+
 from qsample.backends.pages import MORE_MEMORY
 from qsample.backends.state import PagedBackend
 from qsample.errors import QsampleError
@@ -48,6 +50,19 @@ class PagedPlacement(Placement):
             self._kept[slot] = self._pool.held_by(slot)
             while len(self._kept) > 1 and sum(self._kept.values()) > KEPT_SHARE * self._pool.budget:
                 self._make_empty(next(iter(self._kept)))
+
+    def can_run_ahead(self, rows: Sequence[int]) -> bool:
+        """If so, the slots have the pages for it."""
+        if len(rows) < len(self.scheduler.live) or self.scheduler.has_newcomer():
+            return False
+        for slot, request in self.scheduler.live.items():
+            position = request.fed + request.in_flight  # of the token that the step in flight will draw
+            draws = position == len(request.tokens) and position + 1 < min(request.max_length, self.longest + 1)
+            if not draws or request.finish_reason or request.constraints is not None or request.is_beam:
+                return False
+            if not self._pool.reserve(slot, position, position + 1):
+                return False
+        return True
 
     def forget(self) -> None:
         super().forget()

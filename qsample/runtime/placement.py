@@ -1,7 +1,7 @@
 """Give a request's slot what other caches hold of its prompt. `RowPlacement` and `PagedPlacement` choose the slot."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from qsample.runtime.batch import Batch
 from qsample.runtime.prefixes import Match, Prefixes
@@ -26,6 +26,10 @@ class Placement(ABC):
 
     def retire(self) -> None:  # noqa: B027
         """Take back the memory of the requests that have finished, unless their caches are to be kept."""
+
+    def can_run_ahead(self, rows: Sequence[int]) -> bool:
+        """Whether the step after the one in flight can be that of the same slots, with a token each."""
+        return False
 
     def forget(self) -> None:
         """Forget every cached prefix."""

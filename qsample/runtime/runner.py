@@ -6,7 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from qsample import kernels
-from qsample.backends import Setup, as_opened, check_settings, default_slots, implied_targets, runs_program
+from qsample.backends import (
+    WITH_PROGRAMS,
+    Setup,
+    as_opened,
+    check_settings,
+    default_slots,
+    implied_targets,
+    runs_program,
+)
 from qsample.backends.caching import Caching
 from qsample.backends.pages import MORE_MEMORY
 from qsample.bundle import ATTACHED, Bundle
@@ -33,7 +41,7 @@ def bundle_for(
     """
     others = dict(asked)
     context = others.pop("max_context", None)
-    if context and backend in ("auto", "native") and kernels.library() and not others.keys() & _WITHOUT_A_PROGRAM:
+    if context and backend in ("auto", *WITH_PROGRAMS) and kernels.library() and not others.keys() & _WITHOUT_A_PROGRAM:
         bundle = located_for(model, backend, others, speculative, kinds).bundle
         program = bundle.manifest.program if runs_program(backend, bundle) else None
         if context <= (program.longest_context if program else bundle.manifest.max_context):

@@ -1,17 +1,24 @@
 """Run a bundle's self-test, in the first slot of a batch that holds no request."""
 
+import gc
+import warnings
+
 import numpy as np
 
-from qsample.backends import Arrays, Setup
+from qsample.backends import NATIVE_CUDA, Arrays, Setup, resolve
+from qsample.backends.native_cuda.requirements import ON_THE_CPU
 from qsample.bundle import Bundle, Manifest
+from qsample.bundle.folder import DAMAGED
 from qsample.bundle.self_test import SELF_TEST, Case, read_self_test
 from qsample.errors import QsampleError, first_line
+from qsample.options import NATIVE
 from qsample.runtime.batch import Batch
+from qsample.runtime.gpu_check import open_checked
 
 
 def open_batch(backend: str, bundle: Bundle, setup: Setup) -> Batch:
     """Open a batch, and refuse a back end that fails the bundle's self-test."""
-    batch = Batch(backend, bundle, setup)
+    batch = _open(backend, bundle, setup)
     if not passes_self_test(batch, bundle):
         raise QsampleError(
             f"this runtime or device samples wrongly: it does not give the tokens of {bundle.path / SELF_TEST}. "
@@ -19,6 +26,19 @@ def open_batch(backend: str, bundle: Bundle, setup: Setup) -> Batch:
             field="backend",
         )
     return batch
+
+
+def _open(backend: str, bundle: Bundle, setup: Setup) -> Batch:
+    if resolve(backend, bundle, setup.slots) != NATIVE_CUDA:
+        return Batch(backend, bundle, setup)
+    try:
+        return open_checked(bundle, setup)
+    except QsampleError as reason:
+        if backend != "auto" or reason.code == DAMAGED:
+            raise
+        warnings.warn(f"{ON_THE_CPU}: {reason}", stacklevel=2)
+    gc.collect()  # which gives the GPU's memory back
+    return Batch(NATIVE, bundle, setup)
 
 
 def passes_self_test(batch: Batch, bundle: Bundle) -> bool:

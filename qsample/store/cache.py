@@ -1,27 +1,14 @@
-"""The user's cache of bundles: where each entry lies, and how it is filled only once."""
+"""The user's cache of bundles: how each entry is filled only once."""
 
-import hashlib
-import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from qsample.bundle import Bundle
 from qsample.bundle.folder import DAMAGED
 from qsample.errors import QsampleError
-
-
-def entry(name: str, identity: object) -> Path:
-    cache = Path(os.environ.get("QSAMPLE_CACHE") or platformdirs.user_cache_dir("qsample")).expanduser()
-    return cache / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(name).name)}-{key_of(identity)}"
-
-
-def key_of(identity: object) -> str:
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 
 
 def filled(folder: Path, doing: str, make: Callable[[], object]) -> Bundle:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qsample import __version__, kernels
+from qsample import __version__, kernels, user_cache
 from qsample.bundle import MANIFEST, SPEECH, Bundle, checksum, is_bundle
 from qsample.bundle.folder import wrong_kind
 from qsample.errors import ParameterError
@@ -49,7 +49,7 @@ def locate_with_source(
     fetched = fetch(model, revision=options.revision, recipe=recipe)
     if fetched.revision and (fetched.folder / MANIFEST).is_file():
         name, commit = fetched.name, fetched.revision
-        folder = cache.entry(name, ("published", name, commit))
+        folder = user_cache.entry(name, ("published", name, commit))
         bundle = cache.filled(folder, f"Downloading {name}", lambda: download_bundle(name, commit, folder))
         return Located(_agreeing(bundle, asked), None)
     checkpoint = identify(fetched)
@@ -83,7 +83,7 @@ def cache_entry(checkpoint: Checkpoint, options: object) -> Path:
         for path in sorted([*folder.iterdir(), *folder.glob("*/*.jinja")])
         if path.is_file()
     ]
-    return cache.entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
+    return user_cache.entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
 
 
 def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords: Keywords) -> Bundle:

@@ -9,9 +9,9 @@ import platformdirs
 from qsample.bundle import Source
 from qsample.errors import QsampleError
 from qsample.staging import staged_file
-from qsample.store.cache import key_of
 from qsample.store.checkpoint import Checkpoint, find
 from qsample.store.hub.contents import short_name
+from qsample.user_cache import key_of
 
 
 def source_of(checkpoint: Checkpoint, license: str | None) -> Source:

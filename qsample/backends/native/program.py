@@ -2,29 +2,26 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import psutil
 
 from qsample import kernels
-from qsample.backends import Arrays, Setup, Step, forks, pages
+from qsample.backends import Arrays, Setup, Step, forks, pages, programs
 from qsample.backends.host import free_addresses, free_memory, untouched
 from qsample.backends.native.page_memory import PageMemory
+from qsample.backends.page_layout import PageLayout
 from qsample.backends.state import FLAT_IDS, RUNS, SIZES, PagedBackend
 from qsample.bundle import Bundle, Manifest
-from qsample.bundle.layout import Layout, row_shape
-from qsample.bundle.program import PROGRAM, VERSION, Program, Settings, read_program
-from qsample.errors import ParameterError, QsampleError
+from qsample.bundle.layout import row_shape
+from qsample.bundle.program import Program, Settings, read_program
 from qsample.kernels import SAMPLER_OUTPUTS
 from qsample.kernels.host import Array, FlatStep, Host, Use
 from qsample.limits import TOP_LOGPROBS
-from qsample.options import NATIVE
-from qsample.signature import POSITIONS, TARGET_IDS, Role, sampler_signature, scorer_signature
+from qsample.signature import TARGET_IDS, scorer_signature
 
 SPIN_MICROSECONDS = 2000  # longer than the engine takes between two steps
-MEBIBYTE = 1 << 20
 
 
 def _thread_count(asked: int | None) -> int:
@@ -38,51 +35,38 @@ class ProgramBackend(PagedBackend):
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         kernels.instruction_set()
         manifest = bundle.manifest
-        assert manifest.program is not None
-        if manifest.program.version > VERSION:
-            raise QsampleError(
-                f"{bundle.path / PROGRAM} is from a later qsample. Upgrade, or use --backend onnxruntime."
-            )
         chosen = setup.cache.fitted(manifest, is_paged=True)
         program, constants = read_program(bundle)
         self.returns_logits = setup.logits
         self._given = {name: Array(Use.CONSTANT, array) for name, array in constants.items()}
         self._host = Host(_thread_count(setup.threads), 0 if setup.shares_cores else SPIN_MICROSECONDS)
         forks.finalize(self, self._host.close)
-        try:
+        with programs.fitting(bundle):
             self._allocate_rows(manifest, setup)
-            memory = PageMemory(program.operations, len(program.inputs), str(chosen.kv_cache))
+            layout = PageLayout(program.operations, len(program.inputs), str(chosen.kv_cache))
+            memory = PageMemory(layout)
             self._allocate_pages(memory, setup._replace(cache=chosen), sum(each.nbytes for each in constants.values()))
-            self._open_chain(program, memory, str(chosen.kv_cache))
+            self._open_chain(program, layout, memory)
             self._open_sampler(program, manifest, setup.slots)
-        except QsampleError:
-            raise
-        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-            raise bundle.damaged(f"{PROGRAM} does not fit its model: {error!r:.80}") from error
 
     def _allocate_rows(self, manifest: Manifest, setup: Setup) -> None:
         """Allocate the state that has a row for each slot."""
-        state = manifest.graph_details[NATIVE].signature.state
-        self._rows = Layout([port for port in state if port.role != Role.CACHE])
-        caches = [replace(port, ring=port.window and pages.KEPT_BEHIND) for port in state if port.role == Role.CACHE]
-        self.layout = Layout([*self._rows.ports, *caches])
+        self._rows, self.layout = programs.layouts(manifest)
         if not setup.low_memory:
             self._rows.check_fits(setup.slots, free_memory(), "host")
         self.state = {port.name: untouched(port, setup.slots) for port in self._rows.ports}
         self._given |= {name: Array(Use.STATE, array) for name, array in self.state.items()}
 
     def _allocate_pages(self, memory: PageMemory, setup: Setup, weight_bytes: int) -> None:
-        context, asked = int(setup.cache.max_context or 0), setup.cache.kv_cache_memory
+        context = int(setup.cache.max_context or 0)
         free, spoken_for = free_memory(), weight_bytes + setup.slots * self._rows.slot_bytes
         free = min(free, free_addresses() // len(memory.groups))  # each group reserves addresses for the whole pool
-        budget = int(max(free - spoken_for, free // 8) * setup.memory_share if asked is None else asked * MEBIBYTE)
+        budget = programs.cache_bytes(setup, max(free - spoken_for, free // 8))
         self.pool = pages.Pool(memory.groups, setup.slots, context, budget, memory)
-        if not self.pool.longest:
-            least = -(-sum(group.page_bytes for group in memory.groups) // MEBIBYTE)
-            raise ParameterError(f"the cache needs at least {least} MiB. {pages.MORE_MEMORY}", field="kv_cache_memory")
+        programs.check_room(self.pool)
         memory.allocate(pages.capacities(memory.groups, setup.slots, context, budget))
 
-    def _open_chain(self, program: Program, memory: PageMemory, cache_type: str) -> None:
+    def _open_chain(self, program: Program, layout: PageLayout, memory: PageMemory) -> None:
         """The pages and their tables take the places of the graph's caches, which a program does not read."""
         inputs = [self._array(each.name) for each in program.inputs]
         spare = [at for at, each in enumerate(program.inputs) if each.name.startswith(("key_cache", "value_cache"))]
@@ -90,9 +74,9 @@ class ProgramBackend(PagedBackend):
             inputs[spare[2 * group]], inputs[spare[2 * group + 1]] = Array(Use.STATE, array), Array(Use.INPUT, table)
         settings: Settings = {"steps": len(program.operations)}
         for at, own in enumerate(program.operations):
-            if place := memory.places.get(at):
+            if place := layout.places.get(at):
                 own = own | {"pages": spare[2 * place.group], "table": spare[2 * place.group + 1]}
-                own |= {"first_block": place.first_block, "cache_type": cache_type}
+                own |= {"first_block": place.first_block, "cache_type": layout.cache_type}
             settings |= {f"{at}.{name}": value for name, value in own.items()}
         self._made = {name: Array(Use.GROWS) for name in program.outputs}
         self._given["logits"] = self._made["logits"]
@@ -100,8 +84,7 @@ class ProgramBackend(PagedBackend):
 
     def _open_sampler(self, program: Program, manifest: Manifest, slots: int) -> None:
         """Open the sampler, and the scorer beside it."""
-        signature = sampler_signature(manifest.vocab_size, speculative=True)
-        self.outputs = signature.fixed({POSITIONS: manifest.options.decode_length}).outputs
+        self.outputs = programs.sampled_ports(manifest)
         self._sampled = {port.name: np.zeros((slots, *row_shape(port)), port.dtype) for port in self.outputs}
         made = {name: Array(Use.OUTPUT, array) for name, array in self._sampled.items()}
         made |= {str(port.output): self._given[port.name] for port in self.layout.history}

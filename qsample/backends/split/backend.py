@@ -1,9 +1,7 @@
 """The engine's side of a split model. It sends each run to every rank, and waits only when the outputs are read."""
 
-from collections import UserDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,23 +12,12 @@ from qsample.backends.split import cluster
 from qsample.backends.split.actors import Actors
 from qsample.backends.split.places import Threads
 from qsample.backends.split.rank import Facts, Work
-from qsample.backends.state import Backend
+from qsample.backends.state import Awaited, Backend
 from qsample.backends.tensorrt.leak_check import refuse_leaks
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.signature import TARGET_IDS
-
-
-class _Awaited(UserDict[str, np.ndarray]):
-    """A run's outputs, which are fetched when they are first read."""
-
-    def __init__(self, fetch: Callable[[], Arrays]) -> None:
-        self._fetch = fetch
-
-    @cached_property
-    def data(self) -> Arrays:  # type: ignore[override]
-        return self._fetch()
 
 
 class SplitBackend(Backend):
@@ -91,7 +78,7 @@ class SplitBackend(Backend):
                     for shard in range(self._shards):
                         result, hidden[shard] = self.places.step(stage * self._shards + shard, work, hidden[shard])
                         results.append(result)
-            return _Awaited(lambda: self._outputs(results))
+            return Awaited(lambda: self._outputs(results))
 
         return step
 

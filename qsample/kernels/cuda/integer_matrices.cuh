@@ -1,0 +1,196 @@
+/* Products with 4-bit and 8-bit weights, as `pass_of_integers` in isa/loops_linear.h.
+ *
+ * A block's integer sum is exact, so the tensor cores may take it in any order. Only the chain over a row's blocks has
+ * an order. */
+#pragma once
+
+#include "products.cuh"
+#include "rounding.cuh"
+
+template <class Op>
+struct Integers {
+    static constexpr int BLOCKS = Op::columns / Op::block, ROW_BYTES = Op::columns * Op::bits / 8;
+    static constexpr int PASSES = Op::block / 32; /* through the tensor core, for one block */
+    using Weights = Pack<unsigned, PASSES * Op::bits / 4>;
+    using Factors = Pack<unsigned, PASSES * 2>;
+
+    /* A lane's quarter of one block of a row. */
+    template <class Quarter>
+    static DEVICE Quarter quarter(const char *row, int block) {
+        return ((const Quarter *)row)[block * 4 + threadIdx.x % 4];
+    }
+
+    static DEVICE float scale(const Product &product, Offset row, int block) {
+        return widened(((const typename Op::Float *)product.scales)[row * BLOCKS + block]);
+    }
+
+    /* Eight weights as signed bytes. Four bits become the high half of one, so they count 16 times. */
+    static DEVICE uint2 signed_bytes(const Weights &weights, int pass) {
+        if constexpr (Op::bits == 8) {
+            return {weights.items[2 * pass] ^ 0x80808080, weights.items[2 * pass + 1] ^ 0x80808080};
+        } else {
+            unsigned word = weights.items[pass] ^ 0x88888888;
+            return {word << 4 & 0xf0f0f0f0, word & 0xf0f0f0f0};
+        }
+    }
+
+    /* The sums start from the bits of ROUNDER, which makes a float of them. They stay within 2^22 of it. */
+    static DEVICE Pack<float, 4> sums(const Weights &low, const Weights &high, const Factors &x) {
+        constexpr float UNIT = Op::bits == 4 ? 1 / 16.f : 1;
+        int whole[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            uint2 token = {x.items[2 * pass], x.items[2 * pass + 1]};
+            multiply_bytes(whole, signed_bytes(low, pass), signed_bytes(high, pass), token);
+        }
+        Pack<float, 4> result;
+        UNROLL for (int at = 0; at < 4; at++) {
+            result.items[at] = fmaf(__uint_as_float(whole[at]), UNIT, -ROUNDER * UNIT);
+        }
+        return result;
+    }
+};
+
+/* Round a block's own copy of its tokens, which saves a launch. With a norm there is one token. */
+template <class Op>
+DEVICE const char *round_tokens(const Product &product, const Tokens<Op> &tokens) {
+    SHARED(char, rounded, Op::tokens * ROUNDED_BYTES<Op>);
+    auto row_at = [&](int token) { return (const float *)product.x + tokens.x_row(token) * Op::columns; };
+    if constexpr (Op::has_norm) {
+        SHARED(float, x, Op::columns);
+        for (int at = threadIdx.x * 4; at < Op::columns; at += blockDim.x * 4) {
+            *(Pack<float, 4> *)(x + at) = *(const Pack<float, 4> *)(row_at(0) + at);
+        }
+        __syncthreads();
+        float factor = norm_factor<Op::columns>([&](int at) { return x[at]; }, Op::epsilon);
+        for (int at = threadIdx.x * 8; at < Op::columns; at += blockDim.x * 8) {
+            Pack<float, 8> values = *(const Pack<float, 8> *)(product.norm + at);
+            UNROLL for (int each = 0; each < 8; each++) values.items[each] *= x[at + each] * factor;
+            round_eight<Op>(values, at, rounded);
+        }
+    } else {
+        round_rows<Op>(tokens.count, row_at, rounded);
+    }
+    __syncthreads();
+    return rounded;
+}
+
+/* A tile for up to FEW tokens. In each round the warps share out some blocks, and a thread for each pair of results
+ * then adds them in order. Meanwhile the next round's weights are on their way. */
+template <class Op>
+DEVICE void multiply_few(Product product) {
+    using Matrix = Integers<Op>;
+    constexpr int EACH = Op::depth, ROUND = Op::warps * EACH, THREADS = Op::warps * WARP, BLOCKS = Matrix::BLOCKS;
+    constexpr int SCALES = divide_up(ROUND * TILE, THREADS);
+    SHARED(float2, sums, ROUND * Op::tokens * HALF_TILE);
+    SHARED(float, of_rows, TILE *(ROUND + 1));
+    SHARED(float, of_tokens, ROUND * Op::tokens);
+    int thread = threadIdx.x, groups = gridDim.x / Tile<Op>::COUNT, place = thread % WARP / 4;
+    int own = thread / WARP * EACH; /* this warp's first block in a round */
+    Tile<Op> tile = {(int)blockIdx.x / groups};
+    if (Op::has_experts) wait_for_inputs();
+    Tokens<Op> tokens(product, blockIdx.x % groups);
+    auto row_at = [&](int at) { return tokens.first_weight_row + tile.row(at); };
+    auto weights_at = [&](int at) { return product.weight + row_at(at) * Matrix::ROW_BYTES; };
+
+    typename Matrix::Weights low[EACH], high[EACH];
+    float scales[SCALES];
+    auto fetch = [&](int first) {
+        UNROLL for (int each = 0; each < EACH; each++) {
+            int block = min(first + own + each, BLOCKS - 1);
+            low[each] = Matrix::template quarter<typename Matrix::Weights>(weights_at(place), block);
+            high[each] = Matrix::template quarter<typename Matrix::Weights>(weights_at(place + HALF_TILE), block);
+        }
+        UNROLL for (int each = 0; each < SCALES; each++) {
+            int at = (thread + each * THREADS) % (ROUND * TILE);
+            scales[each] = Matrix::scale(product, row_at(at / ROUND), min(first + at % ROUND, BLOCKS - 1));
+        }
+    };
+    if (tokens.count > 0) {
+        fetch(0);
+        constexpr int FETCHED = ROUND * Op::block * Op::bits / 8;
+        for (int at = FETCHED + thread / TILE * LINE; at < Matrix::ROW_BYTES; at += THREADS / TILE * LINE) {
+            prefetch(weights_at(thread % TILE) + at);
+        }
+    }
+    if (!Op::has_experts) wait_for_inputs();
+    if (tokens.count <= 0) return;
+
+    const char *rounded = product.x;
+    if constexpr (Op::rounds) rounded = round_tokens<Op>(product, tokens);
+    auto x_at = [&](int token) {
+        return rounded + (Op::rounds ? min(token, tokens.count - 1) : tokens.x_row(token)) * ROUNDED_BYTES<Op>;
+    };
+    const char *x = x_at(place);
+    int token = thread / HALF_TILE, adds_at = thread % HALF_TILE;
+    float low_total = 0, high_total = 0;
+    UNROLL_BY(1) for (int first = 0; first < BLOCKS; first += ROUND) {
+        typename Matrix::Factors factors[EACH];
+        UNROLL for (int each = 0; each < EACH; each++) {
+            factors[each] = Matrix::template quarter<typename Matrix::Factors>(x, min(first + own + each, BLOCKS - 1));
+        }
+        if (first) __syncthreads();
+        for (int at = thread; at < ROUND * Op::tokens; at += THREADS) {
+            of_tokens[at] = scale_of_block<Op>(x_at(at % Op::tokens), min(first + at / Op::tokens, BLOCKS - 1));
+        }
+        UNROLL for (int each = 0; each < SCALES; each++) {
+            int at = thread + each * THREADS;
+            if (at < ROUND * TILE) of_rows[at + at / ROUND] = scales[each];
+        }
+        UNROLL for (int each = 0; each < EACH; each++) {
+            Pack<float, 4> found = Matrix::sums(low[each], high[each], factors[each]);
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                int of_token = thread % 4 * 2 + odd, at = ((own + each) * Op::tokens + of_token) * HALF_TILE + place;
+                if (of_token < Op::tokens) sums[at] = {found.items[odd], found.items[2 + odd]};
+            }
+        }
+        if (first + ROUND < BLOCKS) fetch(first + ROUND);
+        __syncthreads();
+        int blocks = token < tokens.count ? min(ROUND, BLOCKS - first) : 0;
+        UNROLL_BY(8) for (int block = 0; block < blocks; block++) {
+            float2 sum = sums[block * Op::tokens * HALF_TILE + thread];
+            float of_token = of_tokens[block * Op::tokens + token];
+            low_total = fmaf(sum.x, of_rows[adds_at * (ROUND + 1) + block] * of_token, low_total);
+            high_total = fmaf(sum.y, of_rows[(adds_at + HALF_TILE) * (ROUND + 1) + block] * of_token, high_total);
+        }
+    }
+    if (token < tokens.count) tile.finish(product, adds_at, tokens.out_row(token), low_total, high_total);
+}
+
+/* Each warp takes a tile through all of its blocks, for several times FEW tokens. */
+template <class Op>
+DEVICE void multiply_many(Product product) {
+    using Matrix = Integers<Op>;
+    constexpr int SETS = Op::tokens / FEW;
+    int groups = gridDim.x / divide_up(Tile<Op>::COUNT, Op::warps), place = threadIdx.x % WARP / 4;
+    int pair = threadIdx.x % 4 * 2;
+    Tile<Op> tile = {(int)(blockIdx.x / groups * Op::warps + threadIdx.x / WARP)};
+    Tokens<Op> tokens(product, blockIdx.x % groups);
+    wait_for_inputs();
+    if (tokens.count <= 0 || tile.index >= Tile<Op>::COUNT) return;
+
+    Offset low_row = tile.row(place), high_row = tile.row(place + HALF_TILE);
+    auto x_at = [&](int token) { return product.x + tokens.x_row(token) * ROUNDED_BYTES<Op>; };
+    auto weights_at = [&](Offset row, int block) {
+        return Matrix::template quarter<typename Matrix::Weights>(product.weight + row * Matrix::ROW_BYTES, block);
+    };
+    float totals[SETS][4] = {};
+    UNROLL_BY(4) for (int block = 0; block < Matrix::BLOCKS; block++) {
+        auto low = weights_at(low_row, block), high = weights_at(high_row, block);
+        float of_low = Matrix::scale(product, low_row, block), of_high = Matrix::scale(product, high_row, block);
+        UNROLL for (int set = 0; set < SETS; set++) {
+            auto factors = Matrix::template quarter<typename Matrix::Factors>(x_at(set * FEW + place), block);
+            Pack<float, 4> found = Matrix::sums(low, high, factors);
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                float of_token = scale_of_block<Op>(x_at(set * FEW + pair + odd), block);
+                totals[set][odd] = fmaf(found.items[odd], of_low * of_token, totals[set][odd]);
+                totals[set][2 + odd] = fmaf(found.items[2 + odd], of_high * of_token, totals[set][2 + odd]);
+            }
+        }
+    }
+    UNROLL for (int each = 0; each < 2 * SETS; each++) {
+        int set = each / 2, odd = each % 2, token = set * FEW + pair + odd;
+        if (token < tokens.count) {
+            tile.finish(product, place, tokens.out_row(token), totals[set][odd], totals[set][2 + odd]);
+        }
+    }
+}

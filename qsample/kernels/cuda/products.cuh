@@ -1,0 +1,74 @@
+/* What the matrix kernels share: which rows a tile has, which tokens it takes, and what becomes of its results.
+ *
+ * A matrix lies in memory as it does in the bundle, row by row. The experts of a mixture follow one another. */
+#pragma once
+
+#include "functions.cuh"
+
+constexpr int TILE = 16, HALF_TILE = 8; /* rows of a matrix */
+constexpr int FEW = 8;                  /* the tokens that a tensor core takes at once */
+
+struct Share { /* some choices of one expert */
+    int expert, count, choices[FEW];
+};
+
+struct Product {
+    const int *rows; /* of the step: its tokens, or its picks. Each has `Op::parts` rows of x */
+    const Share *shares;
+    const char *weight, *scales;
+    const float *bias, *norm;
+    const char *x;
+    const float *added; /* to the result */
+    float *out;
+};
+
+/* With a gate, a tile's first half is rows of the gate's projection, and its second those that they multiply. */
+template <class Op>
+struct Tile {
+    static constexpr bool IS_GATED = Op::gate != Gate::none;
+    static constexpr int WIDTH = IS_GATED ? Op::rows / 2 : Op::rows, COUNT = divide_up(Op::rows, TILE);
+    int index;
+
+    /* The last tile repeats a row in the places that it cannot fill. */
+    DEVICE int row(int place) const {
+        if (!IS_GATED) return min(index * TILE + place, WIDTH - 1);
+        return min(index * HALF_TILE + place % HALF_TILE, WIDTH - 1) + place / HALF_TILE * WIDTH;
+    }
+
+    /* `low` is the sum at `place`, and `high` the one half a tile on. */
+    DEVICE void finish(const Product &product, int place, int out_row, float low, float high) const {
+        auto write = [&](int column, float value) {
+            Offset at = (Offset)out_row * WIDTH + column;
+            if (column < WIDTH) product.out[at] = product.added ? product.added[at] + value : value;
+        };
+        if (product.bias) low += product.bias[row(place)], high += product.bias[row(place + HALF_TILE)];
+        if (IS_GATED) write(index * HALF_TILE + place, activated(Op::gate, low) * high);
+        else write(index * TILE + place, low), write(index * TILE + place + HALF_TILE, high);
+    }
+};
+
+/* A block's rows of x: `Op::tokens` in a row, or a share. Blocks that are neighbours take the same weights. */
+template <class Op>
+struct Tokens {
+    const Share *share;
+    int first, count;
+    Offset first_weight_row;
+
+    /* With experts, this reads what a kernel wrote. */
+    DEVICE Tokens(const Product &product, int group) : share(nullptr), first(group * Op::tokens), first_weight_row(0) {
+        if (Op::has_experts) {
+            share = product.shares + group, count = share->count;
+            if (count) first_weight_row = (Offset)share->expert * Op::rows;
+        } else {
+            count = min(*product.rows * Op::parts - first, Op::tokens);
+        }
+    }
+
+    /* Past the last token, these give the last. */
+    DEVICE int out_row(int token) const {
+        token = min(token, count - 1);
+        return Op::has_experts ? share->choices[token] : first + token;
+    }
+
+    DEVICE Offset x_row(int token) const { return out_row(token) / Op::choices_a_row; }
+};

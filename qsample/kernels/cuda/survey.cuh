@@ -1,0 +1,189 @@
+/* The passes over whole rows of logits. The grid's second axis shares a row out in chunks of `Op::chunk` ids.
+ *
+ * Two kinds of row are surveyed: the adjusted logits of each draw, for the dense path, and the raw logits of each pick,
+ * for the shortlist and the log-probabilities. Along the grid's first axis the first kind comes first. */
+#pragma once
+
+#include "sampling.cuh"
+
+template <class Op>
+struct Survey {
+    static constexpr int CLASSES = divide_up(Op::vocab, Op::chunk) * Op::classes, SPANS = divide_up(Op::vocab, SPAN);
+    static constexpr int VALID_SPANS = divide_up(Op::num_valid, SPAN);
+
+    /* The first of each class. A chunk deals its ids out to its classes in turn, so few are ahead of the kth of these.
+     */
+    Ranked classes[CLASSES];
+    Ranked best, candidates[Op::candidates]; /* those that are no later than the kth class */
+    int found;                               /* how many candidates there are. If they did not fit, the row stands in */
+    float masses[SPANS], peaks[SPANS];       /* of each span */
+    float above[SPANS];                      /* the masses above the dense path's first draw */
+    int heavy[SPANS];
+
+    static DEVICE Survey &of_draw(const Sampling &of, int draw) {
+        static_assert(sizeof(Survey) <= Op::survey_bytes);
+        return *(Survey *)(of.surveys + (Offset)draw * Op::survey_bytes);
+    }
+    static DEVICE Survey &of_pick(const Sampling &of, int pick) { return of_draw(of, of.room + pick); }
+
+    DEVICE int count() const { return found <= Op::candidates ? found : Op::num_valid; }
+    DEVICE auto items(const float *row) const {
+        return
+            [=, this, fits = found <= Op::candidates](int at) { return fits ? candidates[at] : ranked(row[at], at); };
+    }
+};
+
+template <class Op>
+DEVICE bool is_in_chunk(int id, int end) {
+    return id >= 0 && id < end && id / Op::chunk == (int)blockIdx.y;
+}
+
+/* Calls `use(id, value_at(id))` for this thread's ids in the chunk. Several loads go ahead of their uses. */
+template <class Op, class Load, class Use>
+DEVICE void each_in_chunk(int end, Load value_at, Use use) {
+    constexpr int AT_ONCE = least(Op::chunk / SAMPLER_THREADS, 8);
+    end = min(end, (int)(blockIdx.y + 1) * Op::chunk);
+    for (int first = blockIdx.y * Op::chunk + threadIdx.x; first < end; first += AT_ONCE * SAMPLER_THREADS) {
+        float values[AT_ONCE];
+        UNROLL for (int each = 0; each < AT_ONCE; each++) {
+            values[each] = value_at(min(first + each * SAMPLER_THREADS, end - 1));
+        }
+        UNROLL for (int each = 0; each < AT_ONCE; each++) {
+            if (first + each * SAMPLER_THREADS < end) use(first + each * SAMPLER_THREADS, values[each]);
+        }
+    }
+}
+
+template <class Op>
+DEVICE void find_classes(const float *row, Survey<Op> &survey) {
+    SHARED(Ranked, of_threads, SAMPLER_THREADS);
+    Ranked first = LAST;
+    each_in_chunk<Op>(
+        Op::num_valid, [&](int id) { return row[id]; },
+        [&](int id, float x) { first = earlier(first, ranked(x, id)); });
+    of_threads[threadIdx.x] = first;
+    __syncthreads();
+    if (threadIdx.x < Op::classes) {
+        for (int other = threadIdx.x; other < SAMPLER_THREADS; other += Op::classes) {
+            first = earlier(first, of_threads[other]);
+        }
+        survey.classes[blockIdx.y * Op::classes + threadIdx.x] = first;
+    }
+    if (threadIdx.x == 0 && blockIdx.y == 0) survey.found = 0;
+    __syncthreads();
+}
+
+/* A run's settled tokens, in so far as they lie in this chunk. */
+template <class Op>
+DEVICE void record_tokens(const Draw<Op> &first) {
+    const Sampling &of = first.of;
+    if (of.reset[first.run.slot]) {
+        each_in_chunk<Op>(Op::vocab, [](int) { return 0.f; }, [&](int id, float) { first.history()[id] = 0; });
+        __syncthreads();
+    }
+    for (int at = threadIdx.x; at < first.settled; at += SAMPLER_THREADS) {
+        int id = of.step->id(first.run.first_row + at, first.run.slot, of.latest);
+        if (!is_in_chunk<Op>(id, Op::vocab)) continue;
+        atomicOr(first.history() + id, 1u);
+        if (first.run.start + at >= of.prompt_length[first.run.slot]) atomicAdd(first.history() + id, 2u);
+    }
+    __syncthreads();
+}
+
+template <class Op>
+DEVICE void adjust_chunk(const Draw<Op> &draw) {
+    const float *logits = draw.logits();
+    float *out = draw.adjusted_logits();
+    each_in_chunk<Op>(
+        Op::num_valid, [&](int id) { return draw.allows(id) ? draw.penalised(logits[id], id) : -INFINITE; },
+        [&](int id, float x) { out[id] = x; });
+    __syncthreads();
+    for (int at = threadIdx.x; at < draw.of.step->biases; at += SAMPLER_THREADS) {
+        if (int id = draw.bias_id(at); is_in_chunk<Op>(id, Op::num_valid)) out[id] = draw.adjusted(logits[id], id);
+    }
+    __syncthreads();
+    for (int at = threadIdx.x; at < draw.stops(); at += SAMPLER_THREADS) {
+        if (int id = draw.stop_id(at); is_in_chunk<Op>(id, Op::num_valid)) out[id] = -INFINITE;
+    }
+    __syncthreads();
+}
+
+/* The first pass. The blocks of a run's first draw also do its others, since all of them need its history. */
+template <class Op>
+DEVICE void survey_rows(Sampling of) {
+    int index = blockIdx.x, pick = index - of.room;
+    wait_for_inputs();
+    if (pick >= 0) {
+        if (pick < of.step->picks) {
+            find_classes<Op>(of.logits + (Offset)pick * Op::vocab, Survey<Op>::of_pick(of, pick));
+        }
+    } else if (index % Op::positions == 0 && index / Op::positions < of.step->runs) {
+        record_tokens(Draw<Op>(of, index));
+        for (int end = index + Op::positions; index < end; index++) {
+            Draw<Op> draw(of, index);
+            if (!draw.happens()) return;
+            adjust_chunk(draw);
+            find_classes<Op>(draw.adjusted_logits(), Survey<Op>::of_draw(of, index));
+        }
+    }
+}
+
+/* A group of lanes weighs one span, as `weigh_blocks` in isa/loops_logits.h. It may also note the span's peak. */
+DEVICE void weigh_span(const float *row, int count, int span, Weighing by, float *masses, float *peaks = nullptr) {
+    float values[SPAN / GROUP], mass = 0, peak = -INFINITE;
+    UNROLL for (int each = 0; each < SPAN / GROUP; each++) {
+        int id = span * SPAN + each * GROUP + threadIdx.x % GROUP;
+        values[each] = id < count ? row[id] : -INFINITE;
+    }
+    UNROLL for (int each = 0; each < SPAN / GROUP; each++) {
+        mass += by(values[each]), peak = fmaxf(peak, values[each]);
+    }
+    mass = sum_of_group(mass);
+    if (peaks) peak = largest_of_group(peak);
+    if (threadIdx.x % GROUP == 0) masses[span] = mass;
+    if (threadIdx.x % GROUP == 0 && peaks) peaks[span] = peak;
+}
+
+template <class Op>
+DEVICE void weigh_chunk(const float *row, int count, Weighing by, float *masses, float *peaks = nullptr) {
+    int first = blockIdx.y * (Op::chunk / SPAN), end = min(first + Op::chunk / SPAN, divide_up(count, SPAN));
+    for (int span = first + threadIdx.x / GROUP; span < end; span += SAMPLER_THREADS / GROUP) {
+        weigh_span(row, count, span, by, masses, peaks);
+    }
+}
+
+/* The second pass: the candidates for a row's first k, and the masses of its spans, where either may be needed. */
+template <class Op>
+DEVICE void gather_candidates(Sampling of) {
+    int index = blockIdx.x, pick = index - of.room, k = SHORTLIST, weighed = 0; /* how many ids */
+    wait_for_inputs();
+    const float *row = of.logits + (Offset)max(pick, 0) * Op::vocab;
+    float temperature = 1;
+    if (pick >= 0) {
+        if (pick >= of.step->picks) return;
+        if (of.step->targets_at || of.logprobs[of.step->run_of_pick(pick).slot]) weighed = Op::vocab;
+    } else {
+        if (index / Op::positions >= of.step->runs) return;
+        Draw<Op> draw(of, index);
+        if (!draw.happens()) return;
+        Filters filters = draw.filters();
+        row = draw.adjusted_logits(), temperature = filters.temperature;
+        k = filters.greedy || filters.top_k == OFF ? 0 : filters.top_k, weighed = filters.greedy ? 0 : Op::num_valid;
+    }
+    Survey<Op> &survey = Survey<Op>::of_draw(of, index);
+    Ranked best = LAST;
+    for (int at = threadIdx.x; at < survey.CLASSES; at += SAMPLER_THREADS) best = earlier(best, survey.classes[at]);
+    best = first_of_block(best);
+    if (threadIdx.x == 0 && blockIdx.y == 0) survey.best = best;
+    weigh_chunk<Op>(row, weighed, {value_of(best), temperature, -INFINITE}, survey.masses, survey.peaks);
+    if (!k) return;
+    Ranked bound = bound_of_first(k, survey.CLASSES, [&](int at) { return survey.classes[at]; }, ranking_space());
+    each_in_chunk<Op>(
+        Op::num_valid, [&](int id) { return row[id]; },
+        [&](int id, float x) {
+            if (ranked(x, id) > bound) return;
+            if (int place = atomicAdd(&survey.found, 1); place < Op::candidates) {
+                survey.candidates[place] = ranked(x, id);
+            }
+        });
+}

@@ -1,0 +1,79 @@
+"""Open the native-cuda back end, and the first time hold it to the CPU's kernels for a few steps, bit for bit.
+
+The CPU goes first. So its kernels have checked the program before the GPU reads it, and its memory is free again by
+then, which matters where the two share it.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from qsample import __version__, user_cache
+from qsample.backends import NATIVE_CUDA, Setup
+from qsample.backends.cuda.driver import Driver
+from qsample.backends.native_cuda import requirements
+from qsample.backends.native_cuda.compiler import keep
+from qsample.backends.pages import PoolIsDry
+from qsample.bundle import Bundle, Manifest
+from qsample.errors import QsampleError
+from qsample.options import NATIVE
+from qsample.params import SamplingParams
+from qsample.runtime.batch import Batch
+from qsample.runtime.request import Request
+
+# The tokens that the first two slots bring to each step. They reach each kind of kernel, and a second segment.
+STEPS = ((5, 0), (1, 0), (0, 3), (1, 1), (124, 1), (1, 0))
+SETTINGS = (
+    SamplingParams(temperature=2.0, top_p=0.9, frequency_penalty=0.5, logprobs=1),
+    SamplingParams(temperature=0.8, top_k=50, top_p=0.95, repetition_penalty=1.1, logprobs=1),
+)
+COMPARED = ("tokens", "status", "token_logprobs", "top_ids", "top_logprobs")
+
+
+def open_checked(bundle: Bundle, setup: Setup) -> Batch:
+    requirements.check_bundle(bundle)
+    driver, manifest = Driver(), bundle.manifest
+    machine = driver.gpu(), driver("cuDriverGetVersion"), requirements.compiler_for(driver).identity
+    passed = user_cache.entry("cuda-check", (__version__, machine, manifest, setup.slots, setup.cache[:2]))
+    if passed.exists():
+        return Batch(NATIVE_CUDA, bundle, setup)
+
+    on_cpu = setup._replace(slots=min(2, setup.slots), logits=False, cache=setup.cache._replace(kv_cache_memory=None))
+    expected = list(_outputs(Batch(NATIVE, bundle, on_cpu), manifest, on_cpu.slots))
+    gc.collect()
+    batch = Batch(NATIVE_CUDA, bundle, setup)
+    with suppress(PoolIsDry):  # a very small cache takes only the first steps
+        for number, (found, wanted) in enumerate(zip(_outputs(batch, manifest, on_cpu.slots), expected, strict=True)):
+            if differing := [name for name in COMPARED if found[name] != wanted[name]]:
+                raise QsampleError(
+                    f"{driver.gpu()} does not give the CPU's bits: {differing[0]} differ in step {number + 1} of the "
+                    "check. Use --backend native, and please report this with the output of `qsample env`.",
+                    field="backend",
+                    code="gpu_mismatch",
+                )
+    for slot in range(on_cpu.slots):
+        batch.restart(slot)
+    keep(passed, b"")
+    return batch
+
+
+def _outputs(batch: Batch, manifest: Manifest, slots: int) -> Iterator[dict[str, bytes]]:
+    random, room = np.random.default_rng(0), [batch.max_context] * slots
+    widths = {
+        port.name: int(port.shape[2])
+        for port in manifest.signature.inputs
+        if port.name in ("logits", "previous_hidden")
+    }
+    for slot in range(slots):
+        batch.admit(slot, Request([], 1, SETTINGS[slot], slot, frozenset(), 0))
+    for wanted in STEPS:
+        counts = [min(count, left, manifest.max_chunk) for count, left in zip(wanted, room, strict=False)]
+        if any(counts):
+            room = [left - count for left, count in zip(room, counts, strict=True)]
+            chunks = [random.integers(manifest.num_valid, size=count).tolist() for count in counts]
+            shapes = {name: (slots, 1 if name == "logits" else max(counts), width) for name, width in widths.items()}
+            moving = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+            outputs = batch.run(range(slots), chunks, moving)
+            yield {name: outputs[name].tobytes() for name in COMPARED}
