@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from qsample.bench import contenders, machine
-from qsample.bench.contenders import QSAMPLE, Contender
+from qsample.bench import contenders, gpu, machine
+from qsample.bench.backends import NVIDIA, QNN
+from qsample.bench.contenders import Contender
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import Model, export_options
 from qsample.bench.rounds import BANDWIDTH, HOST_BYTES, OURS, STEP_RATE, Cell, Sample, Timer
-from qsample.bench.workloads import SETTINGS, Work
+from qsample.bench.workloads import MAX_CONTEXT, SETTINGS, Work
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError, first_line
 
@@ -46,8 +47,12 @@ class Entry:
 
     contender: Contender
     load: Load
-    build: Callable[[Model], Path] | None = None  # replaces the contender's own `build`
+    build: Callable[..., Path] | None = None  # replaces the contender's own `build`
     measure: Callable[[Isolated, Work], Sample] = lambda process, work: process.call("measure", work)
+
+    def built(self, model: Model) -> Path:
+        static = {"batch_size": self.load.slots} if self.contender.backend == QNN else {}
+        return (self.build or self.contender.build)(model, **static)
 
 
 @dataclass
@@ -55,11 +60,23 @@ class Bench:
     models: list[list[Model]]  # each model, at each of its precisions
     threads: int
     rounds: int
+    backend: str | None = None  # None is the faster of the CPU's two for each bundle
     _failed_builds: dict[tuple[str, Model], str] = field(default_factory=dict)
 
     @cached_property
-    def bandwidth(self) -> float:
-        return machine.bandwidth(self.threads)
+    def bandwidth(self) -> float | None:
+        """In bytes a second, of the memory that holds the weights. WebGPU does not give its device's."""
+        if self.backend in NVIDIA:
+            return gpu.bandwidth()
+        return None if self.backend == "webgpu" else machine.bandwidth(self.threads)
+
+    @property
+    def ours(self) -> Contender:
+        return contenders.ours(self.backend)
+
+    @property
+    def peers(self) -> list[Contender]:
+        return contenders.peers_of(self.backend)
 
     @property
     def every_model(self) -> list[Model]:
@@ -71,13 +88,16 @@ class Bench:
         return self.models[0][-1]
 
     def against_peers(self, cell: Cell, model: Model, load: Load) -> Cell:
-        peers = [peer for peer in contenders.PEERS if model.precision in peer.precisions]
-        return self.run(cell, model, {each.name: Entry(each, load) for each in (QSAMPLE, *peers)})
+        entries, length = {OURS: Entry(self.ours, load)}, max(load.prompt_tokens) + max(load.new_tokens)
+        for peer in (peer for peer in self.peers if model.precision in peer.precisions):
+            is_short = peer.is_qsample and length > MAX_CONTEXT  # a graph's context is fixed by its export
+            entries[peer.name] = Entry(peer, load, partial(peer.build, max_context=length) if is_short else None)
+        return self.run(cell, model, entries)
 
     def run(self, cell: Cell, model: Model, entries: dict[str, Entry]) -> Cell:
-        if options := export_options(model):
+        if options := export_options(model, self.backend):
             cell.notes[OURS] = " ".join(f"{name}={value}" for name, value in options.items())
-        vocab = Bundle((entries[OURS].build or QSAMPLE.build)(model)).manifest.num_valid
+        vocab = Bundle(entries[OURS].built(model)).manifest.num_valid
         with ExitStack() as stack:
             timers = {}
             for name, entry in entries.items():
@@ -86,7 +106,7 @@ class Bench:
                     process = Isolated(entry.contender.generator, path, entry.load.slots, self.threads)
                     stack.enter_context(closing(process))
                     if note := process.call("warm_up", entry.load.work(vocab, WARM_UP)):
-                        cell.notes[name] = note
+                        cell.notes[name] = ", ".join(filter(None, [cell.notes.get(name), note]))
                     timers[name] = self._timer(entry, process, vocab, entry.contender.weight_bytes(path))
                 if OURS in cell.absent:
                     break
@@ -97,7 +117,7 @@ class Bench:
         if key not in self._failed_builds:
             try:
                 entry.contender.check_installed()
-                return (entry.build or entry.contender.build)(model)
+                return entry.built(model)
             except QsampleError as error:
                 self._failed_builds[key] = str(error)
         raise QsampleError(self._failed_builds[key])
@@ -107,7 +127,7 @@ class Bench:
 
         def timer(turn: int) -> Sample:
             sample = entry.measure(process, entry.load.work(vocab, turn)) | {HOST_BYTES: host_bytes}
-            if STEP_RATE in sample:
+            if bandwidth and STEP_RATE in sample:
                 sample[BANDWIDTH] = 100 * weight_bytes * sample[STEP_RATE] / bandwidth
             return sample
 

@@ -12,13 +12,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-PACKAGES = ("qsample", "onnxruntime", "onnxruntime-genai", "llama-cpp-python", "transformers", "torch", "numpy")
+PACKAGES = (
+    *("qsample", "onnxruntime", "onnxruntime-genai", "llama-cpp-python", "transformers", "torch", "numpy"),
+    *("onnxruntime-gpu", "onnxruntime-genai-cuda", "tensorrt", "tensorrt-rtx", "cuda-bindings", "nvidia-cuda-nvrtc"),
+    *("openvino", "onnxruntime-ep-webgpu", "onnxruntime-qnn"),
+)
 PROBE_BYTES = 1 << 29  # more than a processor's caches hold
 
 
 def hardware() -> dict[str, object]:
     return {
-        "processor": _field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine(),
+        "processor": read_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine(),
         "cores": os.cpu_count(),
         "memory GiB": round(psutil.virtual_memory().total / 2**30),
         "system": platform.platform(),
@@ -42,7 +46,7 @@ def bandwidth(threads: int) -> float:
 
 def peak_mebibytes() -> float:
     # On Linux, getrusage would count the peak of the process that started this one.
-    if kibibytes := _field("/proc/self/status", "VmHWM"):
+    if kibibytes := read_field("/proc/self/status", "VmHWM"):
         return int(kibibytes.split()[0]) / 1024
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**20
@@ -51,7 +55,8 @@ def peak_mebibytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
 
 
-def _field(path: str, name: str) -> str | None:
+def read_field(path: str, name: str) -> str | None:
+    """The value in a system file's line `name: value`, if there is such a file and line."""
     with suppress(OSError):
         for line in Path(path).read_text().splitlines():
             if line.startswith(name):

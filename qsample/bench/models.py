@@ -4,11 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from qsample.bench.backends import target_of
 from qsample.bundle import TOKENIZER, Bundle, is_bundle
 from qsample.errors import QsampleError
 from qsample.staging import staged_folder
@@ -18,7 +19,7 @@ from qsample.store.recipe import Recipe
 from qsample.store.sources import find_source
 
 SMOLLM2 = "smollm2"
-# Timed with random weights: Gemma 3 270M and LFM2-350M.
+# Timed with random weights: Gemma 3 270M, LFM2-350M and Llama 3.2 1B.
 SHAPES: dict[str, dict[str, Any]] = {
     "gemma-shape": {
         "model_type": "gemma3_text",
@@ -42,6 +43,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 16,
         "num_key_value_heads": 8,
         "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
+    "llama-shape": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
     },
 }
 _find = cache(find)  # each call asks the hub
@@ -86,20 +107,31 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
     return [Model(str(bundle.path), precision, checkpoint, revision, bundle.path)]
 
 
-def export_options(model: Model) -> dict[str, object]:
+def export_options(model: Model, backend: str | None = None) -> dict[str, object]:
     """The export options for `model`: a user's defaults, except that random weights are not calibrated."""
-    if model.precision == "float32" or model.bundle:
-        return {}
-    options: dict[str, object] = {"quantize": model.precision}
+    options: dict[str, object] = {}
+    if model.bundle:
+        return options
+    if target := target_of(backend):
+        options["target"] = target
+    if model.precision != "float32":
+        options["quantize"] = model.precision
     if model.precision == "int4" and model.random:
         options["calibration"] = "none"
     return options
 
 
-def qsample_model(model: Model, max_context: int | None = None, speculative_tokens: int = 0) -> Path:
+def qsample_model(model: Model, backend: str | None = None, **asked: int) -> Path:
+    """The user's bundle, or else an export for `backend` that also has the options `asked` for."""
     source = random_checkpoint(model.name) if model.random else model.name
-    options = export_options(model) | {"max_context": max_context, "speculative_tokens": speculative_tokens}
-    return model.bundle or locate(source, **options).path
+    return model.bundle or locate(source, **export_options(model, backend), **asked).path
+
+
+def peer_model(model: Model, backend: str, **asked: int) -> Path:
+    """A bundle for a back end of ours that is a peer. If the user's bundle lacks its target, the source is exported."""
+    if model.bundle and target_of(backend) not in Bundle(model.bundle).manifest.graphs:
+        model = replace(model, name=str(model.find().folder), bundle=None)
+    return qsample_model(model, backend, **asked)
 
 
 def random_checkpoint(name: str) -> Path:
@@ -116,27 +148,35 @@ def random_checkpoint(name: str) -> Path:
     return folder
 
 
-def fastest_genai_model(model: Model) -> Path:
-    checkpoint = model.find()
+def fastest_genai_model(model: Model, provider: str = "cpu") -> Path:
+    checkpoint, precision = model.find(), model.precision
     config, options = checkpoint.read_json("config.json"), ["prune_lm_head=true"]
     if config.get("tie_word_embeddings"):
         options.append("shared_embeddings=true")
     if config.get("sliding_window"):
         options.append("windowed_kv_cache=false")  # in 0.18, that cache refuses a sequence shorter than the window
-    if model.precision != "float32":
-        # int8 activations, and blocks as large as qsample's own.
-        options += ["accuracy_level=4", f"block_size={64 if model.precision == 'int4' else 32}"]
-    return genai_model(checkpoint, model.precision, *options)
+    if precision != "float32":
+        if provider == "cpu":
+            options.append("accuracy_level=4")  # int8 activations
+        options.append(f"block_size={64 if precision == 'int4' else 32}")  # as large as qsample's own
+    if provider == "cuda":
+        options.append("enable_cuda_graph=true")
+        overflows = "float16" in checkpoint.recipe.unsafe_dtypes
+        if precision == "float32":  # in 0.18, CUDA graphs need GroupQueryAttention, which has only 16-bit kernels
+            precision = "bf16" if overflows else "float16"
+        elif precision == "int4" and overflows:  # its int8 has no such option
+            options.append("use_cuda_bf16=true")
+    return genai_model(checkpoint, precision, *options, provider=provider)
 
 
-def genai_model(model: str | Checkpoint, precision: str = "float32", *options: str) -> Path:
+def genai_model(model: str | Checkpoint, precision: str = "float32", *options: str, provider: str = "cpu") -> Path:
     checkpoint = find(model) if isinstance(model, str) else model
-    folder = cache_entry(checkpoint, ("onnxruntime-genai", precision, options))
+    folder = cache_entry(checkpoint, ("onnxruntime-genai", provider, precision, options))
     if not folder.exists():
         print(f"Building {checkpoint.name} for onnxruntime-genai once, into {folder}", file=sys.stderr)
         with staged_folder(folder) as partial:
             scratch = partial / "scratch"
-            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-o", str(partial)]
+            command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", provider, "-o", str(partial)]
             command += ["-i", str(_for_genai(checkpoint, scratch / "source")), "-c", str(scratch / "cache")]
             command += ["-p", precision.replace("float", "fp"), "--extra_options", "hf_token=false", *options]
             built = subprocess.run(command, capture_output=True, text=True)

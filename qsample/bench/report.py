@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from qsample.bench.rounds import ACCEPTED, BANDWIDTH, FIRST_TOKEN, HOPELESS, HOST_BYTES, OURS, PEAK, Cell
+from qsample.bench.rounds import ACCEPTED, BANDWIDTH, FIRST_TOKEN, HOPELESS, HOST_BYTES, OURS, PEAK, STEP, Cell, Sample
 from qsample.errors import QsampleError
 from qsample.staging import staged_file
 
 FORMAT_VERSION = 1
-DETAILS = (FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH, ACCEPTED)
+DETAILS = (STEP, FIRST_TOKEN, PEAK, HOST_BYTES, BANDWIDTH, ACCEPTED)
 
 
 @dataclass
@@ -51,13 +51,14 @@ class Report:
         lines += [_row("Work", "Ratio", "Against", "Medians"), "|---|--:|---|---|"]
         lines += [_row(cell.title, _ratio(cell), cell.best_peer or "", _medians(cell)) for cell in self.cells]
         details = [
-            _row(cell.title, name, *(_number(figures[key]) if key in figures else "" for key in DETAILS))
+            _row(cell.title, name, *(_detail(figures, key) for key in DETAILS), cell.notes.get(name, ""))
             for cell in self.cells
             for name in cell.samples
             if PEAK in (figures := cell.medians(name))
         ]
         if details:
-            lines += ["", _row("Work", "Contender", *DETAILS), "|---|---|" + "--:|" * len(DETAILS), *details]
+            head = _row("Work", "Contender", *DETAILS, "Settings")
+            lines += ["", head, "|---|---|" + "--:|" * len(DETAILS) + "---|", *details]
         absences = {f"- {name} is absent: {why}": None for cell in self.cells for name, why in cell.absent.items()}
         return "\n".join([*lines, "", *absences]).rstrip() + "\n"
 
@@ -82,6 +83,10 @@ def _medians(cell: Cell) -> str:
     if OURS not in cell.samples:
         return "not measured"
     return ", ".join(f"{name} {_number(cell.medians(name)[cell.unit])}" for name in cell.samples) + f" {cell.unit}"
+
+
+def _detail(figures: Sample, key: str) -> str:
+    return _number(figures[key]) if key in figures else ""
 
 
 def _number(value: float) -> str:

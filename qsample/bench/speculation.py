@@ -7,11 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from qsample.bench import logits
-from qsample.bench.contenders import QSAMPLE
 from qsample.bench.harness import Bench, Entry, Load
-from qsample.bench.models import SMOLLM2, Model, qsample_model
+from qsample.bench.models import SMOLLM2, Model
 from qsample.bench.rounds import OURS, RATE, Cell
-from qsample.bench.with_qsample import QsampleGenerator
 from qsample.bundle import Bundle
 from qsample.runtime.runner import DEFAULT_DRAFTS
 
@@ -53,16 +51,16 @@ def speculation(bench: Bench) -> Iterator[Cell]:
     if model.name == SMOLLM2:
         for task in TASKS:
             larger = replace(model, name=LARGER, checkpoint=LARGER)
-            yield _cell(bench, f"drafted by {SMOLLM2}", larger, task, qsample_model(model))
+            yield _cell(bench, f"drafted by {SMOLLM2}", larger, task, bench.ours.build(model))
 
 
 def _cell(bench: Bench, drafter: str, model: Model, task: str, speculate: str | Path) -> Cell:
     def entry(speculate: str | Path | None, drafts: int = 0) -> Entry:
         seeds = itertools.count()  # so that both contenders get the same seed in a round
         return Entry(
-            QSAMPLE._replace(generator=partial(QsampleGenerator, speculate=speculate, prefix_cache=False)),
+            bench.ours._replace(generator=partial(bench.ours.generator, speculate=speculate, prefix_cache=False)),
             Load.even(1, 32, NEW_TOKENS),
-            partial(qsample_model, speculative_tokens=drafts),
+            partial(bench.ours.build, speculative_tokens=drafts),
             lambda process, _: process.call("reply", *TASKS[task], next(seeds), NEW_TOKENS),
         )
 

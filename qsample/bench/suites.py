@@ -10,19 +10,26 @@ import numpy as np
 
 from qsample.backends import as_opened, on_cpu
 from qsample.backends.caching import Caching
-from qsample.bench import contenders, logits
-from qsample.bench.contenders import QSAMPLE
+from qsample.bench import logits
+from qsample.bench.backends import QNN, target_of
+from qsample.bench.contenders import Contender
 from qsample.bench.harness import Bench, Entry, Load, noting_absence
 from qsample.bench.isolated import Isolated
-from qsample.bench.models import qsample_model
 from qsample.bench.rounds import FIRST_TOKEN, HOST_SHARE, OURS, RATE, STEP, STEP_RATE, Cell, Sample, Timer
 from qsample.bench.speculation import speculation as speculation
+from qsample.bench.with_qsample import sampler_folder
 from qsample.bench.workloads import SETTINGS, Settings, Work
 from qsample.bundle import Bundle
 from qsample.exporter.pipeline import export_sampler
 
 HISTORY, TURN = 500, 16  # tokens in a chat so far, and in one message
 LONG = 6000  # tokens of context, if the model has that many
+
+
+def applies(suite: str, backend: str | None) -> bool:
+    if suite == "host":  # which needs a step to be one call that returns when its work is done
+        return backend in (None, "native", "onnxruntime")
+    return (suite, backend) != ("sampler", QNN)  # that suite runs one bundle at several numbers of slots
 
 
 def sampler(bench: Bench) -> Iterator[Cell]:
@@ -68,8 +75,9 @@ def prefill(bench: Bench) -> Iterator[Cell]:
 
 def long(bench: Bench) -> Iterator[Cell]:
     for model in bench.every_model:
-        bundle = Bundle(qsample_model(model))
-        length = min(LONG, as_opened(bundle, Caching(), on_cpu(bundle), 1).manifest.max_context - 64)
+        bundle = Bundle(bench.ours.build(model))
+        opened = as_opened(bundle, Caching(), bench.backend or on_cpu(bundle), 1)
+        length = min(LONG, opened.manifest.max_context - 64)
         cell = Cell(f"decode after {length} tokens, {model.title}", STEP_RATE)
         yield bench.against_peers(cell, model, Load.even(1, length, 64))
 
@@ -80,25 +88,26 @@ def chat(bench: Bench) -> Iterator[Cell]:
         return process.call("second_turn", Work([opening], [TURN], work.settings), reply)
 
     load = Load.even(1, HISTORY, 1)
-    entries = {OURS: Entry(QSAMPLE, load, measure=second_turn), "first turn": Entry(QSAMPLE, load)}
+    entries = {OURS: Entry(bench.ours, load, measure=second_turn), "first turn": Entry(bench.ours, load)}
     cell = Cell(f"second turn after {HISTORY} tokens, {bench.main_model.title}", FIRST_TOKEN, against_itself=True)
     yield bench.run(cell, bench.main_model, entries)
 
 
 def host(bench: Bench) -> Iterator[Cell]:
     for slots, steps in ((1, 128), (64, 16)):
-        entry = Entry(QSAMPLE, Load.even(slots, 4, steps), measure=lambda ours, work: ours.call("host_share", work))
+        load = Load.even(slots, 4, steps)
+        entry = Entry(bench.ours, load, measure=lambda ours, work: ours.call("host_share", work))
         cell = Cell(f"host time, {bench.main_model.title}, {_slots(slots)}", HOST_SHARE)
         yield bench.run(cell, bench.main_model, {OURS: entry})
 
 
 def scaling(bench: Bench) -> Iterator[Cell]:
     """Compare ten times the work with a small load. An equal rate means that it took ten times as long."""
-    small = Entry(QSAMPLE, Load.even(4, 8, 8))
+    small = Entry(bench.ours, Load.even(4, 8, 8))
     loads = {"40 requests through 4 slots": Load(4, [8] * 40, [8] * 40), "40 slots": Load.even(40, 8, 8)}
     for name, load in loads.items():
         cell = Cell(f"{name}, {bench.main_model.title}", RATE, against_itself=True)
-        yield bench.run(cell, bench.main_model, {OURS: Entry(QSAMPLE, load), "4 requests in 4 slots": small})
+        yield bench.run(cell, bench.main_model, {OURS: Entry(bench.ours, load), "4 requests in 4 slots": small})
 
 
 def context(bench: Bench) -> Iterator[Cell]:
@@ -106,7 +115,8 @@ def context(bench: Bench) -> Iterator[Cell]:
     model, sizes = bench.models[0][0], {OURS: 4096, "max-context 256": 256}
     for slots in () if model.bundle else (1, 16):
         load = Load.even(slots, 32, 32)
-        entries = {name: Entry(QSAMPLE, load, partial(qsample_model, max_context=n)) for name, n in sizes.items()}
+        builds = {name: partial(bench.ours.build, max_context=size) for name, size in sizes.items()}
+        entries = {name: Entry(bench.ours, load, build) for name, build in builds.items()}
         cell = Cell(f"max-context 4096, {model.title}, {_slots(slots)}", RATE, against_itself=True)
         yield bench.run(cell, model, entries)
 
@@ -117,13 +127,18 @@ def _samplers(bench: Bench, rows: np.ndarray) -> Iterator[tuple[dict[str, Isolat
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
         np.save(folder / "logits.npy", rows)
-        export_sampler(rows.shape[1], folder / "sampler")
-        processes = {OURS: stack.enter_context(closing(Isolated(QSAMPLE.sampler, folder, bench.threads)))}
-        absent: dict[str, str] = {}
-        for peer in contenders.PEERS:
+
+        def start(contender: Contender) -> Isolated:
+            contender.check_installed()
+            if contender.is_qsample:
+                bundle = sampler_folder(folder, contender.backend)
+                export_sampler(rows.shape[1], bundle, target=target_of(contender.backend))
+            return stack.enter_context(closing(Isolated(contender.sampler, folder, bench.threads)))
+
+        processes, absent = {OURS: start(bench.ours)}, dict[str, str]()
+        for peer in bench.peers:
             with noting_absence(absent, peer.name):
-                peer.check_installed()
-                processes[peer.name] = stack.enter_context(closing(Isolated(peer.sampler, folder, bench.threads)))
+                processes[peer.name] = start(peer)
         yield processes, absent
 
 

@@ -9,18 +9,28 @@ import numpy as np
 import onnx_ir as ir
 from safetensors import safe_open
 
-from qsample.backends import on_cpu
+from qsample.backends import WITH_PROGRAMS, on_cpu
+from qsample.bench.backends import target_of
 from qsample.bundle import Bundle
 from qsample.exporter.editing import inputs, size
-from qsample.options import NATIVE
+from qsample.options import NATIVE, PORTABLE
+from qsample.store.sources import find_source
 
 _READERS = ("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Transpose", "DequantizeLinear", "Cast")
 
 
-def in_bundle(folder: Path) -> int:
+def in_bundle(folder: Path, backend: str | None = None) -> int:
     bundle = Bundle(folder)
-    if on_cpu(bundle) != NATIVE:
-        return in_onnx(bundle.graph("onnxruntime"))
+    manifest, backend = bundle.manifest, backend or on_cpu(bundle)
+    if backend in WITH_PROGRAMS:
+        return _in_chains(bundle)
+    if backend.startswith("torch"):  # which holds even rounded weights in the bundle's floating-point type
+        return in_checkpoint(find_source(manifest.source).folder, 4 if manifest.options.dtype == "float32" else 2)
+    preferred = (target_of(backend), backend, PORTABLE, *manifest.options.targets)
+    return in_onnx(bundle.graph(next(name for name in preferred if name in manifest.graphs)))
+
+
+def _in_chains(bundle: Bundle) -> int:
     total = 0
     for chain in ir.load(bundle.graph(NATIVE)).graph:
         given = {name: attribute.value for name, attribute in chain.attributes.items()}
@@ -54,13 +64,14 @@ def in_gguf(path: Path) -> int:
     return sum(sizes.values()) - (sizes["token_embd.weight"] if "output.weight" in sizes else 0)
 
 
-def in_checkpoint(folder: Path) -> int:
-    """The bytes of a checkpoint's matrices once they are loaded as float32."""
+def in_checkpoint(folder: Path, weight_bytes: int = 4) -> int:
+    """The bytes of a checkpoint's matrices once they are loaded, by default as float32."""
     sizes: dict[str, int] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "np") as file:
-            sizes |= {name: 4 * math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-    return sum(sizes.values()) - sizes.get("lm_head.weight", 0)  # an untied head is as large as the embedding
+            sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    # An untied head is as large as the embedding.
+    return weight_bytes * (sum(sizes.values()) - sizes.get("lm_head.weight", 0))
 
 
 def in_onnx(path: Path) -> int:

@@ -3,15 +3,19 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
-from qsample.backends import on_cpu
+from qsample.backends import NATIVE_CUDA, on_cpu
+from qsample.backends.cuda.driver import Driver
+from qsample.backends.device.capture import CAPTURE_AT
 from qsample.backends.runner import empty_arrays
 from qsample.backends.state import PagedBackend
+from qsample.bench.backends import runnable, target_of
 from qsample.bench.machine import peak_mebibytes
 from qsample.bench.rounds import ACCEPTED, HOST_SHARE, PEAK, RATE, STEP, Sample
 from qsample.bench.workloads import PROMPT, Generator, Settings, Step, TimedSampler, Work, timed
@@ -22,12 +26,29 @@ from qsample.runtime.llm import LLM
 from qsample.runtime.logits_sampler import LogitsSampler
 from qsample.runtime.request import Request
 
+REPEATS = 20  # of a sampler's step on the GPU, which share one wait
+CACHE_SHARE = 8  # a paged cache takes at most one part in this many of the GPU's memory, since the peers need theirs
+
 
 class QsampleGenerator(Generator):
     def load(self) -> None:
-        backend = on_cpu(Bundle(self.model))  # the peers run on the CPU too
-        self.llm = LLM(self.model, backend=backend, slots=self.slots, threads=self.threads, **self.options)
+        backend = self.options.get("backend") or on_cpu(Bundle(self.model))
+        options: dict[str, Any] = self.options | {"backend": backend, "slots": self.slots, "threads": self.threads}
+        if isinstance(draft := options.get("speculate"), Path):
+            options["speculate"] = runnable(draft, backend, self.slots)
+        if backend == NATIVE_CUDA:
+            options["kv_cache_memory"] = Driver().gpu().memory // CACHE_SHARE >> 20
+        self.llm = LLM(runnable(self.model, backend, self.slots), **options)
         self.engine: Any = self.llm._runner.worker.engine
+
+    def warm_up(self, work: Work) -> str | None:
+        backend = self.options.get("backend")
+        if backend in (None, "native", "onnxruntime"):
+            return super().warm_up(work)
+        # The others compile or capture a step for each shape that recurs, which a few tokens would leave undone.
+        for _ in range(CAPTURE_AT):
+            self.run(work)
+        return None if backend == NATIVE_CUDA else Bundle(self.model).manifest.options.dtype
 
     def generate(self, work: Work) -> list[list[int]]:
         values = work.settings._asdict()
@@ -97,9 +118,29 @@ class QsampleGenerator(Generator):
 
 
 class QsampleSampler(TimedSampler):
+    """Times `LogitsSampler.step`, which on a GPU includes the upload. On native-cuda it times the kernels alone."""
+
+    def __init__(self, folder: Path, threads: int, backend: str | None = None) -> None:
+        super().__init__(folder, threads)
+        self.bundle = sampler_folder(folder, backend)
+        self.backend = backend or on_cpu(Bundle(self.bundle))
+
     def start(self, settings: Sequence[Settings]) -> Step:
-        bundle = Bundle(self.folder / "sampler")
-        sampler = LogitsSampler(bundle.path, backend=on_cpu(bundle), slots=len(settings), threads=self.threads)
+        bundle = runnable(self.bundle, self.backend, len(settings))
+        sampler = LogitsSampler(bundle, backend=self.backend, slots=len(settings), threads=self.threads)
         for slot, own in enumerate(settings):
             sampler.admit(slot, SamplingParams(seed=slot, **own._asdict()), PROMPT)
-        return lambda logits: timed(sampler.step, logits)
+        if self.backend != NATIVE_CUDA:
+            return lambda logits: timed(sampler.step, logits)
+        backend: Any = sampler._batch.backend
+
+        def step(logits: np.ndarray) -> float:
+            sampler.step(logits)  # which leaves them on the GPU
+            return timed(backend.repeat, REPEATS) / REPEATS
+
+        return step
+
+
+def sampler_folder(folder: Path, backend: str | None) -> Path:
+    """Where in the samplers' `folder` the bundle for this back end lies."""
+    return folder / (target_of(backend) or "sampler")

@@ -59,7 +59,10 @@ class Generator:
         raise NotImplementedError
 
     def run(self, work: Work) -> list[float]:
-        """Generate all of `work`, and return `time.perf_counter()` at each request's first token."""
+        """Generate all of `work`, and return `time.perf_counter()` at each request's first token.
+
+        A GPU must have finished that token before the clock is read, and all of `work` before this returns.
+        """
         raise NotImplementedError
 
     def warm_up(self, work: Work) -> str | None:
@@ -83,6 +86,7 @@ class Generator:
         }
         if len(work.prompts) <= self.slots and min(work.new_tokens) == max(work.new_tokens) > 1:
             sample[STEP_RATE] = (work.new_tokens[0] - 1) / (end - max(firsts))
+            sample[STEP] = 1000 / sample[STEP_RATE]
         return sample
 
 

@@ -32,7 +32,7 @@ def small_probe_and_no_waiting(monkeypatch):
 
 def test_a_bundle_is_timed_and_reported_with_the_peers_that_cannot_run(bundle, tmp_path, monkeypatch):
     # Starting a real peer on a model would take longer than all of these tests.
-    twin = contenders.QSAMPLE._replace(name="twin")
+    twin = contenders.ours()._replace(name="twin")
     unbuilt, missing = GENAI._replace(build=lambda _: tmp_path / "nothing"), LLAMA_CPP._replace(modules=("nowhere",))
     monkeypatch.setattr(contenders, "PEERS", (twin, unbuilt, missing))
     output, (prefill,) = timed_cells(bundle("llama"), tmp_path / "out", "--suite", "prefill")
@@ -65,7 +65,7 @@ def test_a_second_turn_and_the_hosts_share_of_a_step_are_timed(bundle, tmp_path,
     assert [0 < cell["medians"]["qsample"][HOST_SHARE] < 100 for cell in host] == [True, True]
 
 
-@pytest.mark.parametrize("contender", [contenders.QSAMPLE, GENAI, TRANSFORMERS], ids=lambda each: each.name)
+@pytest.mark.parametrize("contender", [contenders.ours(), GENAI, TRANSFORMERS], ids=lambda each: each.name)
 def test_each_sampler_runs_every_setting(contender, sampler_bundle, tmp_path, monkeypatch):
     monkeypatch.setattr(workloads, "SAMPLER_SECONDS", 0)
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
