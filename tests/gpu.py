@@ -41,8 +41,11 @@ _LIBRARIES = {
 }
 
 
+def absent_libraries(backend):
+    return [library for library in _LIBRARIES[backend] if not _IS_INSTALLED[library]()]
+
+
 def require(backend):
     """Skip the calling test if a library that `backend` needs is absent, and name that library."""
-    if absent := [library for library in _LIBRARIES[backend] if not _IS_INSTALLED[library]()]:
-        # One place for every such skip, so that the summary has one line for each back end.
+    if absent := absent_libraries(backend):
         pytest.skip(f"the {backend} back end needs what is not installed: {', '.join(absent)}")
