@@ -76,7 +76,7 @@ class Options:
     )
     max_context: int | None = _option(
         None,
-        "Most tokens of prompt and output.  [default: the model's own on the native back end, else at most 2048]",
+        "Most tokens of prompt and output.  [default: the model's own on the native back ends, else at most 2048]",
         span=(2, MAX_CONTEXT),
         changes_tokens=True,
     )

@@ -12,8 +12,8 @@ from qsample import __version__
 from qsample.errors import first_line
 
 PACKAGES = (
-    "numpy onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx cuda-bindings torch "
-    "transformers tokenizers"
+    "numpy onnx onnx-ir onnxscript onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx cuda-bindings "
+    "nvidia-cuda-nvrtc torch transformers tokenizers"
 )
 # For each line's title: the module that must be installed, and the code that prints the line.
 PROBES = {

@@ -67,7 +67,7 @@ ray = click.option(
 kv_cache = click.option(
     "--kv-cache",
     type=click.Choice(CACHE_TYPES),
-    help="The type of the native back end's cache.  [default: the bundle's]",
+    help="The type of the native back ends' cache.  [default: the bundle's]",
 )
 kv_cache_memory = click.option(
     "--kv-cache-memory",

@@ -30,8 +30,8 @@ class LLM:
     `speculate` is "lookup", "mtp" or a draft model. It changes the speed, and not the tokens.
     `device` is one of OpenVINO's, such as "GPU", for `backend="openvino"`.
     `ray` is the address of a cluster for a split model's ranks. Without it, one is started on loopback.
-    `max_context` is the most tokens of a prompt and its output. The native back end's default is the model's own.
-    `kv_cache` is the type of that back end's cache, "float32", "float16" or "int8", and `kv_cache_memory` its most MiB.
+    `max_context` is the most tokens of a prompt and its output. The native back ends' default is the model's own.
+    `kv_cache` is the type of their cache, "float32", "float16" or "int8", and `kv_cache_memory` its most MiB.
     """
 
     def __init__(

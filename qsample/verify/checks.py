@@ -87,7 +87,7 @@ def verify(
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}
         del model
 
-        batch = open_batch(backend, bundle, Setup(slots, threads, logits=True, device=device, cache=cache))
+        batch = open_batch(report.backend, bundle, Setup(slots, threads, logits=True, device=device, cache=cache))
         play_probe(batch, manifest)
         for title, (ids, spans) in cases.items():
             stage(title)

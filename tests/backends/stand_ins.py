@@ -9,6 +9,7 @@ from pathlib import Path
 import onnxruntime as ort
 import pytest
 
+from qsample.backends.cuda.driver import Driver
 from qsample.backends.onnxruntime import installs
 from qsample.backends.runner import read_by_scorer
 from qsample.backends.tensorrt import plan
@@ -52,6 +53,8 @@ def stand_in_gpu(library="tensorrt"):
             return fake_runtimes.InferenceSession(machine, source, options, providers)
 
         patch.setitem(sys.modules, "cuda.bindings.driver", fake_cuda.Driver(machine))
+        patch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+        patch.setattr(Driver, "started_by", None)
         patch.setitem(sys.modules, "tensorrt", None)
         patch.setitem(sys.modules, library, fake_runtimes.tensorrt(machine, library))
         patch.setattr(plan, "_run_builder", build_plan)

@@ -82,17 +82,21 @@ def calls_of(random, longest):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("model", MODELS)
 def test_admissions_cancellations_and_forks_in_a_small_pool_change_no_bit(bundle, monkeypatch, model, seed):
+    check_a_small_pool(bundle, monkeypatch, model, seed, "native")
+
+
+def check_a_small_pool(bundle, monkeypatch, model, seed, backend, mebibytes=1):
     name, options, cache_type, longest = MODELS[model]
     folder, random, keeps_prefixes = bundle(name, **options), np.random.default_rng(seed), seed > 0
     llm = LLM(
         folder,
-        backend="native",
+        backend=backend,
         slots=SLOTS,
         threads=2,
         prefix_cache=keeps_prefixes,
         speculate="lookup" if options.get("speculative_tokens") else None,
         kv_cache=cache_type,
-        kv_cache_memory=1,
+        kv_cache_memory=mebibytes,
     )
     crowded = Driver((drafting(llm, lengths=(3, 1, 2)) if options.get("speculative_tokens") else llm)._runner)
     crowded.pool.budget = sum(g.most_pages(longest + 80) * g.page_bytes for g in crowded.pool.groups)  # one fits

@@ -54,14 +54,19 @@ def test_n_samples_share_one_prefill(bundle, uncached):
     assert sum(fed) == 299 + 6 * 12
 
 
-@settings(max_examples=20)
-@given(
-    st.lists(
-        st.lists(st.tuples(st.integers(0, 2), st.integers(1, 90), st.integers(0, 70), st.integers(1, 6)), max_size=7),
-        max_size=3,
-    )
+OVERLAPS = st.lists(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 90), st.integers(0, 70), st.integers(1, 6)), max_size=7),
+    max_size=3,
 )
+
+
+@settings(max_examples=20)
+@given(OVERLAPS)
 def test_overlapping_prompts_give_the_tokens_that_they_give_alone(llm, uncached, calls):
+    check_overlapping_prompts(llm, uncached, calls)
+
+
+def check_overlapping_prompts(llm, uncached, calls):
     for call in calls:
         prompts = [prompt(stem, shared) + prompt(shared, own) for stem, shared, own, _ in call]
         params = [replace(PENALISED, max_tokens=new) for *_, new in call]

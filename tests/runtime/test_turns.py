@@ -108,15 +108,18 @@ KINDS = [
     replace(LONG, max_tokens=6, n=5, prompt_logprobs=1),
     *(replace(BEAMS, max_tokens=5, num_beams=count) for count in (2, 3, 4)),
 ]
+CALLS = st.lists(
+    st.tuples(st.integers(0, 8), st.sampled_from([2, 40, 300]), st.sampled_from(KINDS)), min_size=2, max_size=7
+)
 
 
 @settings(max_examples=25)
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 8), st.sampled_from([2, 40, 300]), st.sampled_from(KINDS)), min_size=2, max_size=7
-    )
-)
+@given(CALLS)
 def test_any_callers_all_end_with_what_they_get_alone(runner, calls):
+    check_callers(runner, runner, calls)
+
+
+def check_callers(runner, reference, calls):
     calls = [(step, prompt(0, length), params) for step, length, params in calls]
     together = list(map(completions, run_calls(runner, calls)[0]))
-    assert together == [alone(runner, ids, params) for _, ids, params in calls]
+    assert together == [alone(reference, ids, params) for _, ids, params in calls]

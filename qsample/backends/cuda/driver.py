@@ -1,6 +1,7 @@
 """The CUDA driver, through cuda-bindings: memory, one stream and graph capture on the first visible GPU."""
 
 import ctypes
+import gc
 import importlib
 import os
 import weakref
@@ -15,8 +16,9 @@ from qsample.errors import QsampleError, first_line
 
 # After one of these, the driver refuses every later call of this process.
 _FATAL = """
-    CONTEXT_IS_DESTROYED DEVICE_UNAVAILABLE ECC_UNCORRECTABLE HARDWARE_STACK_ERROR ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION
-    INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED LAUNCH_TIMEOUT MISALIGNED_ADDRESS UNKNOWN
+    ASSERT CONTAINED CONTEXT_IS_DESTROYED DEVICE_UNAVAILABLE ECC_UNCORRECTABLE EXTERNAL_DEVICE HARDWARE_STACK_ERROR
+    ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED LAUNCH_TIMEOUT MISALIGNED_ADDRESS
+    MPS_CLIENT_TERMINATED TENSOR_MEMORY_LEAK UNKNOWN
 """.split()  # noqa: SIM905
 _SMALLER = "Free some, or lower --slots, --max-context or --kv-cache-memory, or export with --quantize."
 
@@ -137,14 +139,15 @@ class Device:
     def record(self, enqueue: Callable[[], None]) -> Any:
         """Record what `enqueue` puts on the stream, without running it, for `replay`."""
         mode = self.call.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads are unaffected
-        self.call("cuStreamBeginCapture", self._stream, mode)
-        try:
-            enqueue()
-        except BaseException:
-            with suppress(QsampleError):  # only this takes the stream out of capture
-                self.call("cuGraphDestroy", self.call("cuStreamEndCapture", self._stream))
-            raise
-        graph = self.call("cuStreamEndCapture", self._stream)
+        with _without_collecting():
+            self.call("cuStreamBeginCapture", self._stream, mode)
+            try:
+                enqueue()
+            except BaseException:
+                with suppress(QsampleError):  # only this takes the stream out of capture
+                    self.call("cuGraphDestroy", self.call("cuStreamEndCapture", self._stream))
+                raise
+            graph = self.call("cuStreamEndCapture", self._stream)
         try:
             return self.own("cuGraphExecDestroy", self.call("cuGraphInstantiate", graph, 0))
         finally:
@@ -167,6 +170,18 @@ class Device:
     def discard(self, executable: Any) -> None:
         self._owned[:] = [entry for entry in self._owned if entry[1] is not executable]
         self.call("cuGraphExecDestroy", executable)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Collecting another model would free its memory, which a thread may not do while it captures."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _release(call: Driver, context: Any, stream: Any, owned: list[tuple[str, Any]]) -> None:

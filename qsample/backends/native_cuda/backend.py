@@ -76,7 +76,7 @@ class CudaProgramBackend(PagedBackend):
             recurrent = [port for port in rows.ports if port.role == Role.RECURRENT]
             state = {port.name: (gpu.buffer(row_bytes(port), setup.slots), row_shape(port)) for port in recurrent}
             self._model = Model(
-                *(program, constants, Weights(self._upload), self._sampler.step, self._sampler.latest, state),
+                *(program, constants, Weights(gpu.upload_all), self._sampler.step, self._sampler.latest, state),
                 *(layout, self._memory.pages, self._memory.tables, gpu.buffer(4, FULL_GRID)),
             )
             self._workspace = Workspace(lambda size: gpu.allocate(size, zeroed=False))
@@ -85,13 +85,6 @@ class CudaProgramBackend(PagedBackend):
             self.pool = self._memory.open_pool(programs.cache_bytes(setup, gpu.free_memory()))
             programs.check_room(self.pool)
             self._graphs = {bucket: (plan, gpu.graph_of(plan.launches)) for bucket, plan in plans.items()}
-
-    def _upload(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Buffer:
-        size = arrays[0].size * dtype.itemsize
-        buffer = Buffer(size, len(arrays), self._gpu.allocate(size * len(arrays), zeroed=False))
-        for number, array in enumerate(arrays):
-            self._gpu.send(buffer.address + number * size, array, dtype)
-        return buffer
 
     def _plan(self, bucket: steps.Bucket) -> _Plan:
         given = {

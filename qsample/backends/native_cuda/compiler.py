@@ -1,10 +1,13 @@
 """Compile kernels with NVRTC, and keep the result in the user's cache."""
 
 import importlib
+import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,7 @@ def headers() -> dict[str, bytes]:
 
 
 def source_of(kernels: Iterable[Kernel]) -> str:
-    return "\n".join(['#include "kernels.cuh"\n', *(kernel.text for kernel in sorted(set(kernels)))])
+    return "\n".join(['#include "kernels.cuh"\n', *(kernel.text for kernel in kernels)])
 
 
 class Compiler:
@@ -50,7 +53,13 @@ class Compiler:
         """All that a compiled kernel depends on, beside its own text."""
         return self.version, self.architecture, OPTIONS, headers()
 
-    def cached(self, source: str) -> bytes:
+    def modules(self, kernels: Iterable[Kernel]) -> list[tuple[list[Kernel], bytes]]:
+        """A binary for the kernels of each function. So every core compiles, and models that are alike share some."""
+        groups = [list(group) for _, group in groupby(sorted(kernels), key=lambda kernel: kernel.function)]
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return list(zip(groups, threads.map(self._cached, map(source_of, groups)), strict=True))
+
+    def _cached(self, source: str) -> bytes:
         """As `compile`. The driver cannot tell a damaged binary, so the cache keeps a checksum before it."""
         path = user_cache.entry("cuda-kernels", (self.identity, source))
         with suppress(OSError):

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from qsample.backends.cuda.driver import Device
-from qsample.backends.native_cuda.compiler import source_of
 from qsample.backends.native_cuda.launches import Buffer, Launch
 from qsample.backends.native_cuda.requirements import compiler_for
 
@@ -46,6 +45,14 @@ class Gpu(Device):
             staged[:] = piece
             self.upload(address + start * kind.itemsize, staged)
 
+    def upload_all(self, arrays: Sequence[np.ndarray], dtype: np.dtype) -> Buffer:
+        """New memory with arrays of one size, one after another."""
+        size = arrays[0].size * dtype.itemsize
+        buffer = Buffer(size, len(arrays), self.allocate(size * len(arrays), zeroed=False))
+        for number, array in enumerate(arrays):
+            self.send(buffer.address + number * size, array, dtype)
+        return buffer
+
     def read(self, address: int, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
         """Wait for all the work so far, and download an array."""
         array = np.empty(shape, dtype)
@@ -65,11 +72,11 @@ class Gpu(Device):
         return self._staging[start : start + size]
 
     def load(self, launches: Iterable[Launch]) -> None:
-        """Compile the kernels that are new, all together."""
-        if new := {launch.kernel for launch in launches if launch.kernel.name not in self._functions}:
-            binary = self.compiler.cached(source_of(new))
+        """Compile the kernels that are new."""
+        new = {launch.kernel for launch in launches if launch.kernel.name not in self._functions}
+        for kernels, binary in self.compiler.modules(new):
             module = self.own("cuModuleUnload", self.call("cuModuleLoadData", binary))
-            for kernel in new:
+            for kernel in kernels:
                 self._functions[kernel.name] = self.call("cuModuleGetFunction", module, kernel.name.encode())
 
     def graph_of(self, launches: Sequence[Launch]) -> Any:

@@ -50,6 +50,7 @@ class Call(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    function: str  # the last that it calls
     name: str
     text: str
 
@@ -111,7 +112,11 @@ def _kernel(calls: tuple[_Form, ...], threads: int, is_by_rows: bool) -> Kernel:
     body = "\n    __syncthreads();\n    ".join(statements)
     if is_by_rows:
         body = f"if (!has_a_row(arguments.items[0])) return;\n    {body}"
-    return Kernel(name, "\n".join([*types, f"KERNEL({name}, {threads}, {count}) {{\n    {body}\n}}\n"]))
+    return Kernel(
+        calls[-1][0],
+        name,
+        "\n".join([*types, f"KERNEL({name}, {threads}, {count}) {{\n    let_the_next_begin();\n    {body}\n}}\n"]),
+    )
 
 
 def _declaration(name: str, value: Constant) -> str:

@@ -12,6 +12,8 @@ TILE = 16  # rows of a matrix
 MANY = 32  # tokens of one block, in a prompt
 SHARED_BYTES = 47 << 10  # what a kernel may declare on every GPU, less some for alignment
 FULL_GRID = 1024  # tiles that keep the largest GPU busy
+ONE_WAVE = 400  # tiles that it works on at once
+_PLAIN = {"parts": 1, "has_experts": False, "choices_a_row": 1, "rounds": False, "has_norm": False}
 SHARE_BYTES = 4 * (2 + FEW)
 
 
@@ -42,7 +44,7 @@ class Tiling(NamedTuple):
             return False
         of_rounds = 4 * (self.warps * self.depth + 1) * (TILE + (TILE + 1) * self.tokens)
         shared = of_rounds + self.tokens * rounded_bytes(matrix) + 4 * matrix.columns * has_norm
-        return shared <= SHARED_BYTES and matrix.rows * self.tokens <= FULL_GRID * TILE
+        return shared <= SHARED_BYTES and matrix.rows * self.tokens <= (ONE_WAVE if has_norm else FULL_GRID) * TILE
 
 
 def rounded_bytes(matrix: Matrix) -> int:
@@ -84,7 +86,7 @@ def experts(schedule: Schedule, operation: Operation) -> Value:
     sharing |= {"shares": shares, "room": shares.rows}
     schedule.add(Launch([Call("share_out", {"experts": count, "each": each}, sharing)], (1, 1), 128))
 
-    constants: dict[str, Constant] = {"parts": 1, "has_experts": True, "choices_a_row": each // parts, "rounds": False}
+    constants: dict[str, Constant] = {"has_experts": True, "choices_a_row": each // parts}
     product = _Product(matrix, Tiling.of(matrix, FEW), operation, rows, each, shares.rows)
     products = product.launch(schedule, constants, {"shares": shares}, {"x": x.buffer})
     if "weights" not in operation:
@@ -116,12 +118,7 @@ class _Product(NamedTuple):
     ) -> Value:
         matrix, tiling, gate = self.matrix, self.tiling, self.operation.get("gate", "none")
         result = schedule.next_result(self.parts * (matrix.rows if gate == "none" else matrix.rows // 2), self.rows)
-        constants = {
-            **matrix.constants,
-            "gate": Member("Gate", gate),
-            "has_experts": False,
-            "choices_a_row": 1,
-        } | constants
+        constants = {**matrix.constants, "gate": Member("Gate", gate), **_PLAIN} | constants
         constants |= {"tokens": tiling.tokens, "warps": tiling.warps, "depth": tiling.depth}
         arguments = {**tokens, "weight": matrix.weight, "scales": matrix.scales, **operands, "out": result.buffer}
         blocks = divide_up(matrix.rows, TILE * tiling.tiles) * self.groups

@@ -70,7 +70,7 @@ class SamplerLaunches:
         }
         arguments |= {"drawn": self.drawn}
         grids = {"survey_rows": (rows, self._chunks), "gather_candidates": (rows, self._chunks)}
-        grids |= {"weigh_above": (draws, self._chunks)}
+        grids |= {"weigh_above": (draws, self._chunks + 1)}
         calls = [(Call(name, self._constants, arguments), grid) for name, grid in grids.items()]
         calls.append((Call("sample_run", self._constants, arguments | {"probs": probs}), (runs, 1)))
         if scored:

@@ -12,17 +12,16 @@ template <int COUNT>
 struct Partial {
     float peak, sum, values[COUNT];
 
-    /* One with no sum is empty. */
+    /* One with no sum is empty. There is no branch, or the loads of `more` would be put off until after it. */
     DEVICE void merge(const Partial &more) {
-        if (more.sum == 0) return;
-        if (sum == 0) {
-            *this = more;
-            return;
-        }
         float highest = larger(peak, more.peak);
         float kept = weight_below(0, peak - highest), taken = weight_below(0, more.peak - highest);
-        UNROLL for (int at = 0; at < COUNT; at++) values[at] = fmaf(more.values[at], taken, values[at] * kept);
-        peak = highest, sum = sum * kept + more.sum * taken;
+        auto merged = [&](float own, float other, float both) { return more.sum == 0 ? own : sum == 0 ? other : both; };
+        UNROLL for (int at = 0; at < COUNT; at++) {
+            values[at] = merged(values[at], more.values[at], fmaf(more.values[at], taken, values[at] * kept));
+        }
+        peak = merged(peak, more.peak, highest);
+        sum = merged(sum, more.sum, sum * kept + more.sum * taken);
     }
 
     DEVICE float factor(const float *sink) const {
@@ -79,6 +78,17 @@ struct Queries {
     }
 };
 
+/* Prefetch the keys and the values that the queries see in a segment. */
+template <class Op>
+DEVICE void ask_for_segment(const Attention &of, const Queries<Op> &queries, int index) {
+    constexpr int ITEMS = LINE / sizeof(typename Op::Item);
+    Segment<Op> segment(of, queries.run.slot, queries.kv_head, index);
+    int place = threadIdx.x, lane = place % GROUP;
+    if (index * SEGMENT + place - lane >= queries.end(Queries<Op>::COUNT - 1)) return;
+    for (int at = lane * ITEMS; at < GROUP * Op::size; at += GROUP * ITEMS) prefetch(segment.key(place - lane) + at);
+    for (int at = 0; at < Op::size; at += ITEMS) prefetch(segment.value(place) + at);
+}
+
 /* Each thread scores its position for every query. */
 template <class Op>
 DEVICE void score_keys(const Segment<Op> &segment, const float *components, float *weights) {
@@ -132,10 +142,7 @@ DEVICE void attend_segment(const Attention &of, const Own &queries, int index, c
     int thread = threadIdx.x, first = first_of(0), end = end_of(Own::COUNT - 1);
 
     __syncthreads();
-    if (first <= thread && thread < end) {
-        for (int at = 0; at < Op::size; at += LINE / sizeof(typename Op::Item)) prefetch(segment.value(thread) + at);
-        score_keys<Op>(segment, components, weights);
-    }
+    if (first <= thread && thread < end) score_keys<Op>(segment, components, weights);
     __syncthreads();
     if (int query = thread / GROUP; query < Own::COUNT) {
         float2 found = soften<Op>(segment, weights + query * SEGMENT, first_of(query), end_of(query));
@@ -150,16 +157,22 @@ DEVICE void attend_segment(const Attention &of, const Own &queries, int index, c
         firsts[deep] = first_of(query), ends[deep] = end_of(query);
     }
     if (!Own::owns(0, 0)) return;
-    UNROLL_BY(16) for (int place = first; place < end; place++) {
+    auto load = [&](int place) {
+        Pack<typename Op::Item, Own::WIDE> loaded;
         UNROLL for (int wide = 0; wide < Own::WIDE; wide++) {
-            float value = widened(segment.value(place)[Own::own_component(wide)]);
-            UNROLL for (int deep = 0; deep < Own::DEEP; deep++) {
-                if (Op::tile > 1 && (place < firsts[deep] || place >= ends[deep])) continue;
-                float weight = weights[Own::own_query(deep) * SEGMENT + place];
-                results[deep].values[wide] = fmaf(weight, value, results[deep].values[wide]);
+            loaded.items[wide] = segment.value(place)[Own::own_component(wide)];
+        }
+        return loaded;
+    };
+    in_batches<most(2, 16 / Own::WIDE)>(first, end, 1, load, [&](int place, auto loaded) {
+        UNROLL for (int deep = 0; deep < Own::DEEP; deep++) {
+            if (Op::tile > 1 && (place < firsts[deep] || place >= ends[deep])) continue;
+            float weight = weights[Own::own_query(deep) * SEGMENT + place], *totals = results[deep].values;
+            UNROLL for (int wide = 0; wide < Own::WIDE; wide++) {
+                totals[wide] = fmaf(weight, widened(loaded.items[wide]), totals[wide]);
             }
         }
-    }
+    });
 }
 
 /* Whether this block is the last of `count` to get here. If so, it can read what the others wrote before. */
@@ -184,8 +197,9 @@ DEVICE void attend(Attention of) {
     Own queries(*of.step);
     int first = queries.first_seen(0) / SEGMENT, group = threadIdx.x / GROUP, split = blockIdx.y, splits = gridDim.y;
     int count = divide_up(queries.end(Own::COUNT - 1), SEGMENT) - first;
-    wait_for_inputs();
-    if (queries.tokens <= 0 || split >= count) return;
+    bool has_work = queries.tokens > 0 && split < count;
+    if (has_work) ask_for_segment(of, queries, first + split);
+    if (!wait_if(has_work)) return;
 
     if (group < Own::COUNT) {
         const float *x = of.query + queries.row(group) * Op::query_width + queries.head(group) * Op::size;
@@ -201,11 +215,13 @@ DEVICE void attend(Attention of) {
 
     bool is_split = splits > 1 && count > 1;
     auto kept_at = [&](int index, int deep) { /* a peak, a sum and the values */
-        Offset first_query = ((Offset)blockIdx.x * of.room + index) * Own::COUNT;
-        return of.partials + (first_query + Own::own_query(deep)) * (2 + Op::size);
+                                              Offset first_query = ((Offset)blockIdx.x * of.room + index) * Own::COUNT;
+                                              return of.partials +
+                                                     (first_query + Own::own_query(deep)) * (2 + Op::size);
     };
     Result wholes[Own::DEEP] = {}, results[Own::DEEP];
     UNROLL_BY(1) for (int index = split; index < count; index += splits) {
+        if (index + splits < count) ask_for_segment(of, queries, first + index + splits);
         attend_segment<Op>(of, queries, first + index, components, results);
         UNROLL for (int deep = 0; deep < Own::DEEP; deep++) {
             if (!is_split) wholes[deep].merge(results[deep]);
@@ -218,16 +234,21 @@ DEVICE void attend(Attention of) {
         }
     }
     if (is_split && !arrives_last(of.arrivals + blockIdx.x, min(splits, count))) return;
-    UNROLL_BY(2) for (int index = 0; index < (is_split ? count : 0); index++) {
+    auto load = [&](int index) {
+        Pack<Result, Own::DEEP> more;
         UNROLL for (int deep = 0; deep < Own::DEEP; deep++) {
             const float *kept = kept_at(index, deep);
-            Result more = {__ldcg(kept), __ldcg(kept + 1), {}};
+            more.items[deep].peak = __ldcg(kept), more.items[deep].sum = __ldcg(kept + 1);
             UNROLL for (int wide = 0; wide < Own::WIDE; wide++) {
-                more.values[wide] = __ldcg(kept + 2 + Own::own_component(wide));
+                more.items[deep].values[wide] = __ldcg(kept + 2 + Own::own_component(wide));
             }
-            wholes[deep].merge(more);
         }
-    }
+        return more;
+    };
+    in_batches<most(1, least(4, 8 / (Own::DEEP * Own::WIDE)))>(
+        0, is_split ? count : 0, 1, load, [&](int, const auto &more) {
+            UNROLL for (int deep = 0; deep < Own::DEEP; deep++) wholes[deep].merge(more.items[deep]);
+        });
     UNROLL for (int deep = 0; deep < Own::DEEP; deep++) {
         int query = Own::own_query(deep), head = queries.head(query);
         float factor = wholes[deep].factor(of.sinks ? of.sinks + head : nullptr);

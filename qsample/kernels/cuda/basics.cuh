@@ -18,7 +18,7 @@ DEVICE constexpr int most(int a, int b) { return a > b ? a : b; }
 
 /* Values that are loaded or stored together. */
 template <class Item, int COUNT>
-struct alignas(least(16, sizeof(Item) * (COUNT & -COUNT))) Pack {
+struct alignas(least(16, alignof(Item) * (COUNT & -COUNT))) Pack {
     Item items[COUNT];
 };
 
@@ -72,6 +72,26 @@ DEVICE float largest_of_group(float value) {
         value = fmaxf(value, __shfl_xor_sync(lanes_around<GROUP>(), value, half));
     }
     return value;
+}
+
+/* Returns `has_work`, and if so waits for the inputs. An idle block leaves at once, to make room for others. But the
+ * first block always waits: a kernel that ended without waiting would let the next one overtake the one before. */
+DEVICE bool wait_if(bool has_work) {
+    if (has_work || (blockIdx.x == 0 && blockIdx.y == 0)) wait_for_inputs();
+    return has_work;
+}
+
+/* Calls `use(at, load(at))` from `first` to `end`. The loads go AT_ONCE at a time, so that they wait for memory
+ * together. That holds only if `load` does not branch. */
+template <int AT_ONCE, class Load, class Use>
+DEVICE void in_batches(int first, int end, int step, Load load, Use use) {
+    UNROLL_BY(1) for (; first < end; first += AT_ONCE * step) {
+        decltype(load(0)) loaded[AT_ONCE];
+        UNROLL for (int each = 0; each < AT_ONCE; each++) loaded[each] = load(min(first + each * step, end - 1));
+        UNROLL for (int each = 0; each < AT_ONCE; each++) {
+            if (first + each * step < end) use(first + each * step, loaded[each]);
+        }
+    }
 }
 
 /* An operand holds an index as a float. Returns -1 unless it is below `count`. */

@@ -109,10 +109,9 @@ DEVICE void write_head(const Attention &of, Run run, Offset row, int head) {
 template <class Op>
 DEVICE void write_caches(Attention of) {
     int row = blockIdx.x, half = blockDim.x / 2;
-    bool is_live = row < of.step->tokens;
-    Run run = of.step->run_of_row(is_live ? row : 0);
-    wait_for_inputs();
-    for (int head = threadIdx.x % half / GROUP; is_live && head < Op::kv_heads; head += half / GROUP) {
+    Run run = of.step->run_of_row(min(row, of.step->tokens - 1));
+    if (!wait_if(row < of.step->tokens)) return;
+    for (int head = threadIdx.x % half / GROUP; head < Op::kv_heads; head += half / GROUP) {
         if ((int)threadIdx.x < half) write_head<Op, true>(of, run, row, head);
         else write_head<Op, false>(of, run, row, head);
     }

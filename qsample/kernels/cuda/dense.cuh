@@ -102,9 +102,10 @@ struct Dense {
             int id = propose(noise, FIRST_NOISE_ID + round * (SPANS + SPAN), round ? survey.above : survey.masses);
             if (!may_reject(id)) return id;
             bool is_rare = by(row[id]) < filters.min_p;
-            if (!round) limit = filters.top_p * sum_in_order(survey.masses, SPANS);
+            bool is_known = !round && filters.top_k == OFF; /* from `weigh_above` */
+            if (!round) limit = filters.top_p * (is_known ? survey.total : sum_in_order(survey.masses, SPANS));
             by.floor = row[id];
-            if (round || filters.top_k != OFF) reweigh(survey.above); /* or else `weigh_above` has done so */
+            if (!is_known) reweigh(survey.above);
             float above = sum_in_order(survey.above, SPANS);
             if (!(above > 0 && (above >= limit || is_rare))) return id;
         }
@@ -143,16 +144,21 @@ struct Dense {
     }
 };
 
-/* The third pass. With no top-k, the test of the first proposal weighs most of the row, so all the chunks share it. */
+/* The third pass. With no top-k, the test of the first proposal weighs most of the row, so all the chunks share it.
+ * One more block along the grid's second axis adds up the masses meanwhile. */
 template <class Op>
 DEVICE void weigh_above(Sampling of) {
-    wait_for_inputs();
-    if ((int)blockIdx.x / Op::positions >= of.step->runs) return;
+    if (!wait_if(is_surveyed<Op>(of, blockIdx.x))) return;
     Draw<Op> draw(of, blockIdx.x);
     Filters filters = draw.filters();
     if (!draw.happens() || filters.top_k != OFF || !(filters.top_p < 1 || filters.min_p > 0)) return;
     Dense<Op> dense(draw);
     if (status_at(dense.by.peak) != OK) return;
+    if (blockIdx.y == gridDim.y - 1) {
+        float total = sum_in_order(dense.survey.masses, dense.SPANS);
+        if (threadIdx.x == 0) dense.survey.total = total;
+        return;
+    }
     dense.by.floor = dense.row[dense.propose(draw.noise(), FIRST_NOISE_ID, dense.survey.masses)];
     weigh_chunk<Op>(dense.row, Op::num_valid, dense.by, dense.survey.above);
 }

@@ -114,8 +114,7 @@ DEVICE int sample_at(const Draw<Op> &draw, int &token) {
 template <class Op>
 DEVICE void sample_run(Sampling of) {
     int first = blockIdx.x * Op::positions, accepted = 0;
-    wait_for_inputs();
-    if ((int)blockIdx.x >= of.step->runs) return;
+    if (!wait_if((int)blockIdx.x < of.step->runs)) return;
     for (int at = threadIdx.x; at < Op::positions; at += SAMPLER_THREADS) {
         of.drawn[first + at] = {-1, IDLE, 0, 0, {}, {}};
     }
@@ -145,8 +144,7 @@ DEVICE void score(Sampling of) {
     constexpr int COUNT = least(TOP_LOGPROBS, Op::num_valid);
     SHARED(Ranked, best, COUNT);
     int pick = blockIdx.x;
-    wait_for_inputs();
-    if (pick >= of.step->picks) return;
+    if (!wait_if(pick < of.step->picks)) return;
     int target = of.step->words(of.step->targets_at)[pick];
     if (target < 0) { /* the step picked this token only to sample after it */
         if (threadIdx.x == 0) of.scored[pick] = {};

@@ -31,8 +31,7 @@ DEVICE void multiply_floats(Product product) {
         }
     };
     if (tokens.count > 0) fetch(0);
-    if (!Op::has_experts) wait_for_inputs();
-    if (tokens.count <= 0) return;
+    if (!wait_if(tokens.count > 0)) return;
 
     int place = thread % HALF_TILE, token = thread / HALF_TILE;
     float low[EACH] = {}, high[EACH] = {};
@@ -66,6 +65,7 @@ DEVICE void multiply_floats(Product product) {
     }
     UNROLL for (int each = 0; each < EACH; each++) {
         int own = token + each * TAKERS;
-        if (own < tokens.count) tile.finish(product, place, tokens.out_row(own), low[each], high[each]);
+        auto extras = tile.extras(product, place, tokens.out_row(own));
+        if (own < tokens.count) tile.finish(product, extras, low[each], high[each]);
     }
 }

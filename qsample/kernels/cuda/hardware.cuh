@@ -6,16 +6,22 @@
 #define KERNEL(name, threads, count) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const Pack<Word, count> arguments)
 
-/* Every thread calls this once, before it ends, writes, or reads what a kernel wrote. Until then the kernel may overlap
- * those ahead of it, so it reads only what the host has uploaded. A kernel that ended without waiting would let the
- * next one overtake the one before. */
-DEVICE void wait_for_inputs() {
+/* Every kernel begins with this. It says nothing of memory. */
+DEVICE void let_the_next_begin() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* A thread calls this before it writes, or reads what a kernel wrote. Until then the kernel may overlap those ahead of
+ * it, so it reads only what the host has uploaded. */
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
+/* To the second-level cache, which every block shares. So it may come before the wait. */
 DEVICE void prefetch(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }

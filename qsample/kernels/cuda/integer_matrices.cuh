@@ -20,8 +20,8 @@ struct Integers {
         return ((const Quarter *)row)[block * 4 + threadIdx.x % 4];
     }
 
-    static DEVICE float scale(const Product &product, Offset row, int block) {
-        return widened(((const typename Op::Float *)product.scales)[row * BLOCKS + block]);
+    static DEVICE typename Op::Float scale(const Product &product, Offset row, int block) {
+        return ((const typename Op::Float *)product.scales)[row * BLOCKS + block];
     }
 
     /* Eight weights as signed bytes. Four bits become the high half of one, so they count 16 times. */
@@ -57,9 +57,10 @@ DEVICE const char *round_tokens(const Product &product, const Tokens<Op> &tokens
     auto row_at = [&](int token) { return (const float *)product.x + tokens.x_row(token) * Op::columns; };
     if constexpr (Op::has_norm) {
         SHARED(float, x, Op::columns);
-        for (int at = threadIdx.x * 4; at < Op::columns; at += blockDim.x * 4) {
-            *(Pack<float, 4> *)(x + at) = *(const Pack<float, 4> *)(row_at(0) + at);
-        }
+        using Four = Pack<float, 4>;
+        in_batches<least(4, divide_up(Op::columns / 4, Op::warps * WARP))>(
+            threadIdx.x, Op::columns / 4, blockDim.x, [&](int at) { return ((const Four *)row_at(0))[at]; },
+            [&](int at, Four values) { ((Four *)x)[at] = values; });
         __syncthreads();
         float factor = norm_factor<Op::columns>([&](int at) { return x[at]; }, Op::epsilon);
         for (int at = threadIdx.x * 8; at < Op::columns; at += blockDim.x * 8) {
@@ -68,7 +69,8 @@ DEVICE const char *round_tokens(const Product &product, const Tokens<Op> &tokens
             round_eight<Op>(values, at, rounded);
         }
     } else {
-        round_rows<Op>(tokens.count, row_at, rounded);
+        round_rows<Op, least(4, divide_up(Op::tokens * Op::columns / 8, Op::warps * WARP))>(tokens.count, row_at,
+                                                                                            rounded);
     }
     __syncthreads();
     return rounded;
@@ -82,7 +84,7 @@ DEVICE void multiply_few(Product product) {
     constexpr int EACH = Op::depth, ROUND = Op::warps * EACH, THREADS = Op::warps * WARP, BLOCKS = Matrix::BLOCKS;
     constexpr int SCALES = divide_up(ROUND * TILE, THREADS);
     SHARED(float2, sums, ROUND * Op::tokens * HALF_TILE);
-    SHARED(float, of_rows, TILE *(ROUND + 1));
+    SHARED(float, of_rows, TILE * (ROUND + 1));
     SHARED(float, of_tokens, ROUND * Op::tokens);
     int thread = threadIdx.x, groups = gridDim.x / Tile<Op>::COUNT, place = thread % WARP / 4;
     int own = thread / WARP * EACH; /* this warp's first block in a round */
@@ -93,7 +95,7 @@ DEVICE void multiply_few(Product product) {
     auto weights_at = [&](int at) { return product.weight + row_at(at) * Matrix::ROW_BYTES; };
 
     typename Matrix::Weights low[EACH], high[EACH];
-    float scales[SCALES];
+    typename Op::Float scales[SCALES]; /* widening one would wait for it */
     auto fetch = [&](int first) {
         UNROLL for (int each = 0; each < EACH; each++) {
             int block = min(first + own + each, BLOCKS - 1);
@@ -108,20 +110,24 @@ DEVICE void multiply_few(Product product) {
     if (tokens.count > 0) {
         fetch(0);
         constexpr int FETCHED = ROUND * Op::block * Op::bits / 8;
-        for (int at = FETCHED + thread / TILE * LINE; at < Matrix::ROW_BYTES; at += THREADS / TILE * LINE) {
+        UNROLL_BY(1) for (int at = FETCHED + thread / TILE * LINE; at < Matrix::ROW_BYTES;
+             at += THREADS / TILE * LINE) {
             prefetch(weights_at(thread % TILE) + at);
         }
+        for (int at = thread * WARP; Op::has_norm && at < Op::columns; at += THREADS * WARP) {
+            prefetch(product.norm + at);
+        }
     }
-    if (!Op::has_experts) wait_for_inputs();
-    if (tokens.count <= 0) return;
+    if (!wait_if(tokens.count > 0)) return;
 
+    int token = thread / HALF_TILE, adds_at = thread % HALF_TILE;
+    auto extras = tile.extras(product, adds_at, tokens.out_row(token));
     const char *rounded = product.x;
     if constexpr (Op::rounds) rounded = round_tokens<Op>(product, tokens);
     auto x_at = [&](int token) {
         return rounded + (Op::rounds ? min(token, tokens.count - 1) : tokens.x_row(token)) * ROUNDED_BYTES<Op>;
     };
     const char *x = x_at(place);
-    int token = thread / HALF_TILE, adds_at = thread % HALF_TILE;
     float low_total = 0, high_total = 0;
     UNROLL_BY(1) for (int first = 0; first < BLOCKS; first += ROUND) {
         typename Matrix::Factors factors[EACH];
@@ -134,7 +140,7 @@ DEVICE void multiply_few(Product product) {
         }
         UNROLL for (int each = 0; each < SCALES; each++) {
             int at = thread + each * THREADS;
-            if (at < ROUND * TILE) of_rows[at + at / ROUND] = scales[each];
+            if (at < ROUND * TILE) of_rows[at + at / ROUND] = widened(scales[each]);
         }
         UNROLL for (int each = 0; each < EACH; each++) {
             Pack<float, 4> found = Matrix::sums(low[each], high[each], factors[each]);
@@ -153,7 +159,7 @@ DEVICE void multiply_few(Product product) {
             high_total = fmaf(sum.y, of_rows[(adds_at + HALF_TILE) * (ROUND + 1) + block] * of_token, high_total);
         }
     }
-    if (token < tokens.count) tile.finish(product, adds_at, tokens.out_row(token), low_total, high_total);
+    if (token < tokens.count) tile.finish(product, extras, low_total, high_total);
 }
 
 /* Each warp takes a tile through all of its blocks, for several times FEW tokens. */
@@ -165,8 +171,7 @@ DEVICE void multiply_many(Product product) {
     int pair = threadIdx.x % 4 * 2;
     Tile<Op> tile = {(int)(blockIdx.x / groups * Op::warps + threadIdx.x / WARP)};
     Tokens<Op> tokens(product, blockIdx.x % groups);
-    wait_for_inputs();
-    if (tokens.count <= 0 || tile.index >= Tile<Op>::COUNT) return;
+    if (!wait_if(tokens.count > 0) || tile.index >= Tile<Op>::COUNT) return;
 
     Offset low_row = tile.row(place), high_row = tile.row(place + HALF_TILE);
     auto x_at = [&](int token) { return product.x + tokens.x_row(token) * ROUNDED_BYTES<Op>; };
@@ -176,7 +181,8 @@ DEVICE void multiply_many(Product product) {
     float totals[SETS][4] = {};
     UNROLL_BY(4) for (int block = 0; block < Matrix::BLOCKS; block++) {
         auto low = weights_at(low_row, block), high = weights_at(high_row, block);
-        float of_low = Matrix::scale(product, low_row, block), of_high = Matrix::scale(product, high_row, block);
+        float of_low = widened(Matrix::scale(product, low_row, block));
+        float of_high = widened(Matrix::scale(product, high_row, block));
         UNROLL for (int set = 0; set < SETS; set++) {
             auto factors = Matrix::template quarter<typename Matrix::Factors>(x_at(set * FEW + place), block);
             Pack<float, 4> found = Matrix::sums(low, high, factors);
@@ -189,8 +195,7 @@ DEVICE void multiply_many(Product product) {
     }
     UNROLL for (int each = 0; each < 2 * SETS; each++) {
         int set = each / 2, odd = each % 2, token = set * FEW + pair + odd;
-        if (token < tokens.count) {
-            tile.finish(product, place, tokens.out_row(token), totals[set][odd], totals[set][2 + odd]);
-        }
+        auto extras = tile.extras(product, place, tokens.out_row(token));
+        if (token < tokens.count) tile.finish(product, extras, totals[set][odd], totals[set][2 + odd]);
     }
 }

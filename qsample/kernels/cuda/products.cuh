@@ -35,15 +35,31 @@ struct Tile {
         return min(index * HALF_TILE + place % HALF_TILE, WIDTH - 1) + place / HALF_TILE * WIDTH;
     }
 
-    /* `low` is the sum at `place`, and `high` the one half a tile on. */
-    DEVICE void finish(const Product &product, int place, int out_row, float low, float high) const {
-        auto write = [&](int column, float value) {
-            Offset at = (Offset)out_row * WIDTH + column;
-            if (column < WIDTH) product.out[at] = product.added ? product.added[at] + value : value;
+    /* What goes onto a pair of results: that of a place in the first half, and that of the one half a tile on. */
+    struct Extras {
+        Offset first; /* of the row in the result */
+        int column;
+        float biases[2], added[2];
+    };
+
+    /* They can be read well before they are needed. */
+    DEVICE Extras extras(const Product &product, int place, int out_row) const {
+        Extras found = {(Offset)out_row * WIDTH, index * (IS_GATED ? HALF_TILE : TILE) + place, {}, {}};
+        UNROLL for (int half = 0; half < 2; half++) {
+            if (product.bias) found.biases[half] = product.bias[row(place + half * HALF_TILE)];
+            if (product.added) found.added[half] = product.added[found.first + row(place + half * HALF_TILE) % WIDTH];
+        }
+        return found;
+    }
+
+    DEVICE void finish(const Product &product, const Extras &with, float low, float high) const {
+        auto write = [&](int half, float value) {
+            int column = with.column + half * HALF_TILE;
+            if (column < WIDTH) product.out[with.first + column] = product.added ? with.added[half] + value : value;
         };
-        if (product.bias) low += product.bias[row(place)], high += product.bias[row(place + HALF_TILE)];
-        if (IS_GATED) write(index * HALF_TILE + place, activated(Op::gate, low) * high);
-        else write(index * TILE + place, low), write(index * TILE + place + HALF_TILE, high);
+        if (product.bias) low += with.biases[0], high += with.biases[1];
+        if (IS_GATED) write(0, activated(Op::gate, low) * high);
+        else write(0, low), write(1, high);
     }
 };
 

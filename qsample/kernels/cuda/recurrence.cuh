@@ -15,8 +15,7 @@ template <class Op>
 DEVICE void convolve(Convolution of) {
     constexpr int KEPT = Op::taps - 1;
     int channel = blockIdx.y * blockDim.x + threadIdx.x;
-    wait_for_inputs();
-    if ((int)blockIdx.x >= of.step->runs || channel >= Op::channels) return;
+    if (!wait_if((int)blockIdx.x < of.step->runs) || channel >= Op::channels) return;
     Run run = of.step->run(blockIdx.x);
     float inputs[Op::taps], *state = of.state + (Offset)run.slot * KEPT * Op::channels + channel;
     UNROLL for (int tap = 0; tap < KEPT; tap++) inputs[tap] = run.start ? state[tap * Op::channels] : 0;
@@ -41,8 +40,7 @@ template <class Op>
 DEVICE void recur(Recurrence of) {
     constexpr int WIDTH = Op::heads * Op::value_size, AT_ONCE = least(Op::key_size & -Op::key_size, 16);
     int column = blockIdx.y * blockDim.x + threadIdx.x, head = column / Op::value_size;
-    wait_for_inputs();
-    if ((int)blockIdx.x >= of.step->runs || column >= WIDTH) return;
+    if (!wait_if((int)blockIdx.x < of.step->runs) || column >= WIDTH) return;
     Run run = of.step->run(blockIdx.x);
     float *state =
         of.state + ((Offset)run.slot * Op::heads + head) * Op::key_size * Op::value_size + column % Op::value_size;

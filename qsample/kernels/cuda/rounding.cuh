@@ -45,11 +45,11 @@ DEVICE void round_eight(const Pack<float, 8> &values, int at, char *rounded) {
 }
 
 /* Round `rows` rows with the whole block of threads. `row_at` gives each one's floats. */
-template <class Op, class Rows>
+template <class Op, int AT_ONCE, class Rows>
 DEVICE void round_rows(int rows, Rows row_at, char *rounded) {
-    for (int item = threadIdx.x; item < rows * (Op::columns / 8); item += blockDim.x) {
-        int row = item / (Op::columns / 8), at = item % (Op::columns / 8) * 8;
-        Pack<float, 8> values = *(const Pack<float, 8> *)(row_at(row) + at);
-        round_eight<Op>(values, at, rounded + row * ROUNDED_BYTES<Op>);
-    }
+    constexpr int ACROSS = Op::columns / 8;
+    auto load = [&](int item) { return ((const Pack<float, 8> *)row_at(item / ACROSS))[item % ACROSS]; };
+    in_batches<AT_ONCE>(threadIdx.x, rows * ACROSS, blockDim.x, load, [&](int item, const Pack<float, 8> &values) {
+        round_eight<Op>(values, item % ACROSS * 8, rounded + item / ACROSS * ROUNDED_BYTES<Op>);
+    });
 }

@@ -11,11 +11,7 @@
     for (int at = blockIdx.y * blockDim.x + threadIdx.x; at < (width); at += gridDim.y * blockDim.x)
 
 /* Such a launch begins with this. `rows` is the step's count of tokens, or of picks. */
-DEVICE bool has_a_row(const int *rows) {
-    int count = *rows;
-    wait_for_inputs();
-    return (int)blockIdx.x < count;
-}
+DEVICE bool has_a_row(const int *rows) { return wait_if((int)blockIdx.x < *rows); }
 
 struct Row {
     const float *x;
@@ -82,6 +78,7 @@ DEVICE void norm(Norm of) {
     for (int part = threadIdx.x / lanes; part < Op::parts; part += blockDim.x / lanes) {
         const float *x = of.x + part * Op::width;
         float mean = 0;
+        for (int at = threadIdx.x * WARP; !part && at < Op::width; at += lanes * WARP) prefetch(of.weight + at);
         if (Op::centred) {
             UNROLL_BY(16) for (int at = threadIdx.x % GROUP; at < Op::width; at += GROUP) mean += x[at];
             mean = sum_of_group(mean) / (float)Op::width;
@@ -97,7 +94,8 @@ DEVICE void norm(Norm of) {
 
 template <class Op>
 DEVICE void quantize(Row of) {
-    round_rows<Op>(Op::parts, [&](int part) { return of.x + part * Op::columns; }, (char *)of.out);
+    round_rows<Op, least(4, divide_up(Op::parts * Op::columns, 2048))>(
+        Op::parts, [&](int part) { return of.x + part * Op::columns; }, (char *)of.out);
 }
 
 struct Angles {

@@ -49,6 +49,17 @@ struct Filters {
     int top_k; /* 1 when greedy */
 };
 
+struct Penalties {
+    float repetition, presence, frequency;
+
+    /* `seen` is the id's word of the history. */
+    DEVICE float operator()(float logit, unsigned seen) const {
+        if (repetition != 1 && seen & 1) logit = logit > 0 ? logit / repetition : logit * repetition;
+        if (presence != 0 && seen > 1) logit -= presence;
+        return frequency != 0 ? logit - (float)(seen / 2) * frequency : logit;
+    }
+};
+
 class Noise {
     static constexpr int LIMB = 1 << 12, ROUNDS = 6, KEY_BYTES = 11;
     const unsigned short *round_table;
@@ -113,29 +124,30 @@ struct Draw {
                 greedy ? 1 : top_k};
     }
 
-    /* A mask has a bit for each id. */
-    DEVICE bool allows(int id) const {
-        int mask = of.step->mask_index_at ? of.step->words(of.step->mask_index_at)[index] : -1;
-        return mask < 0 ||
-               of.step->words(of.step->masks_at)[(Offset)mask * divide_up(Op::vocab, 32) + id / 32] >> id % 32 & 1;
+    /* A bit for each id, or NULL. */
+    DEVICE const unsigned *mask() const {
+        int row = of.step->mask_index_at ? of.step->words(of.step->mask_index_at)[index] : -1;
+        return row < 0 ? nullptr
+                       : (const unsigned *)of.step->words(of.step->masks_at) + (Offset)row * divide_up(Op::vocab, 32);
     }
 
-    DEVICE float penalised(float logit, int id) const {
-        float repetition = of.repetition_penalty[run.slot], presence = of.presence_penalty[run.slot];
-        float frequency = of.frequency_penalty[run.slot];
-        unsigned seen = history()[id];
-        for (int at = 0; at < number; at++) seen = draft(at) == id ? (seen + 2) | 1 : seen;
-        if (repetition != 1 && seen & 1) logit = logit > 0 ? logit / repetition : logit * repetition;
-        if (presence != 0 && seen > 1) logit -= presence;
-        return frequency != 0 ? logit - (float)(seen / 2) * frequency : logit;
+    DEVICE Penalties penalties() const {
+        return {of.repetition_penalty[run.slot], of.presence_penalty[run.slot], of.frequency_penalty[run.slot]};
+    }
+
+    DEVICE unsigned with_drafts(unsigned seen, int id) const {
+        UNROLL_BY(1) for (int at = 0; Op::positions > 1 && at < number; at++) {
+            seen = draft(at) == id ? (seen + 2) | 1 : seen;
+        }
+        return seen;
     }
 
     DEVICE float adjusted(float logit, int id) const {
-        if (!allows(id)) return -INFINITE;
+        if (mask() && !(mask()[id / 32] >> id % 32 & 1)) return -INFINITE;
         float lift = 0;
         for (int at = 0; at < of.step->biases; at++) lift += bias_id(at) == id ? bias(at) : 0;
         for (int at = 0, count = stops(); at < count; at++) lift += stop_id(at) == id ? -INFINITE : 0;
-        return penalised(logit + lift, id);
+        return penalties()(logit + lift, with_drafts(history()[id], id));
     }
 
     /* The most that a token can reach whose raw logit is at most `logit`. */

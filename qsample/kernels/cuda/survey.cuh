@@ -11,13 +11,13 @@ struct Survey {
     static constexpr int CLASSES = divide_up(Op::vocab, Op::chunk) * Op::classes, SPANS = divide_up(Op::vocab, SPAN);
     static constexpr int VALID_SPANS = divide_up(Op::num_valid, SPAN);
 
-    /* The first of each class. A chunk deals its ids out to its classes in turn, so few are ahead of the kth of these.
-     */
+    /* The first of each class. A chunk deals its ids out to its classes, so few ids are ahead of the kth of these. */
     Ranked classes[CLASSES];
     Ranked best, candidates[Op::candidates]; /* those that are no later than the kth class */
     int found;                               /* how many candidates there are. If they did not fit, the row stands in */
     float masses[SPANS], peaks[SPANS];       /* of each span */
     float above[SPANS];                      /* the masses above the dense path's first draw */
+    float total;                             /* of the masses */
     int heavy[SPANS];
 
     static DEVICE Survey &of_draw(const Sampling &of, int draw) {
@@ -38,20 +38,18 @@ DEVICE bool is_in_chunk(int id, int end) {
     return id >= 0 && id < end && id / Op::chunk == (int)blockIdx.y;
 }
 
-/* Calls `use(id, value_at(id))` for this thread's ids in the chunk. Several loads go ahead of their uses. */
+/* Calls `use(id, load(id))` for this thread's ids in the chunk. */
 template <class Op, class Load, class Use>
-DEVICE void each_in_chunk(int end, Load value_at, Use use) {
-    constexpr int AT_ONCE = least(Op::chunk / SAMPLER_THREADS, 8);
-    end = min(end, (int)(blockIdx.y + 1) * Op::chunk);
-    for (int first = blockIdx.y * Op::chunk + threadIdx.x; first < end; first += AT_ONCE * SAMPLER_THREADS) {
-        float values[AT_ONCE];
-        UNROLL for (int each = 0; each < AT_ONCE; each++) {
-            values[each] = value_at(min(first + each * SAMPLER_THREADS, end - 1));
-        }
-        UNROLL for (int each = 0; each < AT_ONCE; each++) {
-            if (first + each * SAMPLER_THREADS < end) use(first + each * SAMPLER_THREADS, values[each]);
-        }
-    }
+DEVICE void each_in_chunk(int end, Load load, Use use) {
+    int first = blockIdx.y * Op::chunk;
+    in_batches<least(Op::chunk / SAMPLER_THREADS, 8)>(first + threadIdx.x, min(end, first + Op::chunk), SAMPLER_THREADS,
+                                                      load, use);
+}
+
+/* Whether the step has this row along the grid's first axis. */
+template <class Op>
+DEVICE bool is_surveyed(const Sampling &of, int index) {
+    return index < of.room ? index / Op::positions < of.step->runs : index - of.room < of.step->picks;
 }
 
 template <class Op>
@@ -94,9 +92,16 @@ template <class Op>
 DEVICE void adjust_chunk(const Draw<Op> &draw) {
     const float *logits = draw.logits();
     float *out = draw.adjusted_logits();
-    each_in_chunk<Op>(
-        Op::num_valid, [&](int id) { return draw.allows(id) ? draw.penalised(logits[id], id) : -INFINITE; },
-        [&](int id, float x) { out[id] = x; });
+    Penalties penalties = draw.penalties();
+    const unsigned *mask = draw.mask(), *history = draw.history();
+    struct Loaded {
+        float logit;
+        unsigned seen, allowed;
+    };
+    auto load = [&](int id) { return Loaded{logits[id], history[id], mask ? mask[id / 32] : ~0u}; };
+    each_in_chunk<Op>(Op::num_valid, load, [&](int id, Loaded own) {
+        out[id] = own.allowed >> id % 32 & 1 ? penalties(own.logit, draw.with_drafts(own.seen, id)) : -INFINITE;
+    });
     __syncthreads();
     for (int at = threadIdx.x; at < draw.of.step->biases; at += SAMPLER_THREADS) {
         if (int id = draw.bias_id(at); is_in_chunk<Op>(id, Op::num_valid)) out[id] = draw.adjusted(logits[id], id);
@@ -112,12 +117,10 @@ DEVICE void adjust_chunk(const Draw<Op> &draw) {
 template <class Op>
 DEVICE void survey_rows(Sampling of) {
     int index = blockIdx.x, pick = index - of.room;
-    wait_for_inputs();
+    if (!wait_if(is_surveyed<Op>(of, index) && (pick >= 0 || index % Op::positions == 0))) return;
     if (pick >= 0) {
-        if (pick < of.step->picks) {
-            find_classes<Op>(of.logits + (Offset)pick * Op::vocab, Survey<Op>::of_pick(of, pick));
-        }
-    } else if (index % Op::positions == 0 && index / Op::positions < of.step->runs) {
+        find_classes<Op>(of.logits + (Offset)pick * Op::vocab, Survey<Op>::of_pick(of, pick));
+    } else {
         record_tokens(Draw<Op>(of, index));
         for (int end = index + Op::positions; index < end; index++) {
             Draw<Op> draw(of, index);
@@ -156,14 +159,12 @@ DEVICE void weigh_chunk(const float *row, int count, Weighing by, float *masses,
 template <class Op>
 DEVICE void gather_candidates(Sampling of) {
     int index = blockIdx.x, pick = index - of.room, k = SHORTLIST, weighed = 0; /* how many ids */
-    wait_for_inputs();
+    if (!wait_if(is_surveyed<Op>(of, index))) return;
     const float *row = of.logits + (Offset)max(pick, 0) * Op::vocab;
     float temperature = 1;
     if (pick >= 0) {
-        if (pick >= of.step->picks) return;
         if (of.step->targets_at || of.logprobs[of.step->run_of_pick(pick).slot]) weighed = Op::vocab;
     } else {
-        if (index / Op::positions >= of.step->runs) return;
         Draw<Op> draw(of, index);
         if (!draw.happens()) return;
         Filters filters = draw.filters();

@@ -131,6 +131,11 @@ class Driver(fake_cuda.Driver):
         self._gpu.stream(stream).put(lambda: pinned.__setitem__(slice(None), self._gpu.read(source, size)))
         return (OK,)
 
+    def cuStreamSynchronize(self, handle):
+        status = super().cuStreamSynchronize(handle)
+        self._gpu.read(0, 0)  # which is answered after all that came before
+        return status
+
     def cuEventCreate(self, flags):
         self._gpu.check_context()
         return OK, SimpleNamespace(stream=None, mark=None)

@@ -51,8 +51,7 @@ __attribute__((no_sanitize("address", "alignment"))) inline unsigned __reduce_mi
     return value;
 }
 
-// A real one cannot fault, but it should not stray either.
-inline void prefetch(const void *global) { (void)*(const volatile char *)global; }
+inline void let_the_next_begin() {}
 
 inline void multiply_bytes(int (&sums)[4], uint2 low_row, uint2 high_row, uint2 token) {
     tensor_core(sums, {low_row.x, high_row.x, low_row.y, high_row.y}, {token.x, token.y});

@@ -1,8 +1,9 @@
 // An emulated GPU, as a process of its own under the address sanitizer. It takes commands on its standard input.
 //
 // A thread is a fiber. Blocks run one at a time in a random order, and the next thread to go on is drawn at random.
-// New memory is NaN. It is a fault to end without `wait_for_inputs`, to wait for a thread that never comes, or, in the
-// blocks that are drawn for that check, to touch before the wait any memory that the host has never uploaded to.
+// New memory is NaN. It is a fault if the first block ends without `wait_for_inputs`, if a thread waits for one that
+// never comes, or if a block, where it is drawn for that check, touches before its wait any memory that the host has
+// never uploaded to.
 #include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <stdint.h>
@@ -68,7 +69,7 @@ void live() {
         give_way(own);
         own.has_waited = false;
         kernel(arguments);
-        if (!own.has_waited) fault("a thread ended without waiting for the kernel before");
+        if (!own.has_waited && !blockIdx.x && !blockIdx.y) fault("the first block ended without waiting for the kernel before");
     }
 }
 
@@ -99,8 +100,11 @@ void launch() {
     while (made < (int)blockDim.x) add_fiber();
     std::vector<unsigned> order(gridDim.x * gridDim.y);
     for (unsigned at = 0; at < order.size(); at++) order[at] = at, std::swap(order[at], order[random_below(at + 1)]);
-    checks_overlap = random_below(16) == 0;
-    for (unsigned block : order) blockIdx = {block % gridDim.x, block / gridDim.x}, run_block();
+    unsigned checked = random_below(16 * order.size());
+    for (unsigned block : order) {
+        blockIdx = {block % gridDim.x, block / gridDim.x}, checks_overlap = block == checked;
+        run_block();
+    }
 }
 
 void receive(void *to, size_t bytes) {
@@ -141,6 +145,11 @@ void wait_for_inputs() {
     give_way(fibers[threadIdx.x]);
 }
 
+// A real one cannot fault, but it should not stray either.
+void prefetch(const void *global) {
+    if (!checks_overlap && __asan_address_is_poisoned(global)) fault("a prefetch is out of bounds");
+}
+
 void *shared_memory(void **place, size_t bytes) {
     if (!*place) *place = memset(malloc(bytes), 0xff, bytes), shared.push_back(place);
     return *place;
@@ -177,7 +186,8 @@ int main(int, char **words) {
         } else if (kind == WRITE) {
             receive(address, bytes), (--allocations.upper_bound(address))->second.is_uploaded = true;
         } else if (kind == READ) {
-            answer(address, bytes), answer("", 1);
+            if (bytes) answer(address, bytes);
+            answer("", 1);
         } else if (kind == FILL) {
             memset(address, (int)x, bytes);
         } else if (kind == COPY) {

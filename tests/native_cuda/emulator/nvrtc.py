@@ -24,6 +24,7 @@ COMPILER = [
 COMPILER += ["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions", "-fcf-protection=none"]
 COMPILER += ["-mfma", "-mf16c", "-mpopcnt"] if platform.machine() == "x86_64" else []
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]  # a GPU faults on a misaligned access
+SANITIZERS += ["-fno-sanitize-address-use-after-scope"]  # which would take a fifth of the time to compile
 _KERNEL = re.compile(r"^struct .*?^KERNEL\((\w+), (\d+), (\d+)\).*?^}\n", re.DOTALL | re.MULTILINE)
 
 
@@ -48,6 +49,7 @@ class Nvrtc:
         return OK, [75, 80, 89, 90]
 
     def nvrtcCreateProgram(self, source, name, count, headers, names):
+        assert len(headers) == count
         named = {name.decode(): text for name, text in zip(names, headers, strict=True)}
         named |= {name: (HERE / name).read_bytes() for name in ("hardware.cuh", "threads.h")}
         return OK, SimpleNamespace(source=source.decode(), headers=named, log=b"", binary=b"")
@@ -61,7 +63,7 @@ class Nvrtc:
             source = program.source[: kernels[0].start()] + "".join(kernel[0] for kernel in new)
             for name, text in (program.headers | {"program.cpp": source.encode()}).items():
                 (own / name).write_bytes(text)
-            command = [*COMPILER, *SANITIZERS, "-O1", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "program.cpp"]
+            command = [*COMPILER, *SANITIZERS, "-O1", "-shared", "-fPIC", "-nostdlib", "program.cpp"]
             done = subprocess.run([*command, "-o", "kernels.so"], cwd=own, capture_output=True)
             program.log = done.stderr
             if done.returncode:

@@ -12,6 +12,7 @@ void meet_block();
 // Wait for the lanes of `mask`, and return what each lane of the warp brought.
 const Posted *meet_lanes(unsigned mask, const Posted &own);
 void wait_for_inputs();
+void prefetch(const void *global);
 // The block's memory for one declaration, which `place` stands for. It starts as NaN.
 void *shared_memory(void **place, size_t bytes);
 // mma.m16n8k32 on signed bytes. `a` and `b` are the instruction's registers, in their order.
