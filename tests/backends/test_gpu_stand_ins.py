@@ -45,6 +45,10 @@ def edit_record(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def test_the_tensorrt_provider_has_a_profile_for_the_dense_graph_too(gpu, bundle, expected):
+    workload.assert_same(workload.generate(bundle("llama", no_control_flow=True), "onnxruntime-tensorrt"), expected)
+
+
 @pytest.mark.parametrize("backend", STAND_IN_BACKENDS)
 def test_mixed_requests_with_slot_moves_give_the_cpu_tokens(gpu, bundle, expected, backend, monkeypatch):
     moves, move = [], Batch.move

@@ -36,10 +36,9 @@ class CudaProviderBackend(DeviceBackend[Device]):
     def can_run(cls, bundle: Bundle, slots: int) -> bool:
         return "cuda" in bundle.manifest.graphs and bool(installs.version("onnxruntime-gpu")) and has_gpu()
 
-    def __init__(self, bundle: Bundle, setup: Setup, *preferred: tuple[str, dict[str, str]]) -> None:
+    def __init__(self, bundle: Bundle, setup: Setup) -> None:
         super().__init__(bundle.manifest, bundle.best_graphs(self.runtime), setup)
-        self._providers = [*preferred, (CUDA, {"use_tf32": "0"})]  # TF32 would round float32 products to 10 bits
-        _check_installed([name for name, _ in self._providers])
+        _check_installed([name for name, _ in self.providers(STEP)])
         self.device = Device()
         ort.preload_dlls()  # finds the CUDA and cuDNN that pip installed
         self.captures = self.target == "cuda"
@@ -50,8 +49,11 @@ class CudaProviderBackend(DeviceBackend[Device]):
         state = self.graphs[STEP].signature.state
         self.allocate(setup.slots, {port.name for port in state if port.alias == "required"})
 
+    def providers(self, purpose: str) -> Providers:
+        return [(CUDA, {"use_tf32": "0"})]  # TF32 would round float32 products to 10 bits
+
     def open(self, purpose: str, setup: Setup, extra_outputs: list[str]) -> ort.InferenceSession:
-        providers = self._providers[-1:] if purpose in (SCORE, ENCODER) else self._providers
+        providers = self.providers(purpose)
         is_captured = self.captures and purpose == STEP
         if is_captured:
             providers = [(name, given | {"enable_cuda_graph": "1"}) for name, given in providers]
@@ -97,13 +99,19 @@ class TensorRTProviderBackend(CudaProviderBackend):
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no option that keeps float32 whole
         with suppress(ImportError, OSError):  # pip's TensorRT is not on the library path, but importing it loads it
             importlib.import_module("tensorrt")
-        options, graph = {"device_id": "0"}, bundle.best_graph(self.runtime)
+        self._manifest = bundle.manifest
+        super().__init__(bundle, setup)
+
+    def providers(self, purpose: str) -> Providers:
+        if purpose in (SCORE, ENCODER):
+            return super().providers(purpose)
+        options = {"device_id": "0"}
         # Without a profile that covers every run, the provider builds its engine again for each larger shape.
-        if ranges := profiles(bundle.manifest, setup.slots, graph.name)[PREFILL]:
+        if ranges := profiles(self._manifest, self._setup.slots, self.graphs[purpose].name)[PREFILL]:
             for index, bound in enumerate(("min", "opt", "max")):
                 shapes = (f"{name}:{'x'.join(map(str, each[index]))}" for name, each in ranges.items())
                 options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)
-        super().__init__(bundle, setup, (TENSORRT, options))
+        return [(TENSORRT, options), *super().providers(purpose)]
 
 
 def _open(graph: Runnable, setup: Setup, providers: Providers, extra_outputs: list[str]) -> ort.InferenceSession:
