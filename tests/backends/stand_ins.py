@@ -10,6 +10,7 @@ import onnxruntime as ort
 import pytest
 
 from qsample.backends.cuda.driver import Driver
+from qsample.backends.native_cuda import requirements
 from qsample.backends.onnxruntime import installs
 from qsample.backends.runner import read_by_scorer
 from qsample.backends.tensorrt import plan
@@ -53,7 +54,7 @@ def stand_in_gpu(library="tensorrt"):
             return fake_runtimes.InferenceSession(machine, source, options, providers)
 
         patch.setitem(sys.modules, "cuda.bindings.driver", fake_cuda.Driver(machine))
-        patch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+        patch.setattr(requirements, "has_a_driver", lambda: False)  # so that `auto` passes over native-cuda
         patch.setattr(Driver, "started_by", None)
         patch.setitem(sys.modules, "tensorrt", None)
         patch.setitem(sys.modules, library, fake_runtimes.tensorrt(machine, library))

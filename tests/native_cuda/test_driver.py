@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
 from qsample.backends import resolve
 from qsample.backends.cuda.driver import Driver
-from qsample.backends.native_cuda import compiler, gpu, requirements
+from qsample.backends.native_cuda import compiler, gpu
 from qsample.bundle import Bundle
 from tests.gpu import has_gpu
 from tests.native.test_pages import Driver as Stepper
@@ -106,7 +106,6 @@ def without_nvrtc(emulator, monkeypatch):
 
 def without_bindings(emulator, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    monkeypatch.setattr(requirements, "_has_a_driver", lambda: True)
 
 
 def with_a_wrong_kernel(emulator, monkeypatch):

@@ -16,6 +16,7 @@ from tests.backends.workload import SETTINGS
 from tests.checkpoints import FAMILIES
 from tests.native.test_odd_sizes import ODD
 from tests.native.test_pages import ids
+from tests.native.test_program import STORED
 from tests.native_cuda.bundles import QUANTIZED, edited, rounded_to
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -48,6 +49,13 @@ def test_each_family_in_each_type_of_weight(bundle, tmp_path, family, weights):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_weights_that_are_stored_in_16_bits(bundle, dtype):
     assert_same_bits(bundle("llama", dtype=dtype))
+
+
+@pytest.mark.parametrize("name", ["format-3-program", "format-3-program-hybrid"])
+def test_a_stored_bundle(name):
+    assert_same_bits(
+        STORED / name, [[5, 6, 7], [8]], [SamplingParams(seed=0, max_tokens=4, ignore_eos=True, logprobs=2)] * 2
+    )
 
 
 @pytest.mark.parametrize("kv_cache", CACHE_TYPES[1:])

@@ -71,5 +71,10 @@ def test_a_vocabulary_that_many_blocks_share(sampler_bundle):
     assert compare(sampler_bundle(262_144), list(KINDS.values()), steps=2)[Status.OK] > len(KINDS)
 
 
+def test_a_static_bundle(sampler_bundle):
+    folder = sampler_bundle(700, target="onnxruntime", batch_size=4, prefill_length=8)
+    assert workload.sample(folder, "native-cuda") == workload.sample(folder, "native")
+
+
 def test_each_step_may_come_from_another_thread(sampler_bundle):
     assert workload.sample(sampler_bundle(700), "native-cuda") == workload.sample(sampler_bundle(700), "native")

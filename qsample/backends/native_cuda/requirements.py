@@ -16,14 +16,16 @@ ON_THE_CPU = "running on the CPU, and not on the GPU"
 
 def has_a_gpu() -> bool:
     """Whether there is an NVIDIA GPU, even if the packages that would drive it are missing."""
+    if not has_a_driver():  # which is far quicker to find out than importing those packages is
+        return False
     try:
         Driver()
     except QsampleError as error:
-        return error.code == "forked" or (isinstance(error.__cause__, ImportError) and _has_a_driver())
+        return error.code == "forked" or isinstance(error.__cause__, ImportError)
     return True
 
 
-def _has_a_driver() -> bool:
+def has_a_driver() -> bool:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

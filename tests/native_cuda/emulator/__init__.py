@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from qsample.backends.cuda.driver import Driver
+from qsample.backends.native_cuda import requirements
 from tests.native_cuda.emulator import driver, nvrtc
 
 
@@ -18,6 +19,7 @@ def emulated_gpu(folder, seed=0):
         patch.setitem(sys.modules, "cuda.bindings.driver", driver.Driver(machine))
         patch.setitem(sys.modules, "cuda.bindings.nvrtc", nvrtc.Nvrtc(folder))
         patch.setattr(Driver, "started_by", None)
+        patch.setattr(requirements, "has_a_driver", lambda: True)
         try:
             yield machine
         finally:
