@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ _FATAL = """
     ILLEGAL_ADDRESS ILLEGAL_INSTRUCTION INVALID_ADDRESS_SPACE INVALID_PC LAUNCH_FAILED LAUNCH_TIMEOUT MISALIGNED_ADDRESS
     MPS_CLIENT_TERMINATED TENSOR_MEMORY_LEAK UNKNOWN
 """.split()  # noqa: SIM905
+_capturing = threading.RLock()
 _SMALLER = "Free some, or lower --slots, --max-context or --kv-cache-memory, or export with --quantize."
 
 
@@ -175,13 +177,14 @@ class Device:
 @contextmanager
 def _without_collecting() -> Iterator[None]:
     """Collecting another model would free its memory, which a thread may not do while it captures."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+    with _capturing:  # the collector's switch is for all threads
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def _release(call: Driver, context: Any, stream: Any, owned: list[tuple[str, Any]]) -> None:

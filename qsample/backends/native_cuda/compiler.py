@@ -1,13 +1,12 @@
 """Compile kernels with NVRTC, and keep the result in the user's cache."""
 
 import importlib
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +55,8 @@ class Compiler:
     def modules(self, kernels: Iterable[Kernel]) -> list[tuple[list[Kernel], bytes]]:
         """A binary for the kernels of each function. So every core compiles, and models that are alike share some."""
         groups = [list(group) for _, group in groupby(sorted(kernels), key=lambda kernel: kernel.function)]
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return list(zip(groups, threads.map(self._cached, map(source_of, groups)), strict=True))
+        with ThreadPool() as threads:  # an executor would refuse work once the main thread has returned
+            return list(zip(groups, threads.map(self._cached, map(source_of, groups), 1), strict=True))
 
     def _cached(self, source: str) -> bytes:
         """As `compile`. The driver cannot tell a damaged binary, so the cache keeps a checksum before it."""
