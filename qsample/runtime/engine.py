@@ -162,7 +162,7 @@ class Engine:
         for row, request in enumerate(requests):
             request.in_flight -= counts[row]
             if counts[row] and request.finish_reason and self._runs_ahead:
-                self._note_overrun(request, rows[row], statuses[row][0])
+                self._note_overrun(request, rows[row], counts[row], statuses[row][0])
             if not counts[row] or request.finish_reason:
                 continue
             slot = rows[row] if live.get(rows[row]) is request else self._scheduler.slot_of(request)
@@ -193,10 +193,10 @@ class Engine:
             self._placement.prefixes.note_tokens(slot)
         self._placement.catch_up()
 
-    def _note_overrun(self, request: Request, slot: int, status: int) -> None:
+    def _note_overrun(self, request: Request, slot: int, count: int, status: int) -> None:
         """A request's last token was fed before it was known to be the last. If that failed, its cache goes."""
-        if status == Status.OK and request.fed < len(request.tokens):
-            request.fed += 1
+        if status == Status.OK and request.fed + count <= len(request.tokens):
+            request.fed += count
         else:
             self._placement.discard(slot)
 

@@ -25,9 +25,7 @@ def check_compiles(kernels, capability):
     assert reports.keys() >= {kernel.name for kernel in kernels}
     assert "warning" not in log
     for name, report in reports.items():
-        assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report.split(".")[-1].strip()[:70], (
-            name
-        )
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report, name
         assert sum(map(int, re.findall(r"(\d+) bytes smem", report))) <= SHARED_BYTES
 
 
