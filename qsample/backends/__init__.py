@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 NATIVE_CUDA = "native-cuda"
 WITH_PROGRAMS = ("native", NATIVE_CUDA)  # the back ends that run a bundle's program
+ON_NVIDIA = (NATIVE_CUDA, "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")
 MAX_SLOTS = 1 << 16
 Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from qsample import user_cache
-from qsample.backends import NATIVE_CUDA
 from qsample.backends.tensorrt import plan
 from qsample.bundle import Bundle
 from qsample.errors import QsampleError
@@ -15,7 +14,6 @@ from qsample.staging import staged_folder
 from qsample.support import SUPPORT
 
 ONNXRUNTIME_CUDA = "onnxruntime-cuda"
-NVIDIA = (NATIVE_CUDA, "tensorrt", ONNXRUNTIME_CUDA, "onnxruntime-tensorrt", "torch-cuda")
 QNN = "qnn"  # its batch is static, so each number of slots needs an export
 PLAN_SLOTS = 16  # the fewest that a plan is built for, which is the default of `qsample compile`
 

@@ -6,9 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from qsample.backends import ON_NVIDIA
 from qsample.backends.onnxruntime import installs
 from qsample.bench import models, weights
-from qsample.bench.backends import NVIDIA, ONNXRUNTIME_CUDA
+from qsample.bench.backends import ONNXRUNTIME_CUDA
 from qsample.bench.rounds import OURS
 from qsample.bench.with_genai import GenaiCudaGenerator, GenaiCudaSampler, GenaiGenerator, GenaiSampler
 from qsample.bench.with_llama_cpp import LlamaCppGenerator, LlamaCppSampler
@@ -57,7 +58,7 @@ def ours(backend: str | None = None) -> Contender:
 
 
 def peers_of(backend: str | None) -> list[Contender]:
-    if backend not in NVIDIA:
+    if backend not in ON_NVIDIA:
         return list(PEERS)
     return [peer for peer in NVIDIA_PEERS if peer.backend != backend]
 

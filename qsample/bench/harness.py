@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from qsample.backends import ON_NVIDIA
 from qsample.bench import contenders, gpu, machine
-from qsample.bench.backends import NVIDIA, QNN
+from qsample.bench.backends import QNN
 from qsample.bench.contenders import Contender
 from qsample.bench.isolated import Isolated
 from qsample.bench.models import Model, export_options
@@ -66,7 +67,7 @@ class Bench:
     @cached_property
     def bandwidth(self) -> float | None:
         """In bytes a second, of the memory that holds the weights. WebGPU does not give its device's."""
-        if self.backend in NVIDIA:
+        if self.backend in ON_NVIDIA:
             return gpu.bandwidth()
         return None if self.backend == "webgpu" else machine.bandwidth(self.threads)
 

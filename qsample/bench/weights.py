@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from safetensors import safe_open
 
 from qsample.backends import WITH_PROGRAMS, on_cpu
+from qsample.backends.native_cuda.weights import narrowest
 from qsample.bench.backends import target_of
 from qsample.bundle import Bundle
 from qsample.exporter.editing import inputs, size
@@ -52,9 +52,8 @@ def _experts_a_token(chain: ir.Node, given: dict[str, Any], step: int) -> int:
 
 
 def _as_kept(weights: np.ndarray) -> int:
-    """The bytes that the native kernels hold for `weights`: float32 is kept in 16 bits where that loses nothing."""
-    halves = (ml_dtypes.bfloat16, np.float16) if weights.dtype == np.float32 else ()
-    return weights.nbytes // (1 + any(np.array_equal(weights.astype(half), weights) for half in halves))
+    """The bytes that the native kernels hold for `weights`."""
+    return weights.size * narrowest([weights]).itemsize if weights.dtype == np.float32 else weights.nbytes
 
 
 def in_gguf(path: Path) -> int:

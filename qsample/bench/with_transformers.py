@@ -28,9 +28,7 @@ class TransformersGenerator(Generator):
         import torch
 
         firsts: list[float] = []
-        times: list[
-            float
-        ] = []  # a streamer is given the prompts, and then each step's tokens once they are on the host
+        times: list[float] = []  # a streamer is given the prompts, and then each step's tokens, on the host
         clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         for batch in work.static_batches(self.slots):
             ids, begin = torch.tensor(batch.left_padded(-1), device=self.device), len(times)

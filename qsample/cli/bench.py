@@ -62,8 +62,8 @@ def bench(
     """Time qsample against the peers that are installed."""
     from importlib.util import find_spec
 
+    from qsample.backends import ON_NVIDIA
     from qsample.bench import gpu, machine, models, suites
-    from qsample.bench.backends import NVIDIA
     from qsample.bench.harness import Bench
     from qsample.bench.report import Report, describe
     from qsample.bench.rounds import OURS
@@ -84,7 +84,7 @@ def bench(
             "command": shlex.join(["qsample", "bench", *words, "--rounds", str(rounds), "--threads", str(threads)]),
             "back end": backend or "native, or else onnxruntime",
             "hardware": machine.hardware(),
-            **({"GPU": gpu.describe()} if backend in NVIDIA else {}),
+            **({"GPU": gpu.describe()} if backend in ON_NVIDIA else {}),
             "memory bandwidth GB/s": round(harness.bandwidth / 1e9, 1) if harness.bandwidth else "unknown",
             "versions": machine.versions(),
             "weights": {model.name: "random" if model.random else "real" for model in harness.every_model},

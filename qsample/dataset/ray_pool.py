@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from qsample.backends import ON_NVIDIA
 from qsample.backends.split import cluster
 from qsample.dataset.folder import Settings
 from qsample.dataset.plan import describe_model
@@ -43,7 +44,7 @@ class RayPool(Pool):
     def __init__(self, address: str, workers: int | None, model: str, expected: Settings, **options: Any) -> None:
         """`expected` describes the model that every worker must find. `options` are those of each worker's engine."""
         self._ray = ray = cluster.connect(address)
-        uses_gpus = options["backend"] in ("auto", *cluster.ON_NVIDIA)
+        uses_gpus = options["backend"] in ("auto", *ON_NVIDIA)
         workers, share, gpu_share = cluster.shares(cluster.machines(ray), workers, uses_gpus)
         options["threads"] = options["threads"] or max(1, int(share))
         self.capacity = workers * with_backlog(options["slots"])

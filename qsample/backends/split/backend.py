@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Group, Setup, Step, backend_class, forks
+from qsample.backends import ON_NVIDIA, Arrays, Group, Setup, Step, backend_class, forks
 from qsample.backends.runner import SIZING
 from qsample.backends.split import cluster
 from qsample.backends.split.actors import Actors
@@ -34,7 +34,7 @@ class SplitBackend(Backend):
         self.places = (
             Threads(len(ranks))
             if setup.low_memory
-            else Actors(len(ranks), self._shards, setup.ray or cluster.LOCAL, name in cluster.ON_NVIDIA)
+            else Actors(len(ranks), self._shards, setup.ray or cluster.LOCAL, name in ON_NVIDIA)
         )
         forks.finalize(self, self.places.close)
         try:

@@ -13,8 +13,6 @@ from qsample.backends.split import local_cluster
 from qsample.errors import QsampleError, first_line
 
 LOCAL = "local"  # the address at which Ray starts a new cluster
-# The back ends that need a GPU.
-ON_NVIDIA = ("native-cuda", "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")
 _connected_by: set[int] = set()  # the id of the process that connected, by which a forked child knows its parent did
 
 
