@@ -33,7 +33,7 @@ HIDDEN = "previous_hidden"
 _SCORES = {"target_logprobs": "token_logprobs", "scored_ids": "top_ids", "scored_logprobs": "top_logprobs"}
 
 
-class _Plan(NamedTuple):
+class _Prepared(NamedTuple):
     """The launches of one bucket, and the buffers that the host may write or read."""
 
     launches: list[Launch]
@@ -80,13 +80,13 @@ class CudaProgramBackend(PagedBackend):
                 *(layout, self._memory.pages, self._memory.tables, gpu.buffer(4, FULL_GRID)),
             )
             self._workspace = Workspace(lambda size: gpu.allocate(size, zeroed=False))
-            plans = {bucket: self._plan(bucket) for bucket in steps.usual_buckets(setup.slots, positions)}
-            gpu.load(launch for plan in plans.values() for launch in plan.launches)
+            usual = {bucket: self._prepare(bucket) for bucket in steps.usual_buckets(setup.slots, positions)}
+            gpu.load(launch for each in usual.values() for launch in each.launches)
             self.pool = self._memory.open_pool(programs.cache_bytes(setup, gpu.free_memory()))
             programs.check_room(self.pool)
-            self._graphs = {bucket: (plan, gpu.graph_of(plan.launches)) for bucket, plan in plans.items()}
+            self._graphs = {bucket: (each, gpu.graph_of(each.launches)) for bucket, each in usual.items()}
 
-    def _plan(self, bucket: steps.Bucket) -> _Plan:
+    def _prepare(self, bucket: steps.Bucket) -> _Prepared:
         given = {
             name: Value(self._gpu.buffer(4 * width, bucket.tokens), width, TOKENS)
             for name, width in self._given.items()
@@ -97,13 +97,13 @@ class CudaProgramBackend(PagedBackend):
         scored = Buffer.scratch(OUTCOME.itemsize, bucket.picks) if bucket.scores else None
         launches += self._sampler.launches(bucket.runs, made["logits"].buffer, scored)
         self._workspace.place(launches, [each.buffer for each in made.values()])
-        return _Plan(launches, given, made, scored)
+        return _Prepared(launches, given, made, scored)
 
-    def _graph(self, bucket: steps.Bucket) -> tuple[_Plan, Any]:
+    def _graph(self, bucket: steps.Bucket) -> tuple[_Prepared, Any]:
         """Steps that score need much more memory, so theirs are captured when the first one comes."""
         if bucket not in self._graphs:
-            plan = self._plan(bucket)
-            self._graphs[bucket] = plan, self._gpu.graph_of(plan.launches)
+            prepared = self._prepare(bucket)
+            self._graphs[bucket] = prepared, self._gpu.graph_of(prepared.launches)
         return self._graphs[bucket]
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
@@ -115,25 +115,25 @@ class CudaProgramBackend(PagedBackend):
             bucket = steps.Bucket.of(tokens, self._slots, self._sampler.positions, runs == tokens, targets is not None)
             lists = steps.Step(all_runs[:runs], inputs[FLAT_IDS][:tokens], picks, inputs["mask_index"][:runs], targets)
             with gpu.current():
-                plan, graph = self._graph(bucket)
+                prepared, graph = self._graph(bucket)
                 self._memory.send_tables(self.pool)
-                for name, value in plan.given.items():
+                for name, value in prepared.given.items():
                     gpu.send(value.buffer.address, moving[name].reshape(tokens, value.width), np.float32)
                 sampled = self._sampler.start(graph, lists, inputs)
-                others = self._read_others(plan, {TOKENS: tokens, PICKS: picks})
+                others = self._read_others(prepared, {TOKENS: tokens, PICKS: picks})
             return Awaited(lambda: sampled() | others)
 
         return step
 
-    def _read_others(self, plan: _Plan, counts: dict[str, int]) -> dict[str, np.ndarray]:
+    def _read_others(self, prepared: _Prepared, counts: dict[str, int]) -> dict[str, np.ndarray]:
         """The outputs that few steps have. The next step would overwrite them, so this waits."""
         found = {
             name: self._gpu.read(value.buffer.address, (counts[str(value.rows)], value.width), np.float32)
-            for name, value in plan.made.items()
+            for name, value in prepared.made.items()
             if name != "logits" or self.returns_logits
         }
-        if plan.scored:
-            scored = self._gpu.read(plan.scored.address, (counts[PICKS],), OUTCOME)
+        if prepared.scored:
+            scored = self._gpu.read(prepared.scored.address, (counts[PICKS],), OUTCOME)
             found |= {name: scored[field] for name, field in _SCORES.items()}
         return found
 

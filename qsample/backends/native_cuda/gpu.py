@@ -74,6 +74,8 @@ class Gpu(Device):
     def load(self, launches: Iterable[Launch]) -> None:
         """Compile the kernels that are new."""
         new = {launch.kernel for launch in launches if launch.kernel.name not in self._functions}
+        if not new:
+            return
         for kernels, binary in self.compiler.modules(new):
             module = self.own("cuModuleUnload", self.call("cuModuleLoadData", binary))
             for kernel in kernels:
