@@ -16,6 +16,17 @@ def _biases(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
         raise click.BadParameter(f"expected ID=BIAS, as in 504=-100, got {' '.join(pairs)!r}") from None
 
 
+def _settings(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, float] | None:
+    try:
+        return {name.strip(): float(value) for name, value in (pair.split("=") for pair in pairs)} or None
+    except ValueError:
+        raise click.BadParameter(f"expected NAME=NUMBER, as in echo_penalty=2, got {' '.join(pairs)!r}") from None
+
+
+def _breakers(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
+    return () if values == ("",) else values or None
+
+
 def _or_none(_context: click.Context, _option: click.Parameter, values: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return values or None
 
@@ -27,6 +38,8 @@ def _schema(_context: click.Context, _option: click.Parameter, value: str | None
 # Extra click settings for the parameters that are written differently on the command line.
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "logit_bias": {"metavar": "ID=BIAS", "callback": _biases},
+    "extra": {"metavar": "NAME=NUMBER", "callback": _settings},
+    "dry_sequence_breakers": {"callback": _breakers},
     "json_schema": {"metavar": "JSON|FILE", "callback": _schema},
 }
 _BEYOND_ONE_TEXT = ("logprobs", "prompt_logprobs", "n", "num_beams", "length_penalty")

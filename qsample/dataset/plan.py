@@ -15,7 +15,15 @@ from qsample.dataset.earlier_formats import scatters_seeds, with_clipped_top_k
 from qsample.dataset.folder import UNRECORDED_CACHE, Settings, Stored
 from qsample.errors import QsampleError, at
 from qsample.options import identity
-from qsample.params import NEUTRAL_DEFAULTS, PARAMETERS, SamplingParams, check_int, updated, with_defaults
+from qsample.params import (
+    NEUTRAL_BUILT_IN,
+    NEUTRAL_DEFAULTS,
+    PARAMETERS,
+    SamplingParams,
+    check_int,
+    updated,
+    with_defaults,
+)
 from qsample.params.merging import NEUTRAL_RULES
 from qsample.runtime.preparation import Preparation
 from qsample.runtime.request import make_requests
@@ -65,7 +73,7 @@ def make_plan(
     settings = describe_model(bundle) | {name: value for name, value in asdict(params).items() if value != unset[name]}
 
     params = with_clipped_top_k(
-        with_defaults(replace(params, seed=None), NEUTRAL_RULES), manifest, begun.format_version
+        with_defaults(replace(params, seed=None), NEUTRAL_RULES | NEUTRAL_BUILT_IN), manifest, begun.format_version
     )
     _check([0], params, bundle)
     if records:

@@ -32,6 +32,7 @@ class Parameter:
     beam_value: Any = None  # if not, the one value that it takes. None means the neutral value
     needs_llm: bool = False  # a LogitsSampler cannot honour it
     is_grammar: bool = False
+    processor: str | None = None  # the built-in processor that it belongs to. Only a graph with that has its inputs
 
     def is_neutral(self, value: Any) -> bool:
         return value is None or value == self.neutral or value in self.also_neutral

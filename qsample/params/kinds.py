@@ -12,6 +12,9 @@ MAX_STOP_STRINGS = 64
 MAX_STRING_LENGTH = 1024  # most characters in a stop string or a bad word
 MAX_WORDS = 4096  # most entries in choices, and in bad_words
 MAX_WORDS_LENGTH = 1 << 17
+MAX_BREAKERS, MAX_BREAKER_LENGTH = 64, 40  # as in llama.cpp
+MAX_SETTINGS = 64  # of a bundle's processors together
+LARGEST_SETTING = 3e38  # a setting is a float32
 
 
 class Kind(NamedTuple):
@@ -76,14 +79,28 @@ def _words(name: str, value: Any) -> tuple[str | tuple[int, ...], ...]:
     return words
 
 
-def _word(name: str, word: Any) -> str | tuple[int, ...]:
+def _word(name: str, word: Any, longest: int = MAX_STRING_LENGTH) -> str | tuple[int, ...]:
     if not isinstance(word, str):
-        ids = check_list(f"a word in {name}", word, MAX_STRING_LENGTH, field=name)
+        ids = check_list(f"a word in {name}", word, longest, field=name)
         word = tuple(_token_id(name, token) for token in ids)
-    if not 0 < len(word) <= MAX_STRING_LENGTH:
-        message = f"a word in {name} must have 1 to {MAX_STRING_LENGTH} characters or ids, got {word!r:.60}"
+    if not 0 < len(word) <= longest:
+        message = f"a word in {name} must have 1 to {longest} characters or ids, got {word!r:.60}"
         raise ParameterError(message, field=name)
     return word
+
+
+def _breakers(name: str, value: Any) -> tuple[str | tuple[int, ...], ...]:
+    return tuple(_word(name, word, MAX_BREAKER_LENGTH) for word in check_list(name, value, MAX_BREAKERS))
+
+
+def _settings(name: str, value: Any) -> dict[str, float]:
+    """Whether the names are settings shows only once the bundle is known."""
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise _refusal(name, "map the names of settings to numbers", value)
+    return {
+        key: check_float(f"{name}[{key!r:.60}]", each, -LARGEST_SETTING, LARGEST_SETTING, field=name)
+        for key, each in check_list(name, value.items(), MAX_SETTINGS)
+    }
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
@@ -103,4 +120,6 @@ SCHEMA = Kind(_schema, str)
 STRINGS = Kind(_strings, str, is_list=True)
 STOP_STRINGS = Kind(_stop_strings, str, is_list=True)
 WORDS = Kind(_words, str, is_list=True)
+BREAKERS = Kind(_breakers, str, is_list=True)
 BIASES = Kind(_biases, str, is_list=True)
+SETTINGS = Kind(_settings, str, is_list=True)

@@ -24,6 +24,8 @@ def updated(params: SamplingParams, values: Mapping[str, Any]) -> SamplingParams
         kind = PARAMETERS[name].kind
         if kind.flag_type is int and not kind.is_list and _is_whole_float(value):
             given[name] = int(value)  # pandas writes 12.0 for a column of integers that has gaps
+        elif name == "extra" and isinstance(value, Mapping):  # each setting is overridden by itself
+            given[name] = {**(params.extra or {}), **{key: each for key, each in value.items() if each is not None}}
         elif value is not None:
             given[name] = value
     return replace(params, **given)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from qsample.errors import ParameterError
-from qsample.limits import MAX_LIST, MAX_POSITION, MAX_VOCAB, TOP_LOGPROBS
+from qsample.limits import MAX_LIST, MAX_POSITION, MAX_REPEAT, MAX_VOCAB, TOP_LOGPROBS
 from qsample.params import kinds
 from qsample.params.declaration import Input, Parameter
 from qsample.params.kinds import Kind, integer, number, token_ids
@@ -14,6 +14,7 @@ MAX_SAMPLES = 4096
 MAX_BEAMS = 16
 STOP_AXIS = "num_stop_tokens"
 BIAS_AXIS = "num_biases"
+VOCAB_AXIS = "vocab_size"
 _MASKS = ("token_masks", "mask_index")
 
 
@@ -22,6 +23,13 @@ def _filter(kind: Kind, help: str, neutral: float, input_doc: str, **facts: Any)
     inputs = (Input("int32" if kind.flag_type is int else "float32", input_doc),)
     parameter = Parameter(kind, help, neutral=neutral, inputs=inputs, from_checkpoint=True, with_beams=False, **facts)
     return parameter.as_field()
+
+
+def _built_in(processor: str, kind: Kind, help: str, neutral: float, input_doc: str) -> Any:
+    """A parameter of a built-in processor. A checkpoint may set its default."""
+    inputs = (Input("int32" if kind.flag_type is int else "float32", input_doc),)
+    facts: dict[str, Any] = {"from_checkpoint": True, "with_beams": False, "processor": processor}
+    return Parameter(kind, help, neutral=neutral, inputs=inputs, **facts).as_field()
 
 
 def _grammar(kind: Kind, help: str) -> Any:
@@ -72,6 +80,84 @@ class SamplingParams:
         neutral=0.0,
         input_doc="Applies to output tokens, for each occurrence.",
     )
+    repeat_last_n: int | None = _built_in(
+        "repeat_last_n",
+        integer(-1, MAX_POSITION),
+        "The three penalties see only this many of the latest tokens. -1 is no window.",
+        neutral=-1,
+        input_doc="How many of the latest tokens the penalties see. -1 is off.",
+    )
+    dry_multiplier: float | None = _built_in(
+        "dry",
+        number(0, 1e6),
+        "DRY: subtracted from a token that would extend a repeated run. 0 is off.",
+        neutral=0.0,
+        input_doc="0 is off.",
+    )
+    dry_base: float | None = _built_in(
+        "dry",
+        number(0, 1e6),
+        "DRY: the penalty grows by this factor with each token of the run.  [default: 1.75]",
+        neutral=1.75,
+        input_doc="Below 1 is off.",
+    )
+    dry_allowed_length: int | None = _built_in(
+        "dry",
+        integer(0, MAX_REPEAT),
+        "DRY: the shortest repeated run that is penalised.  [default: 2]",
+        neutral=2,
+        input_doc="The shortest repeated run that is penalised.",
+    )
+    dry_penalty_last_n: int | None = _built_in(
+        "dry",
+        integer(-1, MAX_POSITION),
+        "DRY: search only this many of the latest tokens.  [default: -1, all]",
+        neutral=-1,
+        input_doc="How many of the latest tokens are searched. -1 is all of `token_state`.",
+    )
+    dry_sequence_breakers: Sequence[str | Sequence[int]] | None = Parameter(
+        kinds.BREAKERS,
+        'DRY: no repeated run reaches back past this text.  [default: a new line, :, " and *]',
+        neutral=("\n", ":", '"', "*"),
+        inputs=(
+            Input("bool", "True for each id that is a sequence breaker by itself.", "dry_breakers", 0, VOCAB_AXIS),
+            Input("int32", "The position after the latest sequence breaker of several tokens.", "dry_start", 0),
+        ),
+        from_checkpoint=True,
+        with_beams=False,
+        processor="dry",
+    ).as_field()
+    top_n_sigma: float | None = _built_in(
+        "top_n_sigma",
+        number(-1, 1e6),
+        "Keep the logits within this many standard deviations of the largest. 0 is off.",
+        neutral=0.0,
+        input_doc="0 or less is off.",
+    )
+    typical_p: float | None = _built_in(
+        "typical_p",
+        number(0, 1),
+        "Keep the most typical tokens that hold this much probability.",
+        neutral=1.0,
+        input_doc="1 is off.",
+    )
+    xtc_probability: float | None = _built_in(
+        "xtc",
+        number(0, 1),
+        "XTC: the chance that a step drops its likeliest tokens. 0 is off.",
+        neutral=0.0,
+        input_doc="0 is off.",
+    )
+    xtc_threshold: float | None = _built_in(
+        "xtc",
+        number(0, 1),
+        "XTC: of the tokens at least this likely, only the least likely stays.  [default: 0.1]",
+        neutral=0.1,
+        input_doc="Above 0.5 is off.",
+    )
+    extra: Mapping[str, float] | None = Parameter(
+        kinds.SETTINGS, "A setting of one of the bundle's processors.", neutral={}, with_beams=False
+    ).as_field()
     seed: int | None = Parameter(
         integer(-(2**63), 2**64 - 1),
         "[default: a fresh one for each request]",
@@ -135,6 +221,7 @@ class SamplingParams:
     json_schema: Mapping[str, Any] | str | None = _grammar(kinds.SCHEMA, "Write JSON that fits this schema.")
     regex: str | None = _grammar(kinds.STRING, "Write text that matches this, whole.")
     choices: Sequence[str] | None = _grammar(kinds.STRINGS, "Write one of these.")
+    grammar: str | None = _grammar(kinds.STRING, "Write text that fits this grammar, in Lark or GBNF.")
     bad_words: Sequence[str | Sequence[int]] | None = Parameter(
         kinds.WORDS,
         "Never write this word's tokens.",

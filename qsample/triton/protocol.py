@@ -23,7 +23,7 @@ _THEIR_NAMES = {"stop": "stop_words", "num_beams": "beam_width", "n": "num_retur
 _GUIDES = ("json_schema", "regex")  # these two arrive in the input `guided_decoding_guide`
 # The sampling parameter that each input sets.
 _PARAMETERS = {_THEIR_NAMES.get(name, name): name for name in PARAMETERS if name not in _GUIDES}
-_JSON = ("messages", "chat_options", "logit_bias", "sampling_parameters")
+_JSON = ("messages", "chat_options", "logit_bias", "extra", "sampling_parameters")
 
 INPUTS = {
     **dict.fromkeys(("text_input", "messages", "chat_options", "cache_salt", "prompt_cache_key"), _TEXT),

@@ -25,6 +25,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+_DISTINCTIVE = [name for name in NAMES if name not in ("extra", "grammar")]  # a column `extract` is no misspelling
 _BY_LETTERS = {_letters(name): name for name in NAMES}
 
 
@@ -37,7 +38,7 @@ def parameter_of(column: str) -> str | None:
 @cache
 def is_meant_as_a_parameter(column: str) -> bool:
     """Whether a column is named for a parameter, or nearly: a misspelt one must be refused, and not ignored."""
-    is_close = len(column) > 2 and get_close_matches(column.lower(), NAMES, cutoff=0.8)
+    is_close = len(column) > 2 and get_close_matches(column.lower(), _DISTINCTIVE, cutoff=0.8)
     return bool(parameter_of(column) or is_close)
 
 
