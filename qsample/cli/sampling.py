@@ -1,5 +1,6 @@
 """The flags of the sampling parameters."""
 
+import re
 from typing import Any
 
 import click
@@ -35,12 +36,17 @@ def _schema(_context: click.Context, _option: click.Parameter, value: str | None
     return value if value is None or value.lstrip().startswith("{") else read_text(value)
 
 
+def _grammar(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+    return value if value is None or re.search(r"::=|:\s|\bstart\s*:", value) else read_text(value)
+
+
 # Extra click settings for the parameters that are written differently on the command line.
 _SPELLINGS: dict[str, dict[str, Any]] = {
     "logit_bias": {"metavar": "ID=BIAS", "callback": _biases},
     "extra": {"metavar": "NAME=NUMBER", "callback": _settings},
     "dry_sequence_breakers": {"callback": _breakers},
     "json_schema": {"metavar": "JSON|FILE", "callback": _schema},
+    "grammar": {"metavar": "TEXT|FILE", "callback": _grammar},
 }
 _BEYOND_ONE_TEXT = ("logprobs", "prompt_logprobs", "n", "num_beams", "length_penalty")
 # `dataset` draws one sample for each seed, and has flags of its own for the seed and the length.

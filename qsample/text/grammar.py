@@ -1,5 +1,6 @@
 """Follow a grammar token by token, with llguidance."""
 
+import time
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,9 @@ from qsample.text.grammar_source import GrammarError, as_text, gist, new_matcher
 from qsample.text.spelling import Spelling
 from qsample.text.turn import Turn
 
-_GRAMMARS = "json_schema, regex, choices and tools"
+_GRAMMARS = "json_schema, regex, choices, grammar and tools"
+# The CPU time for one mask of a `grammar`. llguidance's limits let an ambiguous one hold up the batch for far longer.
+MASK_SECONDS = 0.1
 _NOT_TEXT = b"\xff"  # how llguidance's spelling of a special token begins
 
 
@@ -24,10 +27,22 @@ class Grammar:
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
 
     def allowed(self) -> np.ndarray:
+        started = time.thread_time()
         bits, size = self._matcher.compute_bitmask(), len(self._vocabulary.tokens)
         if self._matcher.is_error():
-            raise GrammarError(f"the grammar cannot go on: {gist(self._matcher.get_error())}", field=self._field)
-        return np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
+            raise self._stuck(gist(self._matcher.get_error()))
+        mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
+        if self._field == "grammar":
+            if time.thread_time() - started > MASK_SECONDS:
+                raise self._stuck(f"it needs more than {MASK_SECONDS} seconds for one token. Make it less ambiguous.")
+            mask[self._vocabulary.not_text] = False  # Lark's `~` matches any bytes, even those of a special token
+            mask[self._vocabulary.eos] = self._matcher.is_accepting()
+            if not mask.any():
+                raise self._stuck(gist("NoExtension"))
+        return mask
+
+    def _stuck(self, reason: str) -> GrammarError:
+        return GrammarError(f"the grammar cannot go on: {reason}", field=self._field)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # a failure shows in the next `allowed`
@@ -47,11 +62,12 @@ class _Vocabulary:
 
     def __init__(self, spelling: Spelling, eos: Collection[int]) -> None:
         self._literal = spelling.tokenizer.literal
-        self.eos_token_id = min(eos)
+        self.eos, self.eos_token_id = list(eos), min(eos)
         self.tokens = [
             shown if shown and token not in eos else _NOT_TEXT + b"[%d]" % token
             for token, shown in enumerate(spelling.shown)
         ]
+        self.not_text = np.flatnonzero([data.startswith(_NOT_TEXT) for data in self.tokens])
         self._ids = {data: token for token, data in enumerate(self.tokens)}
         self._longest = max(map(len, self.tokens))
 

@@ -1,4 +1,4 @@
-"""Translates `json_schema`, `regex` and `choices` for llguidance, and first tries compiling them in a child process."""
+"""Translates the parameters that are grammars for llguidance, and first tries compiling them in a child process."""
 
 import json
 import re
@@ -19,8 +19,19 @@ _ADVICE = {
     "NoExtension": "this model's tokenizer has no token for what must come next.",
     **dict.fromkeys(("limits.", "too many expressions"), "it is too complex. Simplify it."),
 }
-_PLACE = re.compile(r"^at \d+\(\d+\): ")  # a position in our Lark grammar, which the user never sees
+_PLACE = re.compile(r"^(?:at )?(\d+)\(\d+\): ")  # a line and a column of Lark
 _QUOTED_LINES = re.compile(r"\n +\d+ \| ")
+NO_TOKENS = "a grammar describes text, and cannot name a token. Put text in double quotes."
+_GBNF = re.compile(r'(?:\s|#.*\n)*[^\s:"#]+\s*::=')  # the first rule tells the notation
+_LARK_PARTS = re.compile(
+    r"""
+    (?P<blank>[ \t]*(?:(?:\#|//).*)?$)
+    | "(?:\\.|[^"\\\n])*" | /(?:\\.|[^/\\])+/
+    | (?P<token><[^<>\s]+>)
+    | \b(?P<option>max_tokens|stop|temperature)[ \t]*=
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class GrammarError(QsampleError):
@@ -62,7 +73,9 @@ def new_matcher(name: str, tokens: Any, source: str, what: str = "") -> Any:
 
 def invalid(name: str, reason: str, what: str = "") -> GrammarError:
     """Make the error for the field `name`. If only a part of the field is at fault, `what` names that part."""
-    return GrammarError(f"{what or name} is not valid: {gist(reason)}", field=name)
+    place = _PLACE.match(reason) if name == "grammar" else None  # the user never sees the Lark of other fields
+    line = f"line {place[1]}: " if place else ""
+    return GrammarError(f"{what or name} is not valid: {line}{gist(reason)}", field=name)
 
 
 def gist(message: str) -> str:
@@ -85,12 +98,32 @@ def try_parameter(name: str, text: str) -> str:
         if name == "json_schema":
             _check_layout(json.loads(text))
             source = LLMatcher.grammar_from_json_schema(text, _LAYOUT, _ENFORCED)  # type: ignore[arg-type]
+        elif name == "grammar":  # `grammar_from_lark` would let a text that starts with { pass as llguidance's JSON
+            source = json.dumps({"grammars": [{"lark_grammar": _as_lark(text)}]})
         else:
             source = LLMatcher.grammar_from_regex(text if name == "regex" else _one_of(json.loads(text)))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise invalid(name, str(error)) from None
+    except RecursionError:
+        raise invalid(name, "it is nested too deeply") from None
     try_source(name, source)
     return source
+
+
+def _as_lark(text: str) -> str:
+    from qsample.text import gbnf
+
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    return gbnf.to_lark(text) if _GBNF.match(text) else _LARK_PARTS.sub(_checked_part, text)
+
+
+def _checked_part(part: re.Match[str]) -> str:
+    """Refuse what a mask on text cannot enforce. Drop comments, which llguidance 1.9 refuses between alternatives."""
+    if part["token"] or part["option"]:
+        line = part.string.count("\n", 0, part.start()) + 1
+        reason = NO_TOKENS if part["token"] else f"a rule cannot have the option {part['option']}"
+        raise ValueError(f"line {line}: {reason}")
+    return "" if part["blank"] else part[0]
 
 
 def _one_of(choices: list[str]) -> str:

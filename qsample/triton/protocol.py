@@ -20,7 +20,8 @@ class Tensor(NamedTuple):
 _TEXT, _FLAG, _COUNT = Tensor("STRING"), Tensor("BOOL"), Tensor("INT32")
 _TYPES = {int: "INT32", float: "FP32", bool: "BOOL", str: "STRING"}
 _THEIR_NAMES = {"stop": "stop_words", "num_beams": "beam_width", "n": "num_return_sequences"}
-_GUIDES = ("json_schema", "regex")  # these two arrive in the input `guided_decoding_guide`
+# The parameter that the input `guided_decoding_guide` sets, by its type. Only `grammar` has an input of its own too.
+_GUIDES = {"json_schema": "json_schema", "regex": "regex", "ebnf_grammar": "grammar"}
 # The sampling parameter that each input sets.
 _PARAMETERS = {_THEIR_NAMES.get(name, name): name for name in PARAMETERS if name not in _GUIDES}
 _JSON = ("messages", "chat_options", "logit_bias", "extra", "sampling_parameters")
@@ -75,7 +76,13 @@ def read_request(tensors: Mapping[str, np.ndarray]) -> Inputs:
         more["stop_token_ids"] = [*(params.stop_token_ids or ()), given["end_id"]]
     if kind := given.get("guided_decoding_guide_type"):
         check_choice("guided_decoding_guide_type", kind, ("json", *_GUIDES))
-        more |= {"json_schema": {"type": "object"}} if kind == "json" else {kind: given.get("guided_decoding_guide", 0)}
+        if kind == "json":
+            more["json_schema"] = {"type": "object"}
+        elif "guided_decoding_guide" in given:
+            more[_GUIDES[kind]] = given["guided_decoding_guide"]
+        else:
+            message = f"the guided_decoding_guide_type {kind} needs a guided_decoding_guide"
+            raise ParameterError(message, field="guided_decoding_guide")
     text, options = given.get("text_input"), _object(given, "chat_options")
     echoed = "" if given.get("exclude_input_in_output", True) else text or ""
     scope = given.get("cache_salt"), given.get("prompt_cache_key")

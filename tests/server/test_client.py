@@ -89,6 +89,7 @@ def test_chat_whole_and_streamed(client, llm):
         {"logit_bias": {"70": 100}, "stop_token_ids": [70]},
         {"regex": "abc[d-f]{4}", "stop": ["c"]},
         {"choices": ["yes", "no"], "bad_words": ["y"]},
+        {"grammar": 'root ::= "(" root ")" | [a-c]'},
         {"num_beams": 3, "n": 2, "length_penalty": 0.5, "no_repeat_ngram_size": 2},
     ],
     ids=lambda fields: "-".join(fields),

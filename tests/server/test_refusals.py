@@ -57,6 +57,8 @@ REFUSED = [
     (TEXT, {"prompt": []}, "prompt"),
     (TEXT, {"num_beams": 5}, "num_beams"),
     (TEXT, {"regex": "(", "stream": True}, "regex"),
+    (TEXT, {"grammar": "root ::= missing", "stream": True}, "grammar"),
+    (CHAT, {"grammar": "start: ("}, "grammar"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"prompt": "a"}, "prompt"),
