@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from qsample.compat.model import AutoModelForCausalLM as AutoModelForCausalLM
     from qsample.compat.text_generation import pipeline as pipeline
     from qsample.compat.tokenizer import AutoTokenizer as AutoTokenizer
-    from qsample.exporter.pipeline import export, export_sampler
+    from qsample.exporter.pipeline import attach, export, export_sampler
     from qsample.runtime.llm import LLM
     from qsample.runtime.logits_sampler import LogitsSampler
     from qsample.runtime.request import Completion
@@ -27,6 +27,7 @@ __all__ = [
     "QsampleError",
     "SamplingParams",
     "Transcriber",
+    "attach",
     "export",
     "export_sampler",
 ]
@@ -39,6 +40,7 @@ _LAZY = {
     "Completion": "qsample.runtime.request",
     "LogitsSampler": "qsample.runtime.logits_sampler",
     "Transcriber": "qsample.runtime.transcriber",
+    "attach": "qsample.exporter.pipeline",
     "export": "qsample.exporter.pipeline",
     "export_sampler": "qsample.exporter.pipeline",
     # These load torch, so they stay out of __all__, where `import *` would ask for them.

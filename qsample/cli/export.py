@@ -9,7 +9,7 @@ import click
 
 from qsample.cli import options
 from qsample.cli.export_flags import export_flags, on_demand
-from qsample.options import ATTACH, SAMPLER, check_combination, read_options
+from qsample.options import ATTACH, SAMPLER
 
 _then_compile = click.option("--compile", "then_compile", is_flag=True, help="Then do as `qsample compile` does.")
 
@@ -69,16 +69,9 @@ def attach(
     model: Path, output: Path, logits: str | None, vocab_size: int | None, export_options: dict[str, Any]
 ) -> None:
     """Append the sampler to an ONNX decoder that was exported elsewhere, with the tokenizer beside it."""
-    from qsample.exporter.destination import check_destination
+    from qsample.exporter import pipeline
 
-    chosen = read_options(export_options, ATTACH)
-    check_combination(chosen)
-    check_destination(output)
-
-    from qsample.exporter.attach import attach
-
-    attach(model, output, logits, vocab_size, chosen)
-    click.echo(output)
+    click.echo(pipeline.attach(model, output, logits=logits, vocab_size=vocab_size, **export_options))
 
 
 @click.command("compile")

@@ -13,7 +13,7 @@ from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import weights
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.editing import Builder
-from qsample.exporter.foreign import find_foreign
+from qsample.exporter.foreign import Foreign
 from qsample.exporter.graphs import dense_graph
 from qsample.exporter.modules import make_sampler, sampler_manifest
 from qsample.exporter.passes import apply
@@ -26,9 +26,8 @@ LEAST_OPSET = 18
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | None, options: Options) -> None:
-    """Write a bundle of the decoder at `path`, which is its file or its folder, with the sampler appended."""
-    foreign = find_foreign(path)
+def attach(foreign: Foreign, output: Path, logits_name: str | None, vocab_size: int | None, options: Options) -> None:
+    """Write a bundle of an ONNX decoder with the sampler appended."""
     model = _load(path := foreign.graph)
     graph, opset = model.graph, model.opset_imports[""]
     logits = _find_logits(model, logits_name)
@@ -37,6 +36,7 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
     options = replace(options, target=(PORTABLE,), dtype="float32", opset=opset)
     sampler = TARGET.sampler(options).like(make_sampler(vocab, min(vocab, known), options))
     manifest = replace(sampler_manifest(sampler, options), own_inputs=foreign.own_inputs(graph))
+    manifest = replace(manifest, max_context=foreign.context, max_chunk=min(manifest.max_chunk, foreign.context))
     if any(port.name == "use_cache_branch" for port in manifest.own_inputs):  # whose cached branch takes one token
         manifest = replace(manifest, max_chunk=1)
     tail = record(sampler, {}, opset=opset, lanes=TARGET.lanes)
@@ -47,7 +47,7 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
     ours = {value.name for value in (*tail.graph.inputs, *tail.graph.outputs)} - {"logits", "input_ids"}
     if clashes := sorted(str(value.name) for value in theirs if value.name in ours):
         raise QsampleError(
-            f"{path} already has tensors named as the sampler's ({', '.join(clashes)}). Has it one already?"
+            f"{path} has tensors named as the sampler's ({', '.join(clashes)}). Rename them, unless it has one already."
         )
     ids = next((value for value in graph.inputs if value.name == "input_ids"), None)
     if ids is not None and ids.dtype != ir.DataType.INT32:  # the model's own input feeds the sampler too
@@ -81,7 +81,7 @@ def attach(path: Path, output: Path, logits_name: str | None, vocab_size: int | 
             details[PORTABLE] = replace(details[PORTABLE], signature=replace(signature, handover=handover))
         manifest = replace(manifest, kind=ATTACHED, signature=signature, graphs=graphs, graph_details=details)
         source, generation = foreign.write_assets(folder, vocab)
-        write_manifest(folder, replace(manifest, max_context=foreign.context, source=source, generation=generation))
+        write_manifest(folder, replace(manifest, source=source, generation=generation))
 
 
 def _load(path: Path) -> ir.Model:

@@ -26,6 +26,8 @@ _PAST = re.compile(r"past_key_values\.(\d+\.(?:key|value))")
 class Foreign:
     graph: Path
     beside: Checkpoint | None  # the graph's folder, if that has a config
+    own_tokenizer: Any = None  # the caller's choices, over what lies beside the graph
+    max_context: int | None = None
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -40,7 +42,8 @@ class Foreign:
 
     @property
     def context(self) -> int:
-        return min(self._size("context_length", "max_position_embeddings", "n_positions") or MAX_POSITION, MAX_POSITION)
+        stated = self._size("context_length", "max_position_embeddings", "n_positions")
+        return min(self.max_context or stated or MAX_POSITION, MAX_POSITION)
 
     @property
     def vocab_size(self) -> int | None:
@@ -48,8 +51,8 @@ class Foreign:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self.beside is None:
-            return None
+        if self.beside is None or self.own_tokenizer is not None:
+            return self.own_tokenizer
         from qsample.exporter import source
 
         try:
@@ -59,15 +62,19 @@ class Foreign:
             return None
 
     def write_assets(self, folder: Path, vocab_size: int) -> tuple[Source, Generation]:
-        if self.beside is None:
-            return Source(short_name(self.graph.name), None, "", None), Generation()
+        source = Source(short_name(self.graph.name), None, "", None)
+        if self.beside is None and self.tokenizer is None:
+            return source, Generation()
         from qsample.exporter import assets
 
         if self.tokenizer is not None:
             assets.write_tokenizer(self.tokenizer, folder)
         ids = {name: self._config.get(name) for name in ("eos_token_id", "bos_token_id")}
         config = SimpleNamespace(vocab_size=vocab_size, **ids)
-        return assets.write_license(self.beside, folder), assets.generation(self.beside, config, self.tokenizer)
+        if self.beside is not None:
+            source = assets.write_license(self.beside, folder)
+        settings = self.beside or Checkpoint(source.model, None, self.graph.parent, "", Recipe())
+        return source, assets.generation(settings, config, self.tokenizer)
 
     def own_inputs(self, graph: ir.Graph) -> tuple[Port, ...]:
         """The graph's inputs other than `input_ids`. A cache is linked to its output, and sized from the config."""

@@ -1,16 +1,19 @@
-"""`export` and `export_sampler`. What can be checked without torch, which is slow to import, is checked first."""
+"""`export`, `attach` and `export_sampler`. What can be checked without torch, which loads slowly, is checked first."""
 
 import os
 import sys
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-from qsample.errors import QsampleError, needing_the_full_install
+from qsample.errors import ParameterError, QsampleError, needing_the_full_install
 from qsample.exporter.destination import check_destination
 from qsample.limits import MAX_VOCAB
-from qsample.options import SAMPLER, Options, check_combination, read_options
+from qsample.options import ATTACH, MAX_CONTEXT, SAMPLER, Options, check_combination, read_options
 from qsample.params import check_int
 from qsample.store import checkpoint as checkpoints
 from qsample.store import recipe as recipes
@@ -19,33 +22,112 @@ from qsample.text.prompts import Prompt, read_prompts
 from qsample.text.prompts.records import NO_COLUMN
 from qsample.textfile import read_text
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 StrPath = str | os.PathLike[str]
 
 
-def export(model: StrPath, output: StrPath | None = None, *, progress: bool = False, **keywords: Any) -> Path:
+def export(
+    model: "StrPath | Module",
+    output: StrPath | None = None,
+    *,
+    tokenizer: Any = None,
+    progress: bool = False,
+    **keywords: Any,
+) -> Path:
     """Export an alias, hub id or checkpoint folder as a bundle, by default to `./<name>-qsample`.
 
-    The keywords are the options of `qsample export`, as in `quantize="int8"` or `target=["onnxruntime"]`.
+    `model` may also be a transformers model in memory, which is left as it was. It needs `output`, and a `tokenizer`
+    if the bundle is to take text. The keywords are the options of `qsample export`, as in `quantize="int8"` or
+    `target=["onnxruntime"]`.
     """
     options = read_options(keywords)
     check_combination(options)
     calibration, text = _calibration(options)
-    folder = Path(f"{Path(model).resolve().name}-qsample" if output is None else output).expanduser()
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise ParameterError("tokenizer is for a model in memory: a checkpoint brings its own", field="tokenizer")
+        output = f"{Path(model).resolve().name}-qsample" if output is None else output
+    elif output is None:
+        raise ParameterError("a model in memory needs output, the folder to write its bundle to", field="output")
+    elif options.revision is not None:
+        raise ParameterError("revision is for a hub model, and not for one in memory", field="revision")
+    folder = Path(output).expanduser()
     check_destination(folder)
     recipe = None if options.recipe is None else recipes.read(Path(options.recipe))
     with needing_the_full_install("exporting"):
         from qsample.exporter import targets
 
     options = targets.fit_options(options)
-    checkpoint = checkpoints.find(model, revision=options.revision, recipe=recipe)
-    if checkpoint.is_speech and options.calibration is None:  # it cannot sample text to calibrate on
-        calibration = None
-    options = replace(options, dtype=options.dtype or checkpoint.recipe.dtype, calibration=calibration)
-    dtype = targets.choose_dtype(options, checkpoint.recipe.unsafe_dtypes, checkpoint.model_type)
-    with needing_the_full_install("exporting"):
-        from qsample.exporter.build import build_model
+    with ExitStack() as cleanup:
+        if isinstance(model, str | os.PathLike):
+            checkpoint = checkpoints.find(model, revision=options.revision, recipe=recipe)
+        else:
+            with needing_the_full_install("exporting"):
+                from qsample.exporter.in_memory import saved
 
-    build_model(checkpoint, folder, replace(options, dtype=dtype), text, progress)
+            checkpoint = saved(model, tokenizer, cleanup.enter_context(_scratch(folder, model)), recipe)
+        if checkpoint.is_speech and options.calibration is None:  # it cannot sample text to calibrate on
+            calibration = None
+        options = replace(options, dtype=options.dtype or checkpoint.recipe.dtype, calibration=calibration)
+        dtype = targets.choose_dtype(options, checkpoint.recipe.unsafe_dtypes, checkpoint.model_type)
+        with needing_the_full_install("exporting"):
+            from qsample.exporter.build import build_model
+
+        build_model(checkpoint, folder, replace(options, dtype=dtype), text, progress)
+    return folder
+
+
+def attach(
+    decoder: "StrPath | Module",
+    output: StrPath,
+    *,
+    max_context: int | None = None,
+    tokenizer: Any = None,
+    args: tuple[Any, ...] | None = None,
+    dynamic_shapes: Any = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    logits: str | None = None,
+    vocab_size: int | None = None,
+    **keywords: Any,
+) -> Path:
+    """Append the sampler to a decoder, and write the two as one ONNX graph in a bundle.
+
+    `decoder` is the path of an ONNX model, or a torch module from token ids to logits, which needs `max_context`.
+    `args`, `dynamic_shapes`, `input_names` and `output_names` describe a module with further inputs, as they do for
+    `torch.onnx.export`. `logits`, `vocab_size` and the keywords are the options of `qsample attach`.
+    """
+    options = read_options(keywords, ATTACH)
+    check_combination(options)
+    max_context = None if max_context is None else check_int("max_context", max_context, 3, MAX_CONTEXT)
+    vocab_size = None if vocab_size is None else check_int("vocab_size", vocab_size, 2, MAX_VOCAB)
+    folder, example = Path(output).expanduser(), (args, dynamic_shapes, input_names, output_names)
+    check_destination(folder)
+    with needing_the_full_install("attaching"):
+        from qsample.exporter.attach import attach as append_sampler
+        from qsample.exporter.foreign import Foreign, find_foreign
+
+        if tokenizer is not None:
+            from qsample.exporter.source import own_tokenizer
+
+            tokenizer = own_tokenizer(tokenizer)
+
+    with ExitStack() as cleanup:
+        if isinstance(decoder, str | os.PathLike):
+            if any(each is not None for each in example):
+                raise ParameterError("args, dynamic_shapes, input_names and output_names are for a torch decoder")
+            foreign = find_foreign(Path(decoder).expanduser())
+        else:
+            from qsample.exporter.own_decoder import Example, write_decoder
+
+            scratch, name = cleanup.enter_context(_scratch(folder, decoder)), f"{type(decoder).__name__} in memory"
+            beside = checkpoints.Checkpoint(name, None, scratch, "", recipes.Recipe(), in_memory=True)
+            foreign = Foreign(scratch / "graph", beside)
+            write_decoder(decoder, foreign.graph, Example(*example), max_context)
+        foreign = replace(foreign, own_tokenizer=tokenizer, max_context=max_context)
+        append_sampler(foreign, folder, logits, vocab_size, options)
     return folder
 
 
@@ -63,6 +145,24 @@ def export_sampler(vocab_size: int, output: StrPath, **keywords: Any) -> Path:
     options = targets.fit_options(options)
     build_sampler(vocab_size, folder, options)
     return folder
+
+
+@contextmanager
+def _scratch(output: Path, model: object) -> Iterator[Path]:
+    """A temporary folder for a model's weights. It lies beside `output`, since the system's own may be small."""
+    output = output.resolve()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(".source", f".{output.name}.", output.parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise QsampleError(f"cannot write {output}: {error.strerror or error}") from error
+    with scratch as folder:
+        try:
+            yield Path(folder)
+        except QsampleError as error:  # its files are gone by the time that anyone reads of them
+            name = type(model).__name__
+            error.args = (str(error).replace(folder + os.sep, f"{name}'s ").replace(folder, name),)
+            raise
 
 
 def _calibration(options: Options) -> tuple[str | None, str | None]:

@@ -1,5 +1,6 @@
 """Load a checkpoint with transformers: safetensors only, and no code of the checkpoint's own."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from qsample.bundle import MTP, Manifest
-from qsample.errors import QsampleError, first_line
+from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter.adapter import adapt_config, check_adapter, merged, without_adapter
 from qsample.exporter.architecture import check_architecture
 from qsample.exporter.leftovers import already_quantized, check_leftovers, quantized_weight
@@ -77,6 +78,13 @@ def _quantization(config: Any) -> str | None:
 
 
 def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
+    model = load_whole(checkpoint, dtype)
+    model = listener(model, checkpoint, load_tokenizer(checkpoint)) if checkpoint.is_speech else _text_model(model)
+    return model.eval().requires_grad_(False)
+
+
+def load_whole(checkpoint: Checkpoint, dtype: str) -> Any:
+    """The transformers model with all its towers, and with any adapter merged."""
     check_adapter(checkpoint)
     with loading(checkpoint.name):
         sign = quantized_weight(checkpoint)
@@ -105,12 +113,30 @@ def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
     if checkpoint.adapter is not None:
         with loading(checkpoint.name):
             model = merged(model, checkpoint.adapter)
-    model = listener(model, checkpoint, load_tokenizer(checkpoint)) if checkpoint.is_speech else _text_model(model)
-    return model.eval().requires_grad_(False)
+    return model
+
+
+def own_tokenizer(tokenizer: Any) -> Any:
+    """A copy of the tokenizer that a caller gave, if any, since writing one changes its padding and truncation."""
+    if tokenizer is not None and not isinstance(tokenizer, transformers.PreTrainedTokenizerFast):
+        raise ParameterError(
+            "tokenizer must be a transformers tokenizer that has a tokenizer.json, as AutoTokenizer gives or "
+            f"PreTrainedTokenizerFast(tokenizer_object=...) makes, got {type(tokenizer).__name__}",
+            field="tokenizer",
+        )
+    return copy.deepcopy(tokenizer)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     """The checkpoint's tokenizer, or None if it has none. Its bundle then takes token ids only."""
+    tokenizer = _read_tokenizer(checkpoint) if checkpoint.tokenizer is None else checkpoint.tokenizer
+    for name in ("clean_up_tokenization_spaces", "response_template"):  # neither changes a token
+        if getattr(tokenizer, name, None) and not checkpoint.is_speech:
+            warnings.warn(f"the tokenizer sets {name}, which the bundle does not apply", stacklevel=2)
+    return tokenizer
+
+
+def _read_tokenizer(checkpoint: Checkpoint) -> Any:
     if checkpoint.tokenizer_folder is None:
         return None
     with loading(f"the tokenizer of {checkpoint.name}"), without_adapter(checkpoint) as base:
@@ -122,9 +148,6 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
         raise QsampleError(f"the tokenizer of {checkpoint.name} cannot be written as a tokenizer.json")
     # A multimodal checkpoint may give the template to its processor alone.
     tokenizer.chat_template = tokenizer.chat_template or checkpoint.read_json("chat_template.json").get("chat_template")
-    for name in ("clean_up_tokenization_spaces", "response_template"):  # neither changes a token
-        if getattr(tokenizer, name, None) and not checkpoint.is_speech:
-            warnings.warn(f"the tokenizer sets {name}, which the bundle does not apply", stacklevel=2)
     return tokenizer
 
 

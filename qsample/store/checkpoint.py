@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +24,14 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # the hub id or the absolute path
+    name: str  # the hub id, the absolute path, or a description of a model in memory
     revision: str | None
     folder: Path
     model_type: str
     recipe: Recipe
     adapter: Path | None = None  # the folder of a PEFT adapter. `folder` is then its base's, which may be the same.
+    in_memory: bool = False  # if so, `folder` is a copy that lasts only as long as the export
+    tokenizer: Any = field(default=None, compare=False, repr=False)  # the caller's, in place of the folder's
 
     @property
     def is_speech(self) -> bool:

@@ -13,8 +13,12 @@ from qsample.store.checkpoint import Checkpoint, find
 from qsample.store.hub.contents import short_name
 from qsample.user_cache import key_of
 
+_IN_MEMORY = "memory"  # the folder key of a model that had no folder
+
 
 def source_of(checkpoint: Checkpoint, license: str | None) -> Source:
+    if checkpoint.in_memory:
+        return Source(checkpoint.name, None, checkpoint.model_type, license, _IN_MEMORY)
     if checkpoint.revision is not None:
         return Source(checkpoint.name, checkpoint.revision, checkpoint.model_type, license)
     return Source(short_name(checkpoint.name), None, checkpoint.model_type, license, _folder_key(checkpoint))
@@ -22,7 +26,7 @@ def source_of(checkpoint: Checkpoint, license: str | None) -> Source:
 
 def remember(checkpoint: Checkpoint) -> None:
     """Note where a checkpoint's folder is. Only `verify` and its like need that, so an export goes on without."""
-    if checkpoint.revision is None:
+    if checkpoint.revision is None and not checkpoint.in_memory:
         note = _note(_folder_key(checkpoint))
         with suppress(OSError, QsampleError):
             note.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +40,11 @@ def find_source(source: Source | None) -> Checkpoint:
             raise QsampleError("the bundle names none")
         if source.folder_key is None:
             return find(source.model, revision=source.revision)
+        if source.folder_key == _IN_MEMORY:
+            raise QsampleError(
+                "that was a model in memory. Save it with save_pretrained, "
+                "then give the folder to `qsample verify` as --source, or export the folder."
+            )
         if not os.path.isfile(note := _note(source.folder_key)):
             raise QsampleError(
                 f"this machine has no note of where the folder {source.model} is. "

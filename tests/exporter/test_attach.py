@@ -38,8 +38,8 @@ def test_an_older_model_keeps_its_inputs_and_other_outputs(tmp_path):
     assert (
         "one already" in attach(tmp_path / "out" / "model.onnx", "-o", tmp_path / "again", "--logits", "hidden").stderr
     )
-    with pytest.raises(QsampleError, match="your own loop"):
-        LLM(tmp_path / "out")
+    (done,) = LLM(tmp_path / "out").generate([[5, 7]], SamplingParams(temperature=0, max_tokens=2))
+    assert list(done.token_ids) == [TABLE[7].argmax(), TABLE[TABLE[7].argmax()].argmax()]
 
 
 def test_what_cannot_be_told_names_its_flag(tmp_path):
@@ -134,6 +134,15 @@ def test_without_control_flow_an_attached_model_gets_a_dense_graph_and_the_same_
     assert not {"If", "Loop"} & operators(tmp_path / "split" / "model.onnx").keys()
     whole, split = (LLM(tmp_path / name).generate([[5], [6, 7], [8]], params) for name in ("whole", "split"))
     assert split == whole and len({token for done in split for token in done.token_ids}) > 9
+
+
+def test_llm_refuses_a_decoder_with_an_input_that_it_cannot_feed(tmp_path):
+    model = onnx.load(path := bigram_model(tmp_path, {"logits": 300}))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("style", 1, ["B"]))
+    onnx.save(model, path)
+    assert attach(path, "-o", tmp_path / "out").exit_code == 0
+    with pytest.raises(QsampleError, match=r"input style\. Run it from your own loop"):
+        LLM(tmp_path / "out")
 
 
 def test_a_folder_must_hold_one_graph(tmp_path):

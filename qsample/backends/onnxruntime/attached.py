@@ -1,6 +1,7 @@
 """A decoder that was exported elsewhere, with the sampler attached, on ONNX Runtime's CPU provider.
 
-Its cache grows with each step and has one length for a whole batch, so each slot has its own and runs alone.
+Its cache grows with each step and has one length for a whole batch, so each slot has its own and runs alone. A decoder
+without a cache is given its slot's whole sequence at each step, from which the sampler makes its history afresh.
 """
 
 from collections.abc import Callable
@@ -31,9 +32,12 @@ class AttachedBackend(OnnxRuntimeBackend):
         self._signature = manifest.signature
         self._caches = [port for port in manifest.own_inputs if port.role == Role.CACHE]
         self._others = [port for port in manifest.own_inputs if port.role != Role.CACHE]
-        if reason := self._obstacle():
+        if not (reason := self._obstacle()):
+            super().__init__(bundle, setup)
+            reason = self._obstacle_in_graph()
+        if reason:
             raise QsampleError(f"qsample cannot run {bundle.path}, as {reason}. Run it from your own loop.")
-        super().__init__(bundle, setup)
+        self._sequences = [np.zeros((1, 0), np.int32)] * setup.slots  # if there is no cache
         self._pasts = [{port.name: _empty(port) for port in self._caches}] * setup.slots  # replaced, never written
 
     def choose_graphs(self, bundle: Bundle) -> dict[str, Runnable]:
@@ -44,16 +48,22 @@ class AttachedBackend(OnnxRuntimeBackend):
     def _obstacle(self) -> str | None:
         if unknown := [port.name for port in self._others if port.name not in _KNOWN]:
             return f"it does not know what to feed the model's input {unknown[0]}"
-        if not self._caches:
-            return "the model has no past_key_values inputs, or was attached by a qsample that did not record them"
         for port in self._caches:
             if [type(axis) for axis in port.shape[1:]] != [int, str, int]:
                 return f"{port.name} needs a fixed number and size of heads, and a length that can grow"
         return None
 
+    def _obstacle_in_graph(self) -> str | None:
+        shapes = {each.name: each.shape for each in self.sessions[STEP].get_inputs()}
+        if shapes.keys() - {port.name for port in (*self._signature.graph_inputs, *self._caches, *self._others)}:
+            return "the model was attached by a qsample that did not record its inputs"
+        if not self._caches and isinstance(shapes["input_ids"][-1], int):
+            return "the model has neither past_key_values inputs nor a sequence that can grow"
+        return None
+
     def copy(self, source: int, target: int, length: int) -> None:
         super().copy(source, target, length)
-        self._pasts[target] = self._pasts[source]
+        self._pasts[target], self._sequences[target] = self._pasts[source], self._sequences[source]
 
     def bind_arrays(self, purpose: str, rows: range, inputs: Arrays, outputs: Arrays) -> Execute:
         if purpose != STEP:
@@ -80,6 +90,8 @@ class AttachedBackend(OnnxRuntimeBackend):
         return own | {"input_ids": own["input_ids"][:, : own["num_tokens"][0, 0]]}
 
     def _run(self, slot: int, feeds: dict[str, np.ndarray], returned: list[str]) -> Arrays:
+        if not self._caches:
+            feeds |= self._from_the_start(slot, feeds)
         start = int(feeds["start_position"][0, 0])
         positions = np.arange(start, start + feeds["input_ids"].shape[1])
         feeds |= {port.name: np.asarray(_KNOWN[port.name](positions), port.dtype) for port in self._others}
@@ -90,6 +102,13 @@ class AttachedBackend(OnnxRuntimeBackend):
         self.set_history(slot, [results[str(port.output)][0] for port in self.layout.history])
         self._pasts[slot] = {port.name: results[str(port.output)] for port in self._caches}
         return {name: results[name] for name in returned}
+
+    def _from_the_start(self, slot: int, feeds: dict[str, np.ndarray]) -> Arrays:
+        """The inputs that make a step the first of its request, with all the slot's tokens so far."""
+        new, start = feeds["input_ids"], feeds["start_position"]
+        ids = self._sequences[slot] = np.hstack([self._sequences[slot][:, : start[0, 0]], new], dtype=new.dtype)
+        whole = {"start_position": 0, "num_tokens": ids.shape[1], "reset": True}
+        return {"input_ids": ids} | {name: np.full_like(feeds[name], value) for name, value in whole.items()}
 
 
 def _empty(cache: Port) -> np.ndarray:
