@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qsample.errors import ParameterError
 from qsample.limits import MAX_POSITION
-from qsample.params import check_choice, check_int, check_list, unknown_name
+from qsample.params import BUILT_IN, check_choice, check_int, check_list, unknown_name
 from qsample.signature import MAX_CHUNK, MAX_DRAFTS, MAX_TOP_K
 from qsample.support import DTYPES, QUANTIZATIONS, SUPPORT
 
@@ -31,6 +31,7 @@ class Declared(NamedTuple):
     span: tuple[int, int] | None = None  # the least and greatest value, if the option is an integer
     metavar: str | None = None  # the placeholder in --help, if the option is a name or a path
     repeatable: bool = False
+    flag: str | None = None  # on the command line, if it is not the keyword's
     stored: bool = True  # whether the manifest records the option
     changes_tokens: bool = False  # if so, a dataset cannot be resumed with another value
 
@@ -88,6 +89,15 @@ class Options:
     prefill_length: int | None = _option(
         None, "Make the sequence axis static, and add a graph for decoding.", scope=SAMPLER, span=(1, MAX_CHUNK)
     )
+    processors: tuple[Any, ...] = _option(
+        (),
+        f"A LogitsProcessor to put in the graph, or one of {', '.join(BUILT_IN)}. Repeatable.",
+        scope=ATTACH,
+        metavar="FILE.py:NAME|NAME",
+        repeatable=True,
+        flag="--processor",
+        stored=False,  # the manifest's `processing` describes them
+    )
     pipeline_parallel: int = _option(1, "Split the layers into this many stages.", span=(1, MAX_RANKS))
     tensor_parallel: int = _option(
         1, "Split each layer's heads and columns into this many shards.", span=(1, MAX_RANKS), changes_tokens=True
@@ -125,6 +135,10 @@ class Option(NamedTuple):
             return cls(name, f"no_{name}", False, declared)
         return cls(name, name, declaration.default, declared)
 
+    @property
+    def flag(self) -> str:
+        return self.declared.flag or f"--{self.keyword.replace('_', '-')}"
+
     def read(self, value: Any) -> Any:
         """The field's value for this value of the keyword."""
         keyword, declared = self.keyword, self.declared
@@ -132,6 +146,8 @@ class Option(NamedTuple):
             return bool(value) == (keyword == self.name)
         if declared.span:
             return check_int(keyword, value, *declared.span)
+        if declared.metavar and declared.repeatable:  # the exporter says what each may be
+            return tuple(check_list(keyword, value if isinstance(value, list | tuple) else [value], 64))
         if declared.metavar:
             if not isinstance(value, str | os.PathLike):
                 raise ParameterError(f"{keyword} must be a name or a path, got {value!r:.60}", field=keyword)

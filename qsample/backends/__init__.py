@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from qsample.backends import forks
 from qsample.backends.caching import Caching
 from qsample.errors import ParameterError, QsampleError
-from qsample.options import PORTABLE
+from qsample.options import NATIVE, PORTABLE
 from qsample.params import check_choice, check_int
+from qsample.processing import WITHOUT_A_CONTEXT
 from qsample.support import SUPPORT
 
 if TYPE_CHECKING:
@@ -92,13 +93,23 @@ def runs_program(name: str, bundle: "Bundle", slots: int = 1) -> bool:
 
 
 def as_opened(bundle: "Bundle", cache: Caching, name: str, slots: int) -> "Bundle":
-    """The bundle as its requests see it on this back end. Its manifest has the context and the cache that they get."""
+    """The bundle as its requests see it on this back end. Its manifest has their context, cache and processors."""
     is_paged, opened = runs_program(name, bundle, slots), copy(bundle)
     context, cache_type, _ = cache.fitted(bundle.manifest, is_paged)
     program = bundle.manifest.program if is_paged else None
     program = program and replace(program, kv_cache=str(cache_type))
-    opened.manifest = replace(bundle.manifest, max_context=int(context or 0), program=program)
+    opened.manifest = manifest = replace(bundle.manifest, max_context=int(context or 0), program=program)
+    if is_paged or _samples_natively(name, bundle, slots):
+        processing = manifest.processing.with_every_built_in(manifest.max_context if is_paged else WITHOUT_A_CONTEXT)
+        signature = processing.added_to(manifest.signature, manifest.vocab_size)
+        opened.manifest = replace(manifest, processing=processing, signature=signature)
     return opened
+
+
+def _samples_natively(name: str, bundle: "Bundle", slots: int) -> bool:
+    """Whether this is the sampler alone on qsample's own kernels, which then need none of its graphs."""
+    is_made_for_them = bundle.manifest.kind == "sampler" and NATIVE in bundle.manifest.graphs
+    return is_made_for_them and resolve(name, bundle, slots) in WITH_PROGRAMS
 
 
 def on_cpu(bundle: "Bundle") -> str:
@@ -140,6 +151,10 @@ def _open(name: str, bundle: "Bundle", setup: Setup) -> "Backend":
         from qsample.backends.native_cuda.sampler_backend import CudaSamplerBackend
 
         return CudaSamplerBackend(bundle, setup)
+    if _samples_natively(name, bundle, setup.slots) and not setup.low_memory:  # the export's check is of the graph
+        from qsample.backends.native.sampler_backend import NativeSamplerBackend
+
+        return NativeSamplerBackend(bundle, setup)
     if bundle.manifest.ranks and not name.startswith("torch"):  # which runs the source model, whole
         from qsample.backends.split.backend import SplitBackend
 

@@ -10,14 +10,15 @@ from qsample.bundle.layout import Layout
 from qsample.bundle.program import PROGRAM
 from qsample.errors import ParameterError, QsampleError
 from qsample.options import NATIVE
+from qsample.processing import Processing
 from qsample.signature import POSITIONS, Port, Role, sampler_signature
 
 MEBIBYTE = 1 << 20
 
 
-def layouts(manifest: Manifest) -> tuple[Layout, Layout]:
+def layouts(manifest: Manifest, processing: Processing) -> tuple[Layout, Layout]:
     """Of the state that has a row for each slot, and of that together with the caches."""
-    state = manifest.graph_details[NATIVE].signature.state
+    state = processing.added_to(manifest.graph_details[NATIVE].signature, manifest.vocab_size).state
     rows = [port for port in state if port.role != Role.CACHE]
     caches = [replace(port, ring=port.window and pages.KEPT_BEHIND) for port in state if port.role == Role.CACHE]
     return Layout(rows), Layout([*rows, *caches])

@@ -13,6 +13,7 @@ from qsample.backends.pages import Pool
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
 from qsample.errors import QsampleError
+from qsample.processing import Processing
 from qsample.signature import Port
 
 # The inputs that describe a flat step. The caller refills the first so many entries of each of the first two.
@@ -37,6 +38,7 @@ class Backend(ABC):
     """What the engine sees of a runtime: it runs steps, and holds each slot's state between them."""
 
     layout: Layout
+    processing: Processing | None = None  # what its sampler has, if that is more than the bundle's graphs have
     has_decode_graph = False  # whether a decode step is spared the padding to a static sequence length
     can_score = False  # whether a step that is given TARGET_IDS also returns the outputs of `scorer_signature`
     stages = 1  # how many runs it works on at once. With several, a step returns at once and reading its outputs waits
@@ -71,7 +73,7 @@ class Backend(ABC):
 
     @abstractmethod
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
-        """Replace a slot's penalty state: a row for each of `layout.history`."""
+        """Replace a slot's history: a row for each of `layout.history`. That of the tokens may stop short."""
 
     @abstractmethod
     def clear(self, slot: int) -> None:
@@ -103,7 +105,7 @@ class ArrayBackend(Backend):
 
     def set_history(self, slot: int, history: Sequence[Any]) -> None:
         for port, row in zip(self.layout.history, history, strict=True):
-            self.state[port.name][slot] = row
+            self.state[port.name][slot, : len(row)] = row
 
     def clear(self, slot: int) -> None:
         for array in self.state.values():

@@ -11,6 +11,7 @@ import xxhash
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.bundle.speech import Speech
 from qsample.options import PORTABLE, Options, stored
+from qsample.processing import Processing
 from qsample.signature import Port, Signature
 
 FORMAT_VERSION = 3
@@ -22,6 +23,7 @@ DECODE = "decode"  # a step of one token and its drafts, beside a STEP whose seq
 DENSE = "dense"  # the rows that a STEP without control flow left pending
 SCORE = "score"  # the log-probabilities of a prompt's own tokens, from tensors inside a STEP
 ENCODER = "encoder"  # from a window of audio to one slot's fixed state
+PROCESSORS = "processors"  # the name of the graph that holds the user's processors alone. It is of no target
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Manifest:
     ranks: tuple[str, ...] = ()  # the `fingerprint` of each rank of a split model. The ranks hold all its graphs
     program: ProgramDetails | None = None
     unfused: str | None = None  # why a model has no program, if that is for one of its layers
+    processing: Processing = field(default_factory=Processing)
     format_version: int = FORMAT_VERSION  # a bundle keeps the format that it was exported in
     retired_options: dict[str, str] = field(default_factory=dict)  # see earlier_formats.py. Stored within `options`
 
@@ -119,7 +122,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Finish a bundle: record every file that is in `folder` now."""
     paths = (path for path in sorted(folder.iterdir()) if path.name != MANIFEST and path.is_file())
     files = {path.name: checksum(path) for path in paths}
-    content: dict[str, Any] = {"format_version": manifest.format_version} | asdict(replace(manifest, files=files))
+    plain = replace(manifest, files=files, options=replace(manifest.options, processors=()))
+    content: dict[str, Any] = {"format_version": manifest.format_version} | asdict(plain)
     content["options"] = stored(manifest.options) | content.pop("retired_options")
     (folder / MANIFEST).write_bytes(encode_manifest(content))
 

@@ -6,9 +6,10 @@ import msgspec
 
 from qsample.bundle.earlier_formats import completed
 from qsample.bundle.layout import cache_length
-from qsample.bundle.manifest import FORMAT_VERSION, Manifest, key_checksum
+from qsample.bundle.manifest import FORMAT_VERSION, PROCESSORS, Manifest, key_checksum
 from qsample.options import CACHE_TYPES, MAX_CONTEXT, NATIVE
-from qsample.params import NAMES, SamplingParams
+from qsample.params import BUILT_IN, NAMES, SamplingParams
+from qsample.processing import TOKEN_STATE, WITHOUT_A_CONTEXT
 from qsample.signature import MAX_CHUNK, Role
 
 GENERATION = "generation"  # the only key with a checksum that no graph depends on, so a user may edit it
@@ -59,6 +60,11 @@ def _check_consistent(manifest: Manifest) -> None:
     SamplingParams(**manifest.generation.defaults)
     if (manifest.kind == "speech") != (manifest.speech is not None):
         raise ValueError("speech goes with the kind of that name")
+    processing = manifest.processing
+    if not (set(processing.built_in) <= BUILT_IN.keys() and 0 <= processing.window <= WITHOUT_A_CONTEXT):
+        raise ValueError("processing has a built-in processor or a window that this qsample does not")
+    if processing.own and not manifest.ranks and PROCESSORS not in manifest.graphs:
+        raise ValueError(f"graphs lacks {PROCESSORS}")
     if not (manifest.graph_details or manifest.ranks):
         raise ValueError("it lacks graph_details")
     if unlisted := manifest.graph_details.keys() - manifest.graphs.keys():
@@ -70,7 +76,9 @@ def _check_sizes(manifest: Manifest) -> None:
     for port in manifest.signature.state:
         if port.role == Role.CACHE and port.shape[2:3] != (cache_length(manifest.max_context),):
             raise ValueError(f"max_context is {manifest.max_context}, and the graphs' caches were made for another")
-        if port.role == Role.HISTORY and port.shape[1:] != (manifest.vocab_size,):
+        if port.name == TOKEN_STATE and port.shape[1:] != (manifest.processing.remembered,):
+            raise ValueError(f"processing does not agree with {TOKEN_STATE}")
+        if port.role == Role.HISTORY and port.name != TOKEN_STATE and port.shape[1:] != (manifest.vocab_size,):
             raise ValueError(f"vocab_size is {manifest.vocab_size}, and the graphs were made for another")
     if (program := manifest.program) and not (
         1 < program.context <= program.longest_context <= MAX_CONTEXT

@@ -30,12 +30,13 @@ def export_flags(scope: int = MODEL, prefix: str = "") -> Decorator:
 
 
 def _flag(option: Option, prefix: str) -> Decorator:
-    declared, name = option.declared, f"--{option.keyword.replace('_', '-')}"
+    declared, name = option.declared, option.flag
     prefix = "" if option.name == "max_context" else prefix  # it also applies to a bundle
     if isinstance(option.default, bool):
         return click.option(name, is_flag=True, help=prefix + declared.help)
     return click.option(
         name,
+        option.keyword,
         type=click.Choice(declared.choices) if declared.choices else int if declared.span else str,
         metavar=declared.metavar,
         multiple=declared.repeatable,

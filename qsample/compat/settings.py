@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from qsample.errors import ParameterError
 from qsample.limits import MAX_LIST, MAX_VOCAB
-from qsample.params import TRANSFORMERS_NAMES, SamplingParams, check_int, check_list, unknown_name
+from qsample.params import NEUTRAL_BUILT_IN, TRANSFORMERS_NAMES, SamplingParams, check_int, check_list, unknown_name
 
 Settings = dict[str, Any]
 DEFAULT_NEW_TOKENS = 20
@@ -22,6 +22,7 @@ HONOURED: Settings = {
     "top_k": 50,
     "top_p": 1.0,
     "min_p": 0.0,
+    "typical_p": 1.0,
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
@@ -40,7 +41,7 @@ SPEED_ONLY = {
 _BEAMS_ONLY = ("early_stopping", "renormalize_logits")
 # Any other field is refused unless it is None or has one of these values, which change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), (1,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), (1,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"), (0,)),
     **dict.fromkeys(("output_attentions", "output_hidden_states", "output_scores", "output_logits"), (False,)),
     **dict.fromkeys((*_BEAMS_ONLY, "remove_invalid_values", "token_healing", "is_assistant"), (False,)),
@@ -110,12 +111,14 @@ def sampling_params(settings: Settings, width: int) -> SamplingParams:
         raise ParameterError("stop_strings cannot be combined with num_beams", field="stop_strings")
     if rows > 1 and not sample and beams == 1:
         raise ParameterError("num_return_sequences above 1 needs do_sample or num_beams", field="num_return_sequences")
+    built_in: Settings = NEUTRAL_BUILT_IN | {"typical_p": get("typical_p", 1.0) if sample else 1.0}
     try:
         return SamplingParams(
             temperature=get("temperature", 1.0) if sample else 0,
             top_k=get("top_k", 0) if sample else 0,
             top_p=get("top_p", 1.0) if sample else 1,
             min_p=get("min_p", 0.0) if sample else 0,
+            **built_in,
             repetition_penalty=get("repetition_penalty", 1.0),
             presence_penalty=0,
             frequency_penalty=0,

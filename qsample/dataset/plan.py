@@ -11,6 +11,7 @@ import xxhash
 from qsample.backends.caching import Caching
 from qsample.bundle import Bundle, Manifest
 from qsample.bundle.earlier_formats import truncates, with_retired_options
+from qsample.bundle.manifest import PROCESSORS
 from qsample.dataset.earlier_formats import scatters_seeds, with_clipped_top_k
 from qsample.dataset.folder import UNRECORDED_CACHE, Settings, Stored
 from qsample.errors import QsampleError, at
@@ -146,6 +147,10 @@ def describe_model(bundle: Bundle) -> Settings:
     found |= with_retired_options(identity(manifest.options), manifest) | {"max_context": manifest.max_context}
     if manifest.program and manifest.program.kv_cache != UNRECORDED_CACHE:
         found["kv_cache"] = manifest.program.kv_cache
+    if manifest.processing.own:
+        last = bundle.ranks[-1].manifest
+        found["processors"] = f"{', '.join(manifest.processing.own)} {last.files[last.graphs[PROCESSORS][0]].xxh3_128}"
+        found["processor_settings"] = manifest.processing.settings
     return found
 
 

@@ -71,7 +71,7 @@ def merged(model: Any, folder: Path) -> Any:
         raise ValueError(f"its adapter does not fit its base in {len(strays)} weights, such as {strays[0]}")
     expected = _probe(adapted.eval().get_base_model())
 
-    _copy_shared_weights(adapted)
+    copy_shared_weights(adapted)
     with warnings.catch_warnings(action="ignore"):  # PEFT warns about tied weights, and none is tied now
         model = adapted.merge_and_unload()
     config = model.config.get_text_config()
@@ -116,7 +116,7 @@ def _repeat_layers(config: Any, folder: Path) -> None:
         config.num_hidden_layers = len(layers)
 
 
-def _copy_shared_weights(model: nn.Module) -> None:
+def copy_shared_weights(model: nn.Module) -> None:
     """Give each module its own copy of a shared weight, so that a merge into a tied head or layer changes no other."""
     seen = set()
     for module in model.modules():

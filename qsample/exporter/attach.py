@@ -14,13 +14,15 @@ from qsample.exporter import weights
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.editing import Builder
 from qsample.exporter.foreign import Foreign
-from qsample.exporter.graphs import dense_graph
+from qsample.exporter.graphs import dense_graph, sampler_graph, write_processors
 from qsample.exporter.modules import make_sampler, sampler_manifest
-from qsample.exporter.passes import apply
 from qsample.exporter.passes.structure.join import join
-from qsample.exporter.recorder import declare, record
+from qsample.exporter.processors import with_traced_processors
+from qsample.exporter.recorder import declare
 from qsample.exporter.targets.portable import TARGET
+from qsample.limits import MAX_POSITION
 from qsample.options import PORTABLE, Options
+from qsample.processing import WITHOUT_A_CONTEXT
 
 LEAST_OPSET = 18
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -34,13 +36,15 @@ def attach(foreign: Foreign, output: Path, logits_name: str | None, vocab_size: 
     vocab = _vocab_size(logits, vocab_size, foreign.vocab_size)
     known = vocab if foreign.tokenizer is None else max(foreign.tokenizer.get_vocab().values()) + 1
     options = replace(options, target=(PORTABLE,), dtype="float32", opset=opset)
-    sampler = TARGET.sampler(options).like(make_sampler(vocab, min(vocab, known), options))
+    generation = foreign.generation(vocab)
+    options = with_traced_processors(options, vocab, generation.defaults)
+    remembered = WITHOUT_A_CONTEXT if foreign.context == MAX_POSITION else foreign.context  # which may be unknown
+    sampler = TARGET.sampler(options).like(make_sampler(vocab, min(vocab, known), options, remembered))
     manifest = replace(sampler_manifest(sampler, options), own_inputs=foreign.own_inputs(graph))
     manifest = replace(manifest, max_context=foreign.context, max_chunk=min(manifest.max_chunk, foreign.context))
     if any(port.name == "use_cache_branch" for port in manifest.own_inputs):  # whose cached branch takes one token
         manifest = replace(manifest, max_chunk=1)
-    tail = record(sampler, {}, opset=opset, lanes=TARGET.lanes)
-    apply(TARGET.sampler_passes(options), tail)
+    tail = sampler_graph(TARGET, options, sampler, {})
     own = {value.name: value for value in tail.graph.inputs}
 
     theirs = [*graph.inputs, *graph.initializers.values(), *(v for node in graph.all_nodes() for v in node.outputs)]
@@ -79,9 +83,9 @@ def attach(foreign: Foreign, output: Path, logits_name: str | None, vocab_size: 
             graphs[DENSE] = weights.save(dense, folder / graph_file(DENSE))
             details[DENSE] = Graph(PORTABLE, DENSE, {}, of_dense)
             details[PORTABLE] = replace(details[PORTABLE], signature=replace(signature, handover=handover))
+        graphs |= write_processors(folder, sampler)
         manifest = replace(manifest, kind=ATTACHED, signature=signature, graphs=graphs, graph_details=details)
-        source, generation = foreign.write_assets(folder, vocab)
-        write_manifest(folder, replace(manifest, source=source, generation=generation))
+        write_manifest(folder, replace(manifest, source=foreign.write_assets(folder), generation=generation))
 
 
 def _load(path: Path) -> ir.Model:

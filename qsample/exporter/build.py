@@ -19,6 +19,7 @@ from qsample.exporter.cache_type import Prediction, choose_cache_type, predict, 
 from qsample.exporter.check import check
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.modules import make_sampler
+from qsample.exporter.processors import with_traced_processors
 from qsample.exporter.quantize import calibration
 from qsample.exporter.quantize.model import Table, quantize
 from qsample.exporter.ranks import write_ranks
@@ -54,7 +55,7 @@ def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: st
             stage("comparing with the source model")
             gc.collect()  # the model must be gone before its export is loaded
             for place, expected in written.items():
-                check(Bundle(place), expected)
+                check(Bundle(place), expected, export.options.processors if place == folder else ())
             if export.prediction is not None:
                 choose_cache_type(Bundle(folder), export.prediction)
     remember(checkpoint)
@@ -97,6 +98,7 @@ class _Export:
             if known > self.vocab:
                 message = f"the tokenizer has {known} tokens and the model {self.vocab} embeddings"
                 warnings.warn(f"{message}: a prompt with any of the others is refused", stacklevel=2)
+        self.options = with_traced_processors(self.options, self.vocab, self.generation.defaults)
         self.prediction: Prediction | None = None  # the source's, if the type of the cache is to be chosen by it
         self.calibration = None
         if text is not None:
@@ -116,7 +118,7 @@ class _Export:
         written = {folder: self._convert(model, folder, options, ids, stage, hidden_states=head is not None)}
         if head is not None:
             (folder / MTP).mkdir()
-            own = replace(options, speculative_tokens=0, return_probs=False, calibration=None)
+            own = replace(options, speculative_tokens=0, return_probs=False, calibration=None, processors=())
             own = replace(own, pipeline_parallel=1, tensor_parallel=1)
             written[folder / MTP] = self._convert(head, folder / MTP, own, None, lambda _: None, hidden_states=True)
         return written
@@ -134,7 +136,7 @@ class _Export:
         expected = expectation(model, self.num_valid, self.context, not self.checkpoint.recipe.model_types, text=text)
         if options.quantize and self.contexts and NATIVE in targets_of(options) and not isinstance(model, MtpHead):
             self.prediction = predict(model, text, self.num_valid, self.context)
-        sampler = make_sampler(self.vocab, self.num_valid, options)
+        sampler = make_sampler(self.vocab, self.num_valid, options, self.context)
         speech = model.speech if isinstance(model, Listener) else None
         if self_test.is_wanted(options) and not isinstance(model, MtpHead):
             with model.hearing_nothing() if speech else nullcontext():
@@ -155,6 +157,7 @@ class _Export:
             source=assets.write_license(self.checkpoint, folder),
             generation=self.generation,
             speech=speech,
+            processing=sampler.processing,
         )
         if options.ranks > 1:
             stage("writing the ranks")

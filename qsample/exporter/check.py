@@ -1,9 +1,10 @@
 """The comparison that ends every export: each graph, through a real back end, against the eager modules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,14 +12,15 @@ import torch
 
 from qsample.backends import Arrays, Setup
 from qsample.bundle import MTP, Bundle, Manifest, checksum
-from qsample.bundle.manifest import DENSE, graph_file
+from qsample.bundle.manifest import DENSE, PROCESSORS, graph_file
 from qsample.bundle.program import PROGRAM
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.passes import apply
+from qsample.exporter.processors.tracing import Traced
 from qsample.exporter.reference import Expected, eager_sampler, play_probe
 from qsample.exporter.targets import targets_of
 from qsample.exporter.targets.target import Target
-from qsample.params import SamplingParams
+from qsample.params import PARAMETERS, SamplingParams
 from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
 from qsample.runtime.self_test import passes_self_test
@@ -29,10 +31,17 @@ EXACT, ROUNDED = 2e-4, 0.1
 _SHORTLIST = SamplingParams(logprobs=0, temperature=0.8, top_k=20, top_p=0.95, repetition_penalty=1.3)
 _DENSE = SamplingParams(logprobs=0, top_p=0.99, frequency_penalty=0.5)
 _GREEDY = SamplingParams(logprobs=0, temperature=0)
+# The dense row also uses those of these that the bundle was exported with.
+_BUILT_IN: dict[str, Any] = {"repeat_last_n": 5, "dry_multiplier": 1.0, "dry_allowed_length": 0, "top_n_sigma": 3.0}
+_BUILT_IN |= {"typical_p": 0.9, "xtc_probability": 0.5, "xtc_threshold": 0.05}
 
 
-def check(bundle: Bundle, expected: Expected) -> None:
+def check(bundle: Bundle, expected: Expected, processors: Sequence[Any] = ()) -> None:
+    """`processors` are those of the export's options."""
     options = bundle.manifest.options
+    trial = next((each.findings.trial for each in processors if isinstance(each, Traced)), {})
+    built_in = {name: x for name, x in _BUILT_IN.items() if PARAMETERS[name].processor in processors}
+    settings = [replace(_DENSE, extra=trial, **built_in), replace(_SHORTLIST, extra=trial)]
     checked = [(graph_file(name), name, target) for name, target in targets_of(options).items()]
     checked += [
         (PROGRAM, name, target) for _, name, target in checked if target.has_program and bundle.manifest.program
@@ -42,7 +51,7 @@ def check(bundle: Bundle, expected: Expected) -> None:
             with _only(bundle, name, target) as alone:
                 if file != PROGRAM:
                     alone.manifest = replace(alone.manifest, program=None)
-                errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on)
+                errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on, settings)
         except Exception as failure:
             raise QsampleError(f"the exported {file} does not run on the CPU: {first_line(failure)}") from failure
         # Weights that are rounded again differ from the source's by enough to send a token to another expert.
@@ -72,7 +81,8 @@ def _only(bundle: Bundle, target_name: str, target: Target) -> Iterator[Bundle]:
 
 def _only_in_folder(bundle: Bundle, target_name: str, target: Target, cleanup: ExitStack) -> Bundle:
     manifest, passes = bundle.manifest, target.check_passes(bundle.manifest.options)
-    files, graphs, details = dict(manifest.files), {}, {}
+    files, details = dict(manifest.files), {}
+    graphs = {name: each for name, each in manifest.graphs.items() if name == PROCESSORS}
     for name, graph in manifest.graph_details.items():
         if graph.target != target_name:
             continue
@@ -90,7 +100,9 @@ def _only_in_folder(bundle: Bundle, target_name: str, target: Target, cleanup: E
     return alone
 
 
-def _compare(bundle: Bundle, expected: Expected, backend: str) -> tuple[list[float], list[float], int]:
+def _compare(
+    bundle: Bundle, expected: Expected, backend: str, settings: list[SamplingParams]
+) -> tuple[list[float], list[float], int]:
     """Returns the mean squared relative errors by position, those of any scoring graph, and the wrong tokens."""
     manifest = bundle.manifest
     rows = min(manifest.options.batch_size or len(expected.ids), len(expected.ids))
@@ -103,9 +115,7 @@ def _compare(bundle: Bundle, expected: Expected, backend: str) -> tuple[list[flo
 
     compared = range(ids.shape[1] - logprobs.shape[1] + 1, ids.shape[1] + 1)  # lengths
     # An MTP head keys its noise one position ahead of the sampler alone.
-    for slot, params in zip(
-        range(rows), [_GREEDY] * rows if manifest.kind == MTP else [_DENSE, _SHORTLIST], strict=False
-    ):
+    for slot, params in zip(range(rows), [_GREEDY] * rows if manifest.kind == MTP else settings, strict=False):
         for each in (batch, eager):
             each.admit(slot, Request([], compared[0], params, slot, frozenset(), 0))
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qsample.errors import ParameterError
-from qsample.params import DEFAULT_NAMES, SPEECH_NAMES, TRANSFORMERS_NAMES, SamplingParams
+from qsample.params import BUILT_IN, DEFAULT_NAMES, SPEECH_NAMES, TRANSFORMERS_NAMES, SamplingParams, in_use
 from qsample.params.merging import RULES
 from qsample.store.checkpoint import Checkpoint
 
@@ -21,7 +21,7 @@ _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
 }
 # transformers itself applies these only with `do_sample`.
-_FILTERS_NOT_APPLIED: dict[str, Any] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_FILTERS_NOT_APPLIED: dict[str, Any] = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _IN_A_SPEECH_GRAPH = ("suppress_tokens", "begin_suppress_tokens")
 _SPLITS = "split_special_tokens"  # a setting of the tokenizer's, which would change a prompt's ids
 
@@ -48,7 +48,10 @@ def checkpoint_defaults(
         except (TypeError, ValueError):  # it biases a run of several tokens
             raise _refusal([theirs["logit_bias"]]) from None
     defaults |= checkpoint.recipe.defaults
-    rules = _rules(SamplingParams(**defaults), vocab_size)
+    params = SamplingParams(**defaults)
+    if checkpoint.is_speech and (used := in_use(params)):
+        raise _refusal([BUILT_IN[name][0] for name in used])
+    rules = _rules(params, vocab_size)
     for name in rules:
         if (checkpoint.is_speech and name not in SPEECH_NAMES) or (name == "stop" and tokenizer is None):
             raise _refusal([theirs[name]])

@@ -61,20 +61,25 @@ class Foreign:
             warnings.warn(f"the bundle takes and gives token ids only: {error}", stacklevel=2)
             return None
 
-    def write_assets(self, folder: Path, vocab_size: int) -> tuple[Source, Generation]:
+    def write_assets(self, folder: Path) -> Source:
         source = Source(short_name(self.graph.name), None, "", None)
         if self.beside is None and self.tokenizer is None:
-            return source, Generation()
+            return source
         from qsample.exporter import assets
 
         if self.tokenizer is not None:
             assets.write_tokenizer(self.tokenizer, folder)
+        return source if self.beside is None else assets.write_license(self.beside, folder)
+
+    def generation(self, vocab_size: int) -> Generation:
+        if self.beside is None and self.tokenizer is None:
+            return Generation()
+        from qsample.exporter import assets
+
         ids = {name: self._config.get(name) for name in ("eos_token_id", "bos_token_id")}
         config = SimpleNamespace(vocab_size=vocab_size, **ids)
-        if self.beside is not None:
-            source = assets.write_license(self.beside, folder)
-        settings = self.beside or Checkpoint(source.model, None, self.graph.parent, "", Recipe())
-        return source, assets.generation(settings, config, self.tokenizer)
+        settings = self.beside or Checkpoint(self.graph.name, None, self.graph.parent, "", Recipe())
+        return assets.generation(settings, config, self.tokenizer)
 
     def own_inputs(self, graph: ir.Graph) -> tuple[Port, ...]:
         """The graph's inputs other than `input_ids`. A cache is linked to its output, and sized from the config."""

@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qsample.bundle import RANK, Manifest
-from qsample.bundle.manifest import DECODE, DENSE, ENCODER, SCORE, STEP, Graph, graph_file, graph_name
-from qsample.errors import QsampleError
+from qsample.bundle.manifest import DECODE, DENSE, ENCODER, PROCESSORS, SCORE, STEP, Graph, graph_file, graph_name
+from qsample.errors import ParameterError, QsampleError
 from qsample.exporter.editing import size
 from qsample.exporter.passes import Pass, apply
 from qsample.exporter.passes.attention.smaller_caches import with_caches_of
@@ -28,6 +28,7 @@ from qsample.exporter.passes.structure.unpicked import after_picks, drop_unread_
 from qsample.exporter.passes.weights.coarse_head import coarsen_head
 from qsample.exporter.passes.weights.linears import mark_linears, pack_linears
 from qsample.exporter.passes.weights.quantized import mark_quantized, quantized_weights
+from qsample.exporter.processors.tracing import Traced, name_by_place, put_in_place
 from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
 from qsample.exporter.targets import targets_of
@@ -52,6 +53,7 @@ from qsample.signature import (
 )
 
 STATIC_LIST = 32  # entries of logit_bias, and of stop_token_ids, where every shape is static
+_WITH_SMALL_INTEGERS = ("openvino", "webgpu")
 
 
 def prepare(decoder: ir.Model, quantized: Table) -> ir.Model:
@@ -128,8 +130,8 @@ def write_graphs(
                     manifest, model, contexts, partial(weights.move_small, own_file=own_file), folder
                 )
             files[name] = save(model, folder / graph_file(name))
-            details[name] = Graph(target_name, purpose, target.requires(options), signature)
-    return replace(manifest, graphs=files, graph_details=details)
+            details[name] = Graph(target_name, purpose, requirements(target_name, target, options, sampler), signature)
+    return replace(manifest, graphs=files | write_processors(folder, sampler), graph_details=details)
 
 
 def _graphs(
@@ -138,8 +140,7 @@ def _graphs(
     """Yield the purpose, the graph and the signature of a target's steps, and then of its dense graph."""
     form = target.sampler(options).like(sampler)
     for purpose, sizes in static_axes(options).items():
-        model = target.sampler_graph(form, sizes, options)
-        apply(target.sampler_passes(options), model)
+        model = sampler_graph(target, options, form, sizes)
         signature = standard_signature(of_module, options, purpose)
         if lowered is not None:
             model = _joined(lowered, sizes, model, keep_logits=form.needs_dense_graph)
@@ -157,9 +158,40 @@ def dense_graph(target: Target, options: Options, sampler: Sampler) -> tuple[str
     """The graph that samples the rows which a step with no control flow leaves pending."""
     dense = DenseSampler.like(sampler)
     sizes = {axis: size for axis, size in static_axes(options)[STEP].items() if axis != SEQUENCE}  # for both steps
-    model = target.sampler_graph(dense, sizes, options)
-    apply(target.dense_passes(options), model)
-    return DENSE, model, dense.signature.fixed(sizes)
+    return DENSE, sampler_graph(target, options, dense, sizes), dense.signature.fixed(sizes)
+
+
+def sampler_graph(target: Target, options: Options, sampler: Sampler, sizes: dict[str, int]) -> ir.Model:
+    """A sampler's graph for a target. The user's processors go in last, since its passes expect only our own code."""
+    is_dense = isinstance(sampler, DenseSampler)
+    model = target.sampler_graph(sampler, sizes, options)
+    apply(target.dense_passes(options) if is_dense else target.sampler_passes(options), model)
+    if isinstance(sampler.processor, Traced):
+        own = sampler.processor.model.clone()
+        apply([*target.processor_passes(options), name_by_place], own)
+        put_in_place(model, own)
+    return model
+
+
+def write_processors(folder: Path, sampler: Sampler) -> dict[str, tuple[str, ...]]:
+    """Write the user's processors alone, if there are any. Returns the entry for the manifest's `graphs`."""
+    if not isinstance(sampler.processor, Traced):
+        return {}
+    return {PROCESSORS: save(sampler.processor.model, folder / graph_file(PROCESSORS))}
+
+
+def requirements(target_name: str, target: Target, options: Options, sampler: Sampler) -> dict[str, str]:
+    """The runtimes that can run a target's graphs, less any that would compute a processor's integers wrongly."""
+    runtimes = target.requires(options)
+    if isinstance(sampler.processor, Traced) and (place := sampler.processor.findings.large_integers):
+        runtimes = {name: version for name, version in runtimes.items() if name not in _WITH_SMALL_INTEGERS}
+        if not runtimes:
+            raise ParameterError(
+                f"--target {target_name} computes integers exactly only up to 2**24, and a processor makes a larger "
+                f"one ({place}). Take remainders sooner, or look numbers up in a table.",
+                field="processors",
+            )
+    return runtimes
 
 
 def _stage_graphs(

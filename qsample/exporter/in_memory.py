@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import source
-from qsample.exporter.adapter import _copy_shared_weights
-from qsample.exporter.reference import _InFloat32
+from qsample.exporter.adapter import copy_shared_weights
+from qsample.exporter.reference import InFloat32
 from qsample.store import checkpoint as checkpoints
 from qsample.store.checkpoint import Checkpoint
 from qsample.store.recipe import Recipe
@@ -67,7 +67,7 @@ def _merged(adapted: Any) -> Any:
     """Merge a PEFT model's adapter into a float32 copy on the CPU, where the sum is not rounded."""
     copies = {id(x): nn.Parameter(x.detach().to("cpu", torch.float32, copy=True)) for x in adapted.parameters()}
     adapted = copy.deepcopy(adapted, copies).cpu()
-    _copy_shared_weights(adapted)
+    copy_shared_weights(adapted)
     model = adapted.merge_and_unload()
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     if torch.equal(table.weight, head.weight):
@@ -129,6 +129,6 @@ def _probe(model: Any) -> Tensor:
                 kernel = getattr(getattr(module, "config", None), name, None) or ""
                 if any(known in kernel for known in ("sdpa", "flash", "flex", "_mm")):
                     change(module.config, name, "eager")
-        undo.enter_context(_InFloat32())
+        undo.enter_context(InFloat32())
         inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
         return model(**inputs, use_cache=False, return_dict=True).logits[0].float().cpu()

@@ -14,7 +14,7 @@ from qsample.audio.spectrogram import probe_features
 from qsample.backends import Setup
 from qsample.bundle import Bundle, Manifest
 from qsample.errors import QsampleError
-from qsample.exporter.modules import make_sampler, sampler_manifest
+from qsample.exporter.modules import remake_sampler, sampler_manifest
 from qsample.runtime.batch import Batch
 
 ROWS, TOKENS, DECODED = 2, 20, 2
@@ -25,7 +25,7 @@ class Expected(NamedTuple):
     logprobs: np.ndarray  # [ROWS, DECODED + 1, V], at the last positions
 
 
-class _InFloat32(TorchFunctionMode):
+class InFloat32(TorchFunctionMode):
     """Runs a model in float32 by widening each weight as it is used, so that no second model is held."""
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +61,7 @@ def expectation(
             raise QsampleError(f"the model's logits are not finite; {cause}")
         # torch's half-precision sums differ from one CPU to the next, enough to send a token to another expert.
         if model.dtype != torch.float32 and any(".experts." in name for name, _ in model.named_parameters()):
-            with _InFloat32():
+            with InFloat32():
                 logits = model(input_ids=ids, use_cache=False).logits
     return Expected(ids.numpy(), logits.log_softmax(-1).numpy())
 
@@ -76,9 +76,11 @@ def sampler_expectation(vocab_size: int) -> Expected:
 
 def eager_sampler(bundle: Bundle, slots: int) -> Batch:
     """The torch module of this bundle's sampler, which takes `logits`."""
-    manifest, alone = bundle.manifest, copy(bundle)
+    manifest, alone = bundle.ranks[-1].manifest, copy(bundle.ranks[-1])
     options = replace(manifest.options, batch_size=None, prefill_length=None, return_probs=False)
-    alone.manifest = sampler_manifest(make_sampler(manifest.vocab_size, manifest.num_valid, options), options)
+    alone.manifest = replace(manifest, options=options)
+    of_sampler = sampler_manifest(remake_sampler(alone), options)
+    alone.manifest = replace(of_sampler, files=manifest.files, graphs=manifest.graphs)
     return Batch("torch", alone, Setup(slots))
 
 

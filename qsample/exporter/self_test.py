@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from qsample.bundle.self_test import Case, Logits, SelfTest
+from qsample.exporter.processors.tracing import Traced
 from qsample.exporter.reference import expectation
 from qsample.nn import Sampler
 from qsample.options import ONNXRUNTIME, PORTABLE, Options
+from qsample.processing import TOKEN_STATE
 from qsample.signature import BATCH
 
 # Four steps for the shortlist and two for the dense path. Two bring two tokens, so that a prefill graph is run too.
@@ -67,14 +69,22 @@ def _choose(sampler: Sampler, ids: list[int], logits: Tensor, max_chunk: int, st
             "reset": int(start == 0),
             "temperature": round(min(max(spread, 0.25), 8), 2),
             **settings,
+            **(sampler.processor.findings.trial if isinstance(sampler.processor, Traced) else {}),
         }
         inputs = {"input_ids": tuple(chunk), **{name: (value,) for name, value in values.items()}}
-        seed, token = _steadiest(sampler, inputs, row, JITTER * spread)
+        seed, token = _steadiest(sampler, inputs | _remembered(sampler, ids[:start]), row, JITTER * spread)
         steps.append(Case({**inputs, "seed": seed}, stored, token))
         start += len(chunk)
     # Rounding can send a token to another expert, which changes a model's logits by more than any jitter.
     spare = int(stored is None and len(steps) == len(SETTINGS))
     return SelfTest(tuple(steps), len(steps) - spare)
+
+
+def _remembered(sampler: Sampler, ids: list[int]) -> dict[str, tuple[float, ...]]:
+    """The sampler's ring of tokens after `ids`, if it has one."""
+    length = sampler.processing.remembered
+    latest = {position % length: token for position, token in enumerate(ids)} if length else {}
+    return {TOKEN_STATE: tuple(latest.get(place, 0) for place in range(length))}
 
 
 def _steadiest(

@@ -18,7 +18,7 @@ _LATEST_START = 50  # one second, counted in timestamps
 _NOT_FOR_SPEECH = (
     *("speculative_tokens", "batch_size", "prefill_length"),
     *("coarse_head", "calibration", "sparsity"),
-    *("pipeline_parallel", "tensor_parallel"),
+    *("pipeline_parallel", "tensor_parallel", "processors"),
 )
 
 

@@ -89,7 +89,7 @@ def trace(
     dims = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     shapes = [{i: dims[axis] for i, axis in enumerate(port.shape) if isinstance(axis, str)} for port in inputs]
     uncached = torch._dynamo.config.patch(fake_tensor_cache_enabled=False)  # with symbolic sizes, a hit costs more
-    with _quiet(), marking_modules(owner), _without_collection(), uncached, torch.no_grad():
+    with quiet(), marking_modules(owner), _without_collection(), uncached, torch.no_grad():
         program = torch.onnx.export(
             Flat().eval(),
             (examples,),
@@ -110,7 +110,7 @@ def trace(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the exporter's warnings. They concern torch's internals, and no user can act on them."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -35,9 +35,9 @@ class WeightFiles:
             elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
 
-    def move_small(self, model: ir.Model, own_file: str) -> None:
-        """Put the tensors that `move` left in the graph into a file too, for a reader that knows no ONNX."""
-        for value in _initializers(model):
+    def move_small(self, values: Iterable[ir.Value], own_file: str) -> None:
+        """Put those of these tensors that `move` left in their graph into a file too, for a reader without ONNX."""
+        for value in values:
             if not isinstance(tensor := weight(value), ir.ExternalTensor):
                 self._refer(value, self._append(tensor.tobytes(), own_file, CACHE_LINE))
 

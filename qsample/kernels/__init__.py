@@ -8,12 +8,14 @@ from pathlib import Path
 from qsample.errors import QsampleError
 
 DOMAIN = "qsample"
-VERSION = "4"  # The version of the operators. A later library runs the graphs of every earlier one.
+VERSION = "5"  # The version of the operators. A later library runs the graphs of every earlier one.
 GROUP = 16  # positions that the key cache keeps together
 SEGMENT = 128  # positions that attention takes together. A page is one segment, and a ring is whole segments.
 PLAIN = "plain"  # the instruction set of the reference, which is slower than ONNX Runtime's own kernels
 NOT_BUILT = "the native kernels were not built: install GCC or Clang, then qsample again"
-# The sampler's, in the order of sampler/sampler.c. The inputs come after two tables, and the last of each is optional.
+# The sampler's, in the order of sampler/sampler.c. The inputs come after two tables, and the last is optional. Those
+# of processors follow in any order, each at the index that an attribute of its name gives. The last two outputs are
+# optional.
 SAMPLER_INPUTS = """
     logits token_masks input_ids start_position num_tokens prompt_length reset seed temperature top_k top_p min_p
     repetition_penalty presence_penalty frequency_penalty min_tokens logprobs stop_token_ids logit_bias_ids
@@ -21,7 +23,7 @@ SAMPLER_INPUTS = """
 """.split()  # noqa: SIM905
 SAMPLER_OUTPUTS = """
     tokens status token_logprobs top_ids top_logprobs repetition_state_out presence_state_out frequency_state_out
-    num_accepted probs
+    num_accepted probs token_state_out
 """.split()  # noqa: SIM905
 
 

@@ -116,7 +116,7 @@ class Host:
         self._opened[handle] = given, made
         return handle
 
-    def run(self, handle: int, step: FlatStep) -> None:
+    def run(self, handle: int, step: FlatStep | None) -> None:
         if not self._library.qsample_run(handle, step, self._error):
             raise self._failure()
 

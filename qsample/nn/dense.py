@@ -1,12 +1,13 @@
 """The dense path: an exact draw over the whole vocabulary, for the rows that the shortlist cannot decide."""
 
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from qsample.nn import noise
+from qsample.nn import built_in, noise
 from qsample.nn.filters import INF, MASKED, OFF, Filters, kth_largest, weigh
 from qsample.nn.history import History
 from qsample.nn.penalties import Penalties, adjust_all, forbid, is_active
@@ -30,6 +31,7 @@ class Problem(NamedTuple):
     round_table: Tensor
     max_top_k: int
     biased: Tensor  # whether any row has a bias, a mask or min_tokens
+    built_in: built_in.BuiltIn | None
 
 
 class Rows(NamedTuple):
@@ -39,12 +41,12 @@ class Rows(NamedTuple):
     slots: Tensor  # [R]
 
     def of(self, nest: Nest) -> Nest:
-        """These rows of every [B, 1 or T, N] tensor in `nest`, as [R, 1, N]."""
+        """These rows of every [B, 1 or T, N] tensor in `nest`, as [R, 1, N], and of any that is [B, N]."""
 
         def take(x: Tensor | None) -> Tensor | None:
             if x is None:
                 return None
-            return x[self.slots] if x.shape[1] == 1 else x.flatten(0, 1)[self.flat][:, None]
+            return x[self.slots] if x.shape[1] == 1 or len(x.shape) == 2 else x.flatten(0, 1)[self.flat][:, None]
 
         return pytree.tree_map(take, nest)
 
@@ -64,7 +66,21 @@ def adjusted(problem: Problem, rows: Rows) -> Tensor:
     vocab = logits.shape[-1]
     seen = History(*(buffer[rows.slots][:, None, :vocab] for buffer in problem.history))
     allowed = problem.masks[by.mask_index[..., 0].clamp(min=0).long()][..., :vocab] | (by.mask_index < 0)
-    return forbid(adjust_all(logits, seen, by), allowed)
+    if problem.built_in is None:
+        return forbid(adjust_all(logits, seen, by), allowed)
+    own = rows.of(problem.built_in)
+    logits = adjust_all(logits, seen, built_in.outside_windows(by, own))
+    return forbid(built_in.penalise_repeats(logits, by, own), allowed)
+
+
+def processed(problem: Problem, rows: Rows) -> tuple[Tensor, Filters]:
+    """The adjusted logits after any built-in processors, and the filters that those have left to apply."""
+    logits, filters = adjusted(problem, rows), rows.of(problem.filters)
+    if problem.built_in is None:
+        return logits, filters
+    coin = built_in.toss(problem.round_table, rows.of(problem.keys))
+    top_k = partial(keep_top_k, max_top_k=problem.max_top_k)
+    return built_in.narrow(logits, filters, rows.of(problem.built_in), coin, top_k)
 
 
 def keep_top_k(logits: Tensor, by: Filters, max_top_k: int) -> Tensor:
@@ -97,11 +113,16 @@ def sample(problem: Problem, pending: Tensor, tokens: Tensor, peak: Tensor, lane
 
 def _draw_rows(problem: Problem, rows: Rows, peaks: Tensor, lazy: bool) -> Tensors:
     filters, keys = rows.of((problem.filters, problem.keys))
+    ready = None  # the built-in processors have loops, so they cannot wait for the branches below
+    if problem.built_in is not None:
+        ready, filters = processed(problem, rows)
 
     def with_peak(logits: Tensor) -> Tensors:
         return logits, logits.amax(-1, keepdim=True)
 
     def whole() -> Tensors:
+        if ready is not None:
+            return with_peak(ready)
         return branch(
             anywhere(rows.of(is_active(problem.penalties))),
             lambda: with_peak(adjusted(problem, rows)),
@@ -109,7 +130,7 @@ def _draw_rows(problem: Problem, rows: Rows, peaks: Tensor, lazy: bool) -> Tenso
         )
 
     def limited() -> Tensors:
-        return with_peak(keep_top_k(adjusted(problem, rows), filters, problem.max_top_k))
+        return with_peak(keep_top_k(adjusted(problem, rows) if ready is None else ready, filters, problem.max_top_k))
 
     def tempered() -> Tensors:
         return (weigh(logits, peak, filters),)

@@ -9,6 +9,7 @@ here is infinite, and every test is written so that false means PENDING.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from qsample.nn.half_noise import Bounds
 from qsample.nn.history import History
 from qsample.nn.primitives import Tensors, columns
 from qsample.nn.sampler import SHORTLIST
+from qsample.nn.sequence import Past
 from qsample.nn.shortlist import BLOCK, blocks
 from qsample.nn.split import StepSampler
 from qsample.signature import Status
@@ -61,6 +63,9 @@ class HalfSampler(StepSampler):
     def has_dense_path(self) -> bool:
         return True
 
+    def _process(self, inputs: Mapping[str, Tensor], raw: Tensor, past: Past | None) -> Tensor:
+        return raw
+
     def _sample(
         self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
     ) -> dict[str, Tensor]:
@@ -76,6 +81,8 @@ class HalfSampler(StepSampler):
         drawn = active & is_clear & is_mild & shortlist.fits & _everywhere(raw.abs() < LIMIT)
         if self.num_valid > SHORTLIST:
             drawn = drawn & cut.certain
+        if self.processing:  # processors need float32, so the dense graph draws every token
+            drawn = drawn & ~active
 
         status = torch.where(drawn, Status.OK.value, torch.where(active, Status.PENDING.value, Status.IDLE.value))
         logprobs = torch.where(wanted & drawn, _logprobs(raw, best_raw), 0.0)

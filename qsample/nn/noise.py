@@ -41,10 +41,14 @@ def random_bits(table: Tensor, keys: Tensor, ids: Tensor) -> Tensor:
     return (right % LIMB) * LIMB + left % LIMB
 
 
+def uniform(bits: Tensor) -> Tensor:
+    """From 2^-24 to 1 - 2^-24."""
+    return (bits.float() + 1) * ((1 - 2**-24) / 2**24)
+
+
 def exponential(bits: Tensor) -> Tensor:
     """Exp(1) noise E. `argmax(weight / E)` is Gumbel-max, as -log E is Gumbel noise. A zero weight never wins."""
-    uniform = (bits.float() + 1) * ((1 - 2**-24) / 2**24)  # 2^-24 to 1 - 2^-24
-    return (-uniform.log()).clamp(min=2**-25)  # a fast GPU logarithm may round to zero near 1
+    return (-uniform(bits).log()).clamp(min=2**-25)  # a fast GPU logarithm may round to zero near 1
 
 
 def divide(a: Tensor, b: Tensor | int) -> Tensor:

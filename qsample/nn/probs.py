@@ -2,21 +2,19 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from qsample.nn.dense import Problem, adjusted, keep_top_k, rows_at
+from qsample.nn.dense import Problem, keep_top_k, processed, rows_at
 from qsample.nn.filters import Cut, weigh
 from qsample.nn.primitives import Tensors, while_any
+from qsample.nn.shortlist import total
 
-BLOCK = 256
 HALVINGS = 40  # bisections of the log-weights from -104 (float32's least) to 0, which is finer than float32
 
 
 def distribution(problem: Problem, cut: Cut) -> Tensor:
     """The probabilities [B, T, V]. A row that the shortlist decided uses the shortlist's own threshold."""
     rows = rows_at(problem)
-    filters, cut = rows.of((problem.filters, cut))
-    logits = adjusted(problem, rows)
+    (logits, filters), cut = processed(problem, rows), rows.of(cut)
     in_top_k = keep_top_k(logits, filters, problem.max_top_k)
     peak = logits.amax(-1, keepdim=True)
     weights = weigh(in_top_k, peak, filters)
@@ -24,14 +22,7 @@ def distribution(problem: Problem, cut: Cut) -> Tensor:
     by_rule = (scaled > _nucleus_floor(scaled, weights, filters.top_p)) & (weights >= filters.min_p)
     weights = torch.where(cut.certain, weigh(logits, peak, filters) * (logits >= cut.lowest), weights * by_rule)
     weights = torch.where(filters.greedy, (in_top_k >= peak).float(), weights)
-    return (weights / _total(weights)).view_as(problem.logits)
-
-
-def _total(weights: Tensor) -> Tensor:
-    """Each row's sum, a block at a time. In one long float32 sum, the same rounding could repeat for every token."""
-    blocks = -(-weights.shape[-1] // BLOCK)
-    padded = pad(weights, (0, blocks * BLOCK - weights.shape[-1]), value=0.0)
-    return padded.unflatten(-1, (blocks, BLOCK)).sum(-1).sum(-1, keepdim=True)
+    return (weights / total(weights)).view_as(problem.logits)
 
 
 def _nucleus_floor(scaled: Tensor, weights: Tensor, top_p: Tensor) -> Tensor:

@@ -1,30 +1,46 @@
 """The sampler: logits, per-slot parameters and retained state in; tokens and new state out.
 
-1. Record the tokens fed in the history.
-2. Shortlist the largest raw logits, and apply masks, biases and penalties to those alone.
+1. Record the tokens fed in the history, and run the user's processors.
+2. Shortlist the largest logits, and apply masks, biases and penalties to those alone.
 3. Filter and draw there. Where the cut lies above anything another token could reach, that is the exact answer.
-4. Send the other rows down the dense path.
+4. Send the other rows down the dense path, with those that use a built-in processor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from qsample.limits import MAX_VOCAB, TOP_LOGPROBS
-from qsample.nn import dense, filters, noise, penalties
+from qsample.errors import QsampleError
+from qsample.limits import MAX_POSITION, MAX_VOCAB, TOP_LOGPROBS
+from qsample.nn import built_in, dense, filters, noise, penalties
 from qsample.nn.filters import INF, MASKED
 from qsample.nn.history import History, record
 from qsample.nn.primitives import Tensors, anywhere, branch, columns
 from qsample.nn.probs import distribution
+from qsample.nn.processor import LogitsProcessor, combined
+from qsample.nn.sequence import Past, remember
 from qsample.nn.shortlist import has_nan, top
 from qsample.params import check_int
+from qsample.processing import TOKEN_STATE, WITHOUT_A_CONTEXT
 from qsample.signature import MAX_TOP_K, Signature, Status, sampler_signature
 
 SHORTLIST = 128
+NOT_BY_TORCH = (
+    "torch cannot export the sampler's loops, so qsample writes its graph itself. "
+    "Use qsample.attach(decoder, output) for a decoder of your own, or qsample.export_sampler for the sampler alone."
+)
+
+
+class Places(NamedTuple):
+    """Where in each row's sequence a step samples."""
+
+    settled: Tensor  # [B, 1]: how many of its tokens are not drafts
+    position: Tensor  # [B, T]
+    drafts: Tensor | None  # [B, T]
 
 
 class Sampler(nn.Module):
@@ -32,6 +48,7 @@ class Sampler(nn.Module):
 
     It takes and returns dicts of tensors, named as in `self.signature`.
     `num_valid` forbids the ids from there on, for a head that is wider than its tokenizer.
+    `processors` holds modules and the names of built-in processors. Those look back at most `context` tokens.
     """
 
     key_table: Tensor
@@ -48,12 +65,17 @@ class Sampler(nn.Module):
         max_top_k: int = 512,
         speculative: bool = False,
         return_probs: bool = False,
+        processors: Sequence[LogitsProcessor | str] = (),
+        context: int = WITHOUT_A_CONTEXT,
     ) -> None:
         super().__init__()
         self.vocab_size = check_int("vocab_size", vocab_size, 2, MAX_VOCAB)
         self.num_valid = vocab_size if num_valid is None else check_int("num_valid", num_valid, 2, vocab_size)
         self.max_top_k = check_int("max_top_k", max_top_k, 1, MAX_TOP_K)
         self.speculative, self.return_probs = speculative, return_probs
+        processing, self.processor = combined(processors)
+        self.context = check_int("context", context, 1, MAX_POSITION)
+        self.processing = processing.remembering(self.context)
         self.signature = self._signature()
         self.register_buffer("key_table", noise.key_table(), persistent=False)
         self.register_buffer("round_table", noise.round_table(), persistent=False)
@@ -61,14 +83,15 @@ class Sampler(nn.Module):
     @classmethod
     def like(cls, other: "Sampler") -> Self:
         """Make a sampler of this class with the settings of `other`."""
-        settings = ("num_valid", "max_top_k", "speculative", "return_probs")
-        made = cls(other.vocab_size, **{name: getattr(other, name) for name in settings})
+        settings = ("num_valid", "max_top_k", "speculative", "return_probs", "context")
+        processors = [*other.processing.built_in, *([] if other.processor is None else [other.processor])]
+        made = cls(other.vocab_size, processors=processors, **{name: getattr(other, name) for name in settings})
         made._ahead = other._ahead
         return made
 
     @property
     def has_dense_path(self) -> bool:
-        return self.num_valid > SHORTLIST
+        return self.num_valid > SHORTLIST or bool(self.processing.built_in)
 
     @property
     def needs_dense_graph(self) -> bool:
@@ -77,33 +100,67 @@ class Sampler(nn.Module):
 
     def forward(self, inputs: Mapping[str, Tensor], lanes: int = 64) -> dict[str, Tensor]:
         """Sample every active row. `lanes` rows take the dense path at once; it changes only speed. 1 suits a CPU."""
+        if torch.compiler.is_exporting() and self.branches:
+            raise QsampleError(NOT_BY_TORCH)
         raw = inputs["logits"].float()
-        num_drafts = inputs["num_drafts"] if self.speculative else None
-        settled = inputs["num_tokens"] if num_drafts is None else inputs["num_tokens"] - num_drafts
+        places = settled, position, drafts = self._places(inputs)
         history = History(inputs["repetition_state"], inputs["presence_state"], inputs["frequency_state"])
-        history = self._history(inputs, history, settled)
+        history, past = self._history(inputs, history, settled), self._past(inputs, places)
 
-        position = inputs["start_position"] + settled  # the position of each token to be sampled: [B, T]
-        active = self._active(inputs, position, settled)
-        drafts = None
-        if num_drafts is not None:
-            step = columns(inputs["mask_index"])
-            position, active = position + step, active & (step <= num_drafts)
-            draft_columns = torch.minimum(settled + step, inputs["num_tokens"] - 1).clamp(min=0)
-            drafts = inputs["input_ids"].gather(1, draft_columns.long())  # [B, T]
+        end = inputs["start_position"] + settled
+        active = self._active(inputs, end, settled)
+        if drafts is not None:
+            active = active & (columns(inputs["mask_index"]) <= inputs["num_drafts"])
         generated = (position - inputs["prompt_length"])[..., None]
 
-        problem = self._problem(inputs, raw, history, position, generated, drafts)
+        problem = self._problem(inputs, self._process(inputs, raw, past), history, past, places, generated)
         outputs = self._sample(problem, raw, active[..., None], generated, inputs["logprobs"][..., None], lanes)
 
-        if drafts is not None and num_drafts is not None:
-            _accept(outputs, drafts, step < num_drafts)
-            is_kept = step < self._drafts_to_record(outputs)
+        ring = None if past is None else past.ring
+        if drafts is not None:
+            step = columns(inputs["mask_index"])
+            _accept(outputs, drafts, step < inputs["num_drafts"])
+            is_kept = step < (kept := self._drafts_to_record(outputs))
             history = record(history, drafts, is_kept, is_kept)
-        return outputs | {f"{name}_state_out": buffer for name, buffer in history._asdict().items()}
+            ring = None if ring is None else remember(ring, drafts, end, kept)
+        outputs |= {f"{name}_state_out": buffer for name, buffer in history._asdict().items()}
+        return outputs if ring is None else outputs | {f"{TOKEN_STATE}_out": ring}
 
     def _signature(self) -> Signature:
-        return sampler_signature(self.vocab_size, speculative=self.speculative, probs=self.return_probs)
+        plain = sampler_signature(self.vocab_size, speculative=self.speculative, probs=self.return_probs)
+        return self.processing.added_to(plain, self.vocab_size)
+
+    def _places(self, inputs: Mapping[str, Tensor]) -> Places:
+        if not self.speculative:
+            return Places(inputs["num_tokens"], inputs["start_position"] + inputs["num_tokens"], None)
+        settled, step = inputs["num_tokens"] - inputs["num_drafts"], columns(inputs["mask_index"])
+        draft_columns = torch.minimum(settled + step, inputs["num_tokens"] - 1).clamp(min=0)
+        drafts = inputs["input_ids"].gather(1, draft_columns.long())
+        return Places(settled, inputs["start_position"] + settled + step, drafts)
+
+    def _past(self, inputs: Mapping[str, Tensor], places: Places) -> Past | None:
+        if not self.processing.remembered:
+            return None
+        settled, position, drafts = places
+        if drafts is not None:
+            drafts = drafts[:, None].expand_as(position[..., None] + columns(drafts))
+        end = (inputs["start_position"] + settled)[..., None]
+        return Past(self._ring(inputs, settled), end, position[..., None], drafts)
+
+    def _ring(self, inputs: Mapping[str, Tensor], settled: Tensor) -> Tensor:
+        """The ring of tokens, with the first `settled` [B, 1] of this step's."""
+        return remember(inputs[TOKEN_STATE], inputs["input_ids"], inputs["start_position"], settled)
+
+    def _process(self, inputs: Mapping[str, Tensor], raw: Tensor, past: Past | None) -> Tensor:
+        """The logits after the user's processors, to which each position is a row."""
+        if self.processor is None:
+            return raw
+        like, window = inputs["mask_index"], self.processor.window  # [B, T]
+        recent = like[..., None]  # it is not read if there is no window, and a graph can have no empty tensor
+        if past is not None and window:
+            recent = past.at(torch.arange(window - 1, -1, -1, dtype=torch.int32, device=raw.device))
+        settings = {name: inputs[name].expand_as(like)[..., None].flatten(0, 1) for name in self.processor.settings}
+        return self.processor(raw.flatten(0, 1), recent.flatten(0, 1), **settings).view_as(raw)
 
     def _history(self, inputs: Mapping[str, Tensor], before: History, settled: Tensor) -> History:
         """The history after recording the first `settled` [B, 1] tokens of this step."""
@@ -133,12 +190,15 @@ class Sampler(nn.Module):
     def _problem(
         self,
         inputs: Mapping[str, Tensor],
-        raw: Tensor,
+        logits: Tensor,
         history: History,
-        position: Tensor,
+        past: Past | None,
+        places: Places,
         generated: Tensor,
-        drafts: Tensor | None,
     ) -> dense.Problem:
+        _, position, drafts = places
+        names = self.processing.built_in
+
         def per_slot(*names: str) -> list[Tensor]:
             return [inputs[name][:, None] for name in names]
 
@@ -153,7 +213,7 @@ class Sampler(nn.Module):
         repetition, presence, frequency = per_slot("repetition_penalty", "presence_penalty", "frequency_penalty")
         temperature, top_k, top_p, min_p = per_slot("temperature", "top_k", "top_p", "min_p")
         return dense.Problem(
-            raw[..., : self.num_valid] if self.num_valid < self.vocab_size else raw,
+            self._valid(logits),
             history,
             inputs["token_masks"],
             penalties.Penalties(
@@ -170,7 +230,11 @@ class Sampler(nn.Module):
             self.round_table,
             self.max_top_k,
             anywhere(torch.cat([inputs["logit_bias_ids"], inputs["mask_index"], inputs["min_tokens"] - 1], 1) >= 0),
+            built_in.read(inputs, names, past, self.num_valid, self.max_top_k) if names else None,
         )
+
+    def _valid(self, logits: Tensor) -> Tensor:
+        return logits[..., : self.num_valid] if self.num_valid < self.vocab_size else logits
 
     def _sample(
         self, problem: dense.Problem, raw: Tensor, active: Tensor, generated: Tensor, wanted: Tensor, lanes: int
@@ -180,7 +244,13 @@ class Sampler(nn.Module):
         lazy = self.branches and lanes == 1
         logits, ids, outside = self._adjust_shortlist(problem, best_raw, best_ids, generated, lazy)
 
+        if self.processor is not None:  # the outputs that describe the logits are of the raw ones
+            best_raw, best_ids = self._top(self._valid(raw), min(TOP_LOGPROBS, self.num_valid))
+            broken = broken | has_nan(self._valid(raw)) | (best_raw[..., :1] >= INF)
+
         cut = filters.cut(logits, outside, problem.filters)
+        if problem.built_in is not None:
+            cut = cut._replace(certain=cut.certain & ~problem.built_in.any_on())
         weights = filters.weigh(logits, cut.peak, problem.filters) * (logits >= cut.lowest).float()
         draw = noise.exponential(noise.random_bits(problem.round_table, problem.keys, ids))
         tokens, peak = filters.race(weights, ids, draw, problem.filters), cut.peak

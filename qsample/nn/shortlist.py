@@ -16,6 +16,11 @@ def blocks(row: Tensor, width: int, fill: float) -> Tensor:
     return row.unflatten(-1, (row.shape[-1] // width, width))
 
 
+def total(row: Tensor) -> Tensor:
+    """Each row's sum, a block at a time. In one long float32 sum, the same rounding could repeat for every token."""
+    return blocks(row, 4 * BLOCK, 0.0).sum(-1).sum(-1, keepdim=True)
+
+
 def has_nan(logits: Tensor) -> Tensor:
     """Whether each row holds NaN, [B, T, 1]. A sum cannot skip one, and summing by blocks lets threads share a row."""
     sums = logits if logits.shape[-1] % BLOCK else blocks(logits, BLOCK, 0).sum(-1)

@@ -14,6 +14,7 @@ from qsample.nn import dense
 from qsample.nn.history import History
 from qsample.nn.primitives import Tensors
 from qsample.nn.sampler import Sampler
+from qsample.processing import TOKEN_STATE
 from qsample.signature import STEP_STATUS, Port, Signature, Status
 
 
@@ -50,6 +51,9 @@ class DenseSampler(Sampler):
 
     def _history(self, inputs: Mapping[str, Tensor], before: History, settled: Tensor) -> History:
         return before
+
+    def _ring(self, inputs: Mapping[str, Tensor], settled: Tensor) -> Tensor:
+        return inputs[TOKEN_STATE]
 
     def _active(self, inputs: Mapping[str, Tensor], position: Tensor, settled: Tensor) -> Tensor:
         return super()._active(inputs, position, settled) & _pending_rows(inputs[STEP_STATUS])

@@ -31,7 +31,9 @@ class Batch:
             raise ParameterError(message, field="slots")
         self.slots, self.vocab_size = options.batch_size or setup.slots, manifest.vocab_size
         self.backend = open_backend(backend, bundle, setup._replace(slots=self.slots))
-        ports = {port.name: port for port in manifest.signature.inputs}
+        processing = self.backend.processing or manifest.processing
+        self._remembered = processing.remembered
+        ports = {port.name: port for port in processing.added_to(manifest.signature, self.vocab_size).inputs}
         self.ports = {name: port for name, port in ports.items() if name not in _PER_RUN}
         self.arrays = {name: self._neutral(port, 1) for name, port in self.ports.items()}
         # The masks take memory only where they are written, and a run binds only the part that it uses.
@@ -59,10 +61,19 @@ class Batch:
             values["min_tokens"] = 0
         for name, port in self.ports.items():
             self.arrays[name][slot] = values.get(name, port.neutral)
+        if request.breakers is not None and "dry_breakers" in self.ports:
+            self.arrays["dry_breakers"][slot, request.breakers.ids[request.breakers.ids < self.vocab_size]] = True
         if "stop_token_ids" in self.ports:
             self._write_lists(slot, stop_token_ids=sorted(request.stop_ids) if params.min_tokens else [])
         if "logit_bias_ids" in self.ports:
             self._write_lists(slot, logit_bias_ids=list(biases), logit_bias_values=list(biases.values()))
+
+    def note_breakers(self, slot: int, request: Request) -> None:
+        """Tell DRY of the latest sequence breaker of several tokens, before the slot samples after `request.tokens`."""
+        if request.breakers is not None and request.breakers.spans_tokens:
+            end = request.breakers.latest_end(request.tokens, request.searched)
+            request.dry_start, request.searched = max(end, request.dry_start), len(request.tokens)
+            self.arrays["dry_start"][slot] = request.dry_start
 
     def move(self, source: int, target: int) -> None:
         for array in self.arrays.values():
@@ -70,12 +81,15 @@ class Batch:
         self.backend.copy(source, target, int(self.arrays["start_position"][source, 0]))
 
     def rewind(self, slot: int, tokens: list[int]) -> None:
-        """Set a slot's position and penalty state as if it had been fed only `tokens`, which its cache must hold."""
+        """Set a slot's position and history as if it had been fed only `tokens`, which its cache must hold."""
         ids = np.minimum(np.array(tokens, int), self.vocab_size - 1)  # a draft model's head may be the narrower
         seen, counts = np.zeros(self.vocab_size, bool), np.zeros(self.vocab_size, np.int32)
         seen[ids] = True
         np.add.at(counts, ids[self.arrays["prompt_length"][slot, 0] :], 1)
-        self.backend.set_history(slot, (seen, counts > 0, counts))
+        history = [seen, counts > 0, counts]
+        if length := self._remembered:
+            history.append(np.roll(ids[-length:], max(len(ids), length) % length).astype(np.int32))
+        self.backend.set_history(slot, history)
         self.arrays["start_position"][slot], self.arrays["reset"][slot] = len(tokens), False
 
     def restart(self, slot: int) -> None:

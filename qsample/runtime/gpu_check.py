@@ -5,8 +5,9 @@ then, which matters where the two share it.
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,6 +29,12 @@ STEPS = ((5, 0), (1, 0), (0, 3), (1, 1), (124, 1), (1, 0))
 SETTINGS = (
     SamplingParams(temperature=2.0, top_p=0.9, frequency_penalty=0.5, logprobs=1),
     SamplingParams(temperature=0.8, top_k=50, top_p=0.95, repetition_penalty=1.1, logprobs=1),
+)
+# The slots then begin again, with the built-in processors.
+LATER_STEPS = ((4, 2), (1, 1))
+LATER_SETTINGS = (
+    replace(SETTINGS[0], repeat_last_n=3, dry_multiplier=1.5, dry_allowed_length=0, top_n_sigma=2.0, typical_p=0.9),
+    replace(SETTINGS[1], xtc_probability=1.0, xtc_threshold=0.01),
 )
 COMPARED = ("tokens", "status", "token_logprobs", "top_ids", "top_logprobs")
 
@@ -60,6 +67,16 @@ def open_checked(bundle: Bundle, setup: Setup) -> Batch:
 
 
 def _outputs(batch: Batch, manifest: Manifest, slots: int) -> Iterator[dict[str, bytes]]:
+    yield from _round(batch, manifest, SETTINGS[:slots], STEPS)
+    for slot in range(slots):
+        batch.restart(slot)
+    yield from _round(batch, manifest, LATER_SETTINGS[:slots], LATER_STEPS)
+
+
+def _round(
+    batch: Batch, manifest: Manifest, settings: Sequence[SamplingParams], steps: Sequence[tuple[int, int]]
+) -> Iterator[dict[str, bytes]]:
+    slots = len(settings)
     random, room = np.random.default_rng(0), [batch.max_context] * slots
     widths = {
         port.name: int(port.shape[2])
@@ -67,8 +84,8 @@ def _outputs(batch: Batch, manifest: Manifest, slots: int) -> Iterator[dict[str,
         if port.name in ("logits", "previous_hidden")
     }
     for slot in range(slots):
-        batch.admit(slot, Request([], 1, SETTINGS[slot], slot, frozenset(), 0))
-    for wanted in STEPS:
+        batch.admit(slot, Request([], 1, settings[slot], slot, frozenset(), 0))
+    for wanted in steps:
         counts = [min(count, left, manifest.max_chunk) for count, left in zip(wanted, room, strict=False)]
         if any(counts):
             room = [left - count for left, count in zip(room, counts, strict=True)]

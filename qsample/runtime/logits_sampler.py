@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from qsample.backends import Arrays, Setup, check_settings, forks
+from qsample.backends import Arrays, Setup, as_opened, check_settings, forks
+from qsample.backends.caching import Caching
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
 from qsample.params import PARAMETERS, SamplingParams, check_int
 from qsample.runtime.batch import FAILURES
-from qsample.runtime.request import check_ids, make_requests
+from qsample.runtime.breakers import Breakers, words_of
+from qsample.runtime.request import Request, check_ids, make_requests
 from qsample.runtime.self_test import open_batch
 
 NO_PROMPT = -1  # stands for an empty prompt: the graph records no negative id
@@ -38,9 +40,10 @@ class LogitsSampler:
         self.slots, self.vocab_size = slots, opened.manifest.vocab_size
         self.outputs: Arrays = {}
         self.errors: dict[int, str] = {}
-        self._manifest = opened.manifest
+        self._manifest = as_opened(opened, Caching(), backend, slots).manifest
         self._batch = open_batch(backend, opened, Setup(slots, threads, device=device))
         self._unrecorded: list[list[int]] = [[] for _ in range(slots)]  # each slot's newest token; [] if it is idle
+        self._watched: dict[int, Request] = {}  # the slots whose sequence breakers need their tokens kept
 
     def admit(self, slot: int, params: SamplingParams | None = None, prompt_ids: Sequence[int] = ()) -> int:
         """Start a request in `slot`, replacing whatever it held. Returns the request's seed."""
@@ -53,7 +56,11 @@ class LogitsSampler:
                 raise ParameterError(
                     f"{name} needs LLM: a LogitsSampler has one slot a request, and keeps no text", field=name
                 )
+        if words := words_of(request.params, has_tokenizer=False):
+            request.breakers = Breakers(words, None, self.vocab_size)
         self.release(slot)
+        if request.breakers is not None and request.breakers.spans_tokens:
+            self._watched[slot] = request
         self._batch.admit(slot, request)
         # All but the last token go in now, so that a step has one token for each slot. Nothing is sampled yet.
         earlier, size = prompt[:-1], self._manifest.max_chunk
@@ -67,6 +74,7 @@ class LogitsSampler:
         """Make `slot` idle."""
         self._unrecorded[check_int("slot", slot, 0, self.slots - 1)] = []
         self.errors.pop(slot, None)
+        self._watched.pop(slot, None)
 
     def step(self, logits: Any) -> np.ndarray:
         """Sample a token for each slot from float32 logits [slots, V]. An idle or failed slot gets -1."""
@@ -79,10 +87,14 @@ class LogitsSampler:
             raise ParameterError(
                 f"logits must have shape {(self.slots, self.vocab_size)}, got {logits.shape}", field="logits"
             )
+        for slot, request in self._watched.items():
+            self._batch.note_breakers(slot, request)
         self.outputs = self._batch.run(range(self.slots), self._unrecorded, {"logits": logits[:, None]})
         tokens = self.outputs["tokens"][:, 0].copy()
         for slot, token in enumerate(tokens.tolist()):
             if token < 0 and self._unrecorded[slot]:
                 self.errors[slot] = FAILURES[self.outputs["status"][slot, 0]]
             self._unrecorded[slot] = [token] if token >= 0 else []
+        for slot, request in self._watched.items():
+            request.tokens += self._unrecorded[slot]
         return tokens

@@ -10,6 +10,7 @@ from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, grammar_field
 from qsample.runtime.bans import Bans
 from qsample.runtime.beams import Search
+from qsample.runtime.breakers import Breakers, words_of
 from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints
 from qsample.runtime.request import Request, check_ids, check_room, make_requests
@@ -33,6 +34,7 @@ class Preparation:
         self.bundle, self.manifest = bundle, bundle.manifest
         self.tokenizer = Tokenizer(bundle) if TOKENIZER in self.manifest.files else None
         self._cached_bans = lru_cache(8)(self._make_bans)  # the prompts of one call usually share their bans
+        self._cached_breakers = lru_cache(8)(self._make_breakers)
 
     def needs_tokenizer(self, field: str | None = None) -> Tokenizer:
         if self.tokenizer is None:
@@ -83,7 +85,9 @@ class Preparation:
         """The `n` jobs for one prompt. Those with a bad grammar have already failed, and will take no slot."""
         ids = self.encode(prompt) or self._beginning()
         requests = make_requests(ids, SamplingParams() if params is None else params, self.manifest)
+        words = words_of(requests[0].params, self.tokenizer is not None)
         for request in requests:
+            request.breakers = self._cached_breakers(words) if words else None
             request.caller = caller or request.caller
             request.conversation = prompt.conversation if isinstance(prompt, ChatPrompt) else ()
         params = requests[0].params
@@ -133,6 +137,9 @@ class Preparation:
         except QsampleError as error:
             error.field = field or "tools"
             raise
+
+    def _make_breakers(self, words: Sequence[Word]) -> Breakers:
+        return Breakers(words, None if self.tokenizer is None else self.spelling, self.manifest.vocab_size)
 
     def _bans(self, params: SamplingParams) -> Bans | None:
         key = (params.suppress_tokens or (), params.bad_words or (), params.no_repeat_ngram_size or 0)

@@ -10,7 +10,8 @@ import numpy as np
 
 from qsample.bundle import Manifest
 from qsample.errors import ParameterError, QsampleError
-from qsample.params import SamplingParams, check_int, check_list, check_ports, with_defaults
+from qsample.params import SamplingParams, check_extra, check_int, check_list, check_ports, in_use, with_defaults
+from qsample.runtime.breakers import Breakers
 from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints
 from qsample.runtime.seeds import fresh_seed, sample_seed
@@ -73,6 +74,9 @@ class Request:
     failure: QsampleError | None = None
     truncated: bool = False
     constraints: Constraints | None = None
+    breakers: Breakers | None = None  # DRY's
+    searched: int = 0  # how many of `tokens` have been searched for a breaker of several tokens
+    dry_start: int = 0  # the position after the latest that was found
     is_beam: bool = False  # the engine only records its log-probabilities, and a `Search` chooses its tokens
     paused: bool = False  # it keeps its slot, and is not run
     drafted: int = 0
@@ -186,6 +190,8 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
         raise ParameterError(f"params must be a SamplingParams, got {type(params).__name__}", field="params")
     params = with_defaults(params, manifest.generation.defaults)
     check_ports(params, {port.name for port in manifest.signature.inputs})
+    check_extra(params, manifest.processing.settings)
+    _check_windows(params, manifest)
     check_room(len(prompt), manifest.max_context)
     if len(prompt) + (params.min_tokens or 0) > manifest.max_context:
         message = f"min_tokens ({params.min_tokens}) does not fit in the context of {manifest.max_context}"
@@ -218,6 +224,15 @@ def check_room(prompt_length: int, context: int) -> None:
             f"{context}. Shorten it, or use a larger --max-context."
         )
         raise ParameterError(message, field="prompt", code="context_length_exceeded")
+
+
+def _check_windows(params: SamplingParams, manifest: Manifest) -> None:
+    """Refuse to look further back than a sampler that has no context of its own remembers."""
+    most = manifest.processing.remembered
+    for processor, name in (("repeat_last_n", "repeat_last_n"), ("dry", "dry_penalty_last_n")):
+        if most < min(getattr(params, name) or 0, manifest.max_context) and processor in in_use(params):
+            message = f"{name} must be at most {most}, the tokens that this bundle's sampler remembers"
+            raise ParameterError(message, field=name)
 
 
 def _check_fits_port(manifest: Manifest, name: str, count: int, field: str) -> None:

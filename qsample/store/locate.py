@@ -12,6 +12,7 @@ from qsample.bundle import MANIFEST, SPEECH, Bundle, checksum, is_bundle
 from qsample.bundle.folder import wrong_kind
 from qsample.errors import ParameterError
 from qsample.options import OPTIONS, Options, check_combination, read_options, stored
+from qsample.params import BUILT_IN
 from qsample.store import cache
 from qsample.store import recipe as recipes
 from qsample.store.checkpoint import Checkpoint, fetch, identify
@@ -65,7 +66,9 @@ def _agreeing(bundle: Bundle, asked: Keywords) -> Bundle:
     for keyword, value in asked.items():
         name = OPTIONS[keyword].name
         has = actual.targets if name == "target" else getattr(actual, name)
-        agrees = set(wanted.target) <= set(has) if name == "target" else getattr(wanted, name) == has
+        has = bundle.manifest.processing.built_in if name == "processors" else has
+        own = getattr(wanted, name)
+        agrees = all(each in has for each in own) if OPTIONS[keyword].declared.repeatable else own == has
         if not agrees and value is not None and name != "revision":
             raise ParameterError(
                 f"{keyword} is {value!r}, but this bundle was exported with {name} {has!r}. "
@@ -91,6 +94,12 @@ def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords
 
     options = read_options(keywords)
     check_combination(options)
+    if own := [each for each in options.processors if not isinstance(each, str) or each not in BUILT_IN]:
+        raise ParameterError(  # the cache could not tell when its code, or anything that its code reads, had changed
+            f"{own[0]!r:.60} is not one of the built-in processors, {', '.join(BUILT_IN)}. For one of your own, "
+            "run `qsample export --processor FILE.py:NAME` first, and then name the bundle.",
+            field="processors",
+        )
     folder = cache_entry(checkpoint, _cache_key(options, checkpoint))
     pinned: dict[str, Any] = {**keywords, "revision": checkpoint.revision}
 
@@ -107,6 +116,8 @@ def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
     key = stored(options) | {"target": options.targets, "has_kernels": kernels.library() is not None}
     if options.targets == replace(options, target=()).targets:  # other targets have types of their own
         key["dtype"] = options.dtype or checkpoint.recipe.dtype or "float32"
+    if options.processors:
+        key["processors"] = sorted(set(options.processors))
     text = Path(options.calibration or "").expanduser()
     if options.calibration not in ("self", "none") and text.is_file():
         key["calibration"] = checksum(text)

@@ -114,7 +114,7 @@ class DeviceBackend(GraphBackend, Generic[DeviceType]):
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
         with self.device.current():
             for port, row in zip(self.layout.history, history, strict=True):
-                self._history[port][:] = row.view(np.uint8)
+                self._history[port][: row.nbytes] = row.view(np.uint8)
                 self.device.upload(self._row(port, slot), self._history[port])
             self.device.synchronize()  # the next call writes the same pinned memory
 

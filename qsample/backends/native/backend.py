@@ -39,4 +39,5 @@ class NativeBackend(OnnxRuntimeBackend):
 
     def clear(self, slot: int) -> None:
         """These kernels read nothing past a row's live length, so its cache can stay as it is."""
-        self.set_history(slot, [0] * len(self.layout.history))
+        for port in self.layout.history:
+            self.state[port.name][slot] = 0

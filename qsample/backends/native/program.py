@@ -11,20 +11,21 @@ from qsample import kernels
 from qsample.backends import Arrays, Setup, Step, forks, pages, programs
 from qsample.backends.host import free_addresses, free_memory, untouched
 from qsample.backends.native.page_memory import PageMemory
+from qsample.backends.native.sampler import OwnProcessors, open_sampler
 from qsample.backends.page_layout import PageLayout
 from qsample.backends.state import FLAT_IDS, RUNS, SIZES, PagedBackend
 from qsample.bundle import Bundle, Manifest
-from qsample.bundle.layout import row_shape
+from qsample.bundle.layout import Layout, row_shape
 from qsample.bundle.program import Program, Settings, read_program
-from qsample.kernels import SAMPLER_OUTPUTS
-from qsample.kernels.host import Array, FlatStep, Host, Use
+from qsample.kernels.host import Array, FlatStep, Host, Run, Use
 from qsample.limits import TOP_LOGPROBS
+from qsample.processing import PROCESSED, TOKEN_STATE
 from qsample.signature import TARGET_IDS, scorer_signature
 
 SPIN_MICROSECONDS = 2000  # longer than the engine takes between two steps
 
 
-def _thread_count(asked: int | None) -> int:
+def thread_count(asked: int | None) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, asked or psutil.cpu_count(logical=False) or allowed)
 
@@ -39,19 +40,21 @@ class ProgramBackend(PagedBackend):
         program, constants = read_program(bundle)
         self.returns_logits = setup.logits
         self._given = {name: Array(Use.CONSTANT, array) for name, array in constants.items()}
-        self._host = Host(_thread_count(setup.threads), 0 if setup.shares_cores else SPIN_MICROSECONDS)
+        self._host = Host(thread_count(setup.threads), 0 if setup.shares_cores else SPIN_MICROSECONDS)
         forks.finalize(self, self._host.close)
+        self.processing = processing = manifest.processing.with_every_built_in(int(chosen.max_context or 0))
         with programs.fitting(bundle):
-            self._allocate_rows(manifest, setup)
+            self._allocate_rows(programs.layouts(manifest, processing), setup)
+            self._own = OwnProcessors(bundle, self.state[TOKEN_STATE]) if processing.own else None
             layout = PageLayout(program.operations, len(program.inputs), str(chosen.kv_cache))
             memory = PageMemory(layout)
             self._allocate_pages(memory, setup._replace(cache=chosen), sum(each.nbytes for each in constants.values()))
             self._open_chain(program, layout, memory)
             self._open_sampler(program, manifest, setup.slots)
 
-    def _allocate_rows(self, manifest: Manifest, setup: Setup) -> None:
+    def _allocate_rows(self, layouts: tuple[Layout, Layout], setup: Setup) -> None:
         """Allocate the state that has a row for each slot."""
-        self._rows, self.layout = programs.layouts(manifest)
+        self._rows, self.layout = layouts
         if not setup.low_memory:
             self._rows.check_fits(setup.slots, free_memory(), "host")
         self.state = {port.name: untouched(port, setup.slots) for port in self._rows.ports}
@@ -87,10 +90,8 @@ class ProgramBackend(PagedBackend):
         self.outputs = programs.sampled_ports(manifest)
         self._sampled = {port.name: np.zeros((slots, *row_shape(port)), port.dtype) for port in self.outputs}
         made = {name: Array(Use.OUTPUT, array) for name, array in self._sampled.items()}
-        made |= {str(port.output): self._given[port.name] for port in self.layout.history}
-        inputs = [self._array(each.name) for each in program.sampler_inputs]
-        outputs = [made[name] for name in SAMPLER_OUTPUTS if name != "probs"]
-        self._sampler = self._host.open("Sampler", program.sampler, inputs, outputs)
+        usual = [each.name for each in program.sampler_inputs]
+        self._sampler = open_sampler(self._host, program.sampler, usual, self._array, made, bool(self._own))
 
         self._scores = {port: Array(Use.OUTPUT) for port in scorer_signature(manifest.vocab_size).outputs}
         inputs = [self._made["logits"], self._array(TARGET_IDS)]
@@ -100,6 +101,7 @@ class ProgramBackend(PagedBackend):
         return self._given.setdefault(name, Array(Use.INPUT))
 
     def bind(self, rows: range, inputs: Arrays) -> Step:
+        self._inputs = inputs
         for name, array in inputs.items():
             self._array(name).point_at(array)
         flat = FlatStep(inputs[RUNS].ctypes.data, inputs[FLAT_IDS].ctypes.data, 0, len(rows), 1, 0, 1, 0)
@@ -121,6 +123,10 @@ class ProgramBackend(PagedBackend):
 
     def run_kernels(self, step: FlatStep) -> None:
         self._host.run(self._chain, step)
+        if self._own and step.picked:
+            runs = [Run(*each) for each in self._inputs[RUNS].reshape(-1, len(Run._fields))[: step.run_count].tolist()]
+            processed = self._own.run(self._made["logits"].grown(), runs, self._inputs[FLAT_IDS], self._inputs)
+            self._array(PROCESSED).point_at(processed[None])
         self._host.run(self._sampler, step)
 
     def _score(self, step: FlatStep, targets: np.ndarray) -> dict[str, np.ndarray]:
@@ -135,12 +141,13 @@ class ProgramBackend(PagedBackend):
     def copy(self, source: int, target: int, length: int) -> None:
         if source != target:
             self.pool.share(source, target, length)
-            for array in self.state.values():
-                array[target] = array[source]
+            for name, array in self.state.items():
+                live = slice(length if name == TOKEN_STATE else None)
+                array[target, live] = array[source, live]
 
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
         for port, row in zip(self.layout.history, history, strict=True):
-            self.state[port.name][slot] = row
+            self.state[port.name][slot, : len(row)] = row
 
     def clear(self, slot: int) -> None:
         """The kernels read nothing past a slot's live length, and begin the rest of its state afresh."""

@@ -62,7 +62,8 @@ class CudaProgramBackend(PagedBackend):
         manifest, self._slots = bundle.manifest, setup.slots
         chosen = setup.cache.fitted(manifest, is_paged=True)
         program, constants = read_program(bundle)
-        rows, self.layout = programs.layouts(manifest)
+        self.processing = processing = manifest.processing.with_every_built_in(int(chosen.max_context or 0))
+        rows, self.layout = programs.layouts(manifest, processing)
         self.outputs, self.returns_logits = programs.sampled_ports(manifest), setup.logits
         self.runs_ahead = program.outputs == ["logits"] and not setup.logits
         self._given = {port.name: int(port.shape[2]) for port in manifest.signature.inputs if port.name == HIDDEN}
@@ -70,7 +71,9 @@ class CudaProgramBackend(PagedBackend):
         with gpu.current(), programs.fitting(bundle):
             rows.check_fits(setup.slots, gpu.free_memory(), "GPU")
             positions = manifest.options.decode_length
-            self._sampler = Sampler(gpu, setup.slots, positions, manifest.vocab_size, program.sampler)
+            self._sampler = Sampler(
+                gpu, setup.slots, positions, manifest.vocab_size, program.sampler, processing.remembered
+            )
             layout = PageLayout(program.operations, len(program.inputs), str(chosen.kv_cache))
             self._memory = PageMemory(gpu, layout.groups, setup.slots, int(chosen.max_context or 0))
             recurrent = [port for port in rows.ports if port.role == Role.RECURRENT]
@@ -141,7 +144,8 @@ class CudaProgramBackend(PagedBackend):
         if source != target:
             self.pool.share(source, target, length)
             with self._gpu.current():
-                for buffer in (self._sampler.history, *(buffer for buffer, _ in self._model.state.values())):
+                self._sampler.copy(source, target)
+                for buffer, _ in self._model.state.values():
                     self._gpu.copy_row(buffer, source, target)
 
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:

@@ -38,6 +38,12 @@ def check_bundle(bundle: Bundle) -> None:
     if manifest.program is None and not (manifest.kind == "sampler" and NATIVE in manifest.graphs):
         why = manifest.unfused or "A whole text model's default export has one, unless it has --quantize fp8"
         raise QsampleError(f"native-cuda runs a program, and {bundle.path} has none. {why}.", field="backend")
+    if manifest.processing.own:
+        raise QsampleError(
+            f"native-cuda cannot run the processor {manifest.processing.own[0]}. native and onnxruntime can, and on a "
+            "GPU so can tensorrt, onnxruntime-cuda and webgpu, given a bundle with their --target.",
+            field="backend",
+        )
 
 
 def compiler_for(driver: Driver) -> Compiler:

@@ -11,13 +11,15 @@ from qsample.backends.native_cuda.gpu import Gpu, Mailbox
 from qsample.backends.native_cuda.launches import Argument, Buffer, Call, Launch, divide_up, power_of_two
 from qsample.kernels import noise_tables
 from qsample.limits import TOP_LOGPROBS
+from qsample.processing import WITHOUT_A_CONTEXT
 
 THREADS, SPAN = 256, 256  # as in kernels/cuda/sampling.cuh
 LEAST_CHUNK, MOST_CHUNKS = 4096, 128  # ids that one block takes, and blocks for one row
 CLASSES, CANDIDATES = 1024, 8192  # of a row: about how many, and the most that are listed
 PARAMETERS = """
     prompt_length reset seed temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty
-    min_tokens logprobs stop_token_ids logit_bias_ids logit_bias_values
+    min_tokens logprobs repeat_last_n dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_start
+    top_n_sigma typical_p xtc_probability xtc_threshold stop_token_ids logit_bias_ids logit_bias_values
 """.split()  # noqa: SIM905
 LONGEST_LIST = 4096  # of a slot's stops or biases, whose arrays are as wide as a power of two
 OUTCOME = np.dtype(
@@ -38,11 +40,13 @@ class SamplerLaunches:
         positions: int,
         vocab: int,
         settings: Mapping[str, Any],
+        remembered: int = WITHOUT_A_CONTEXT,
     ) -> None:
         self.positions, self.vocab = positions, vocab
         self.step = allocate(steps.most_bytes(slots, positions, vocab), 1)
         self.drawn = allocate(positions * OUTCOME.itemsize, slots)
         self.history, self.latest = allocate(4 * vocab, slots), allocate(4, slots)
+        self.ring, self.breakers = allocate(4 * remembered, slots), allocate(vocab, slots)
         widths = {"seed": 8} | dict.fromkeys(PARAMETERS[-3:], LONGEST_LIST)
         self.parameters = {name: allocate(4 * widths.get(name, 1), slots) for name in PARAMETERS}
         self.tables = {name: allocate(table.nbytes, 1) for name, table in _tables().items()}
@@ -55,7 +59,7 @@ class SamplerLaunches:
             name: int(settings.get(name, name != "ahead")) for name in ("num_valid", "max_top_k", "ahead")
         }
         self._constants |= {"vocab": vocab, "positions": positions, "chunk": chunk, "classes": classes}
-        self._constants |= {"candidates": candidates, "survey_bytes": self._survey_bytes}
+        self._constants |= {"candidates": candidates, "survey_bytes": self._survey_bytes, "remembered": remembered}
 
     def launches(
         self, runs: int, logits: Buffer, scored: Buffer | None = None, probs: Buffer | None = None
@@ -63,9 +67,10 @@ class SamplerLaunches:
         """For steps of up to so many runs. `logits` and `scored` have a row a pick, and `probs` a row a draw."""
         draws, rows = runs * self.positions, runs * self.positions + logits.rows
         arguments: dict[str, Argument] = {"step": self.step, "logits": logits, **self.parameters}
-        arguments |= {"history": self.history, "latest": self.latest, **self.tables, "room": draws}
+        arguments |= {"history": self.history, "latest": self.latest, "ring": self.ring, "dry_breakers": self.breakers}
+        arguments |= {**self.tables, "room": draws}
         arguments |= {
-            "adjusted": Buffer.scratch(4 * self.vocab, draws),
+            "adjusted": Buffer.scratch(8 * self.vocab, draws),
             "surveys": Buffer.scratch(self._survey_bytes, rows),
         }
         arguments |= {"drawn": self.drawn}
@@ -79,8 +84,11 @@ class SamplerLaunches:
 
 
 class Sampler(SamplerLaunches):
-    def __init__(self, gpu: Gpu, slots: int, positions: int, vocab: int, settings: Mapping[str, Any]) -> None:
-        super().__init__(gpu.buffer, slots, positions, vocab, settings)
+    def __init__(
+        self, gpu: Gpu, slots: int, positions: int, vocab: int, settings: Mapping[str, Any], remembered: int
+    ) -> None:
+        super().__init__(gpu.buffer, slots, positions, vocab, settings, remembered)
+        self._has_breakers: set[int] = set()  # the slots whose request's breakers the GPU has
         self._gpu, self._mailbox = gpu, Mailbox(gpu, self.drawn)
         self._sent: dict[str, bytes] = {}  # what the GPU has of each parameter
         for name, table in _tables().items():
@@ -93,6 +101,8 @@ class Sampler(SamplerLaunches):
                 assert len(values) <= buffer.rows * buffer.row_bytes
                 self._gpu.send(buffer.address, inputs[name])
                 self._sent[name] = values
+        if self._sent["dry_multiplier"].strip(b"\0"):
+            self._send_breakers(step.runs[:, 0].tolist(), inputs)
         widths = inputs["stop_token_ids"].shape[1], inputs["logit_bias_ids"].shape[1]
         packed = step.packed(*widths, inputs["token_masks"])
         assert len(packed) <= self.step.row_bytes
@@ -106,8 +116,23 @@ class Sampler(SamplerLaunches):
 
         return outputs
 
+    def _send_breakers(self, slots: list[int], inputs: Arrays) -> None:
+        """They are too many to compare at every step, and change only with a slot's request."""
+        for slot in slots:
+            if inputs["dry_multiplier"][slot, 0] and (inputs["reset"][slot, 0] or slot not in self._has_breakers):
+                self._gpu.send(self.breakers.address + slot * self.breakers.row_bytes, inputs["dry_breakers"][slot])
+                self._has_breakers.add(slot)
+
+    def copy(self, source: int, target: int) -> None:
+        self._has_breakers.discard(target)
+        for buffer in (self.history, self.ring):
+            self._gpu.copy_row(buffer, source, target)
+
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
-        seen, _, counts = history
+        seen, _, counts, tokens = history
+        self._has_breakers.discard(slot)
+        if len(tokens):
+            self._gpu.send(self.ring.address + slot * self.ring.row_bytes, tokens)
         self._gpu.send(self.history.address + slot * self.history.row_bytes, 2 * counts + seen, np.uint32)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +16,21 @@ from qsample.backends.state import Backend
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
 from qsample.kernels.host import Run
+from qsample.processing import WITHOUT_A_CONTEXT
 
 
 class CudaSamplerBackend(Backend):
     def __init__(self, bundle: Bundle, setup: Setup) -> None:
         manifest, options, slots = bundle.manifest, bundle.manifest.options, setup.slots
-        self.layout, self.outputs = Layout(manifest.signature.state), manifest.signature.outputs
+        self.processing = manifest.processing.with_every_built_in(WITHOUT_A_CONTEXT)
+        signature = self.processing.added_to(manifest.signature, manifest.vocab_size)
+        self.layout, self.outputs = Layout(signature.state), signature.outputs
         self._gpu = gpu = Gpu()
         self._slots, vocab = slots, manifest.vocab_size
         with gpu.current():
             self.layout.check_fits(slots, gpu.free_memory(), "GPU")
             settings = {"num_valid": manifest.num_valid, "max_top_k": options.max_top_k}
-            self._sampler = Sampler(gpu, slots, 1, vocab, settings)
+            self._sampler = Sampler(gpu, slots, 1, vocab, settings, WITHOUT_A_CONTEXT)
             self._logits = gpu.buffer(4 * vocab, slots)
             self._probs = gpu.buffer(4 * vocab, slots) if options.return_probs else None
             workspace, self._graphs = Workspace(gpu.allocate), {}  # by the power of two that a step's runs come to
@@ -43,7 +47,8 @@ class CudaSamplerBackend(Backend):
         starts, lengths = (runs[:, Run._fields.index(name), None] for name in ("start", "length"))
         lists = steps.Step(runs, inputs["input_ids"].reshape(-1), count, inputs["mask_index"])
         by_slot = {name: np.zeros((self._slots, inputs[name].shape[1]), inputs[name].dtype) for name in PARAMETERS}
-        by_slot["token_masks"] = inputs["token_masks"]
+        breakers: Any = dict(zip(rows, inputs["dry_breakers"], strict=True))
+        by_slot |= {"token_masks": inputs["token_masks"], "dry_breakers": breakers}
 
         def step(moving: Arrays) -> Arrays:
             starts[:], lengths[:] = inputs["start_position"], inputs["num_tokens"]
@@ -68,7 +73,7 @@ class CudaSamplerBackend(Backend):
 
     def copy(self, source: int, target: int, length: int) -> None:
         with self._gpu.current():
-            self._gpu.copy_row(self._sampler.history, source, target)
+            self._sampler.copy(source, target)
 
     def set_history(self, slot: int, history: Sequence[np.ndarray]) -> None:
         with self._gpu.current():

@@ -13,7 +13,7 @@ from qsample.backends.state import ArrayBackend
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout, row_shape
 from qsample.errors import QsampleError, first_line
-from qsample.exporter.modules import make_sampler
+from qsample.exporter.modules import remake_sampler
 from qsample.nn.scorer import Scorer
 from qsample.signature import TARGET_IDS
 
@@ -28,7 +28,7 @@ class TorchBackend(ArrayBackend):
         self.layout = Layout(manifest.signature.state)
         self.threads, self.outputs = setup.threads, returned_ports(manifest.signature, manifest.vocab_size, setup)
         self.check_fits(slots)
-        sampler = make_sampler(manifest.vocab_size, manifest.num_valid, manifest.options)
+        sampler = remake_sampler(bundle)
         self.module: torch.nn.Module = sampler
         if manifest.source is not None:
             from qsample.exporter.source import reload_lm

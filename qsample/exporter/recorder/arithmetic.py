@@ -88,6 +88,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "maximum": partial(_numeric, "Max"),
     "abs": partial(_numeric, "Abs"),
     "__matmul__": partial(_numeric, "MatMul"),
+    "sqrt": partial(_numeric, "Sqrt"),
     "exp": partial(_numeric, "Exp"),
     "log": partial(_numeric, "Log"),
     "__neg__": partial(_numeric, "Neg"),

@@ -31,7 +31,7 @@ _signature = cache(inspect.signature)
 class Recorder:
     def __init__(self, graph: ir.Graph, prefix: str, lowerings: dict[str, Callable[..., Any]]) -> None:
         self._lowerings = lowerings
-        self._root = graph
+        self._root, self.opsets = graph, graph.opset_imports
         self._graph = graph  # the root, or the body of an If or a Loop
         self._prefix = prefix
         self._constants: dict[Hashable, ir.Value] = {}

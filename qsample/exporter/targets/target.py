@@ -57,6 +57,10 @@ class Target(ABC):
         """The passes over the sampler's graph, before it is joined to the model's."""
         return ()
 
+    def processor_passes(self, options: Options) -> Sequence[Pass]:
+        """The passes over the graph of the user's processors, before it goes into a step."""
+        return ()
+
     def step_passes(self, options: Options) -> Sequence[Pass]:
         """The passes over the model and the sampler together, once their static axes have sizes."""
         return ()

@@ -102,7 +102,8 @@ DEVICE int sample_at(const Draw<Op> &draw, int &token) {
     float outside = COUNT == Op::num_valid ? -INFINITE : draw.ceiling(value_of(best[COUNT - 1]));
     float *probs = of.probs ? of.probs + (Offset)draw.index * Op::vocab : nullptr;
     int status = status_at(list->values[0]);
-    if (!list->is_certain(filters, COUNT, outside)) status = Dense<Op>(draw).draw(noise, token, probs);
+    bool is_dense = draw.has_built_in() || !list->is_certain(filters, COUNT, outside);
+    if (is_dense) status = Dense<Op>(draw).draw(noise, token, probs);
     else if (status == OK) token = list->draw(filters, noise, COUNT, probs);
     if (status == OK && of.logprobs[draw.run.slot]) {
         write_logprobs(draw.logits(), raw, best, COUNT, token, of.drawn[draw.index]);
@@ -134,7 +135,10 @@ DEVICE void sample_run(Sampling of) {
     __syncthreads();
     if (threadIdx.x) return;
     Draw<Op> draw(of, first);
-    for (int at = 0; at < accepted; at++) draw.history()[draw.draft(at)] = (draw.history()[draw.draft(at)] + 2) | 1;
+    for (int at = 0; at < accepted; at++) {
+        draw.history()[draw.draft(at)] = (draw.history()[draw.draft(at)] + 2) | 1;
+        draw.in_ring(draw.position + at) = draw.draft(at);
+    }
     of.drawn[first].accepted = accepted;
 }
 

@@ -30,14 +30,20 @@ struct Sampling {
     const float *top_p, *min_p, *repetition_penalty, *presence_penalty, *frequency_penalty;
     const int *min_tokens;
     const bool *logprobs;
+    const int *repeat_last_n;
+    const float *dry_multiplier, *dry_base;
+    const int *dry_allowed_length, *dry_penalty_last_n, *dry_start;
+    const float *top_n_sigma, *typical_p, *xtc_probability, *xtc_threshold;
     const int *stop_token_ids, *logit_bias_ids;
     const float *logit_bias_values;
     unsigned *history; /* for each id, twice its count in the output, plus 1 if it has been seen at all */
     int *latest;
+    int *ring; /* the token of position p is at p % Op::remembered */
+    const bool *dry_breakers;
 
     const unsigned short *key_table, *round_table;
     int room;        /* for draws. A draw is a position of a run */
-    float *adjusted; /* by draw */
+    float *adjusted; /* by draw: a row of logits, and then one of tallies */
     char *surveys;   /* by draw, and then by pick */
     Outcome *drawn, *scored;
     float *probs;
@@ -75,16 +81,18 @@ public:
         }
     }
 
-    /* The largest weight over its noise comes first. Without a weight, an entry comes last. */
-    DEVICE Ranked entry(float weight, unsigned id, int index) const {
-        if (!(weight > 0)) return LAST;
+    DEVICE float uniform(unsigned id) const {
         unsigned left = id / LIMB, right = id;
         UNROLL for (int round = 0; round < ROUNDS; round++) {
             unsigned mixed = left + round_table[(right + keys[round]) % LIMB];
             left = right, right = mixed;
         }
-        float uniform = (float)(right % LIMB * LIMB + left % LIMB + 1) * (float)((1 - 0x1p-24) / 0x1p24);
-        return ranked(weight / -logarithm(uniform), index);
+        return (float)(right % LIMB * LIMB + left % LIMB + 1) * (float)((1 - 0x1p-24) / 0x1p24);
+    }
+
+    /* The largest weight over its noise comes first. Without a weight, an entry comes last. */
+    DEVICE Ranked entry(float weight, unsigned id, int index) const {
+        return weight > 0 ? ranked(weight / -logarithm(uniform(id)), index) : LAST;
     }
 };
 
@@ -105,23 +113,58 @@ struct Draw {
     DEVICE bool happens() const { return settled && run.picks && generated >= number && number <= run.drafts; }
     DEVICE int pick() const { return run.first_pick + run.picks - run.drafts - 1 + number; }
     DEVICE const float *logits() const { return of.logits + (Offset)pick() * Op::vocab; }
-    DEVICE float *adjusted_logits() const { return of.adjusted + (Offset)index * Op::vocab; }
+    DEVICE float *adjusted_logits() const { return of.adjusted + (Offset)index * 2 * Op::vocab; }
+    DEVICE unsigned *tallies() const { return (unsigned *)(adjusted_logits() + Op::vocab); }
     DEVICE unsigned *history() const { return of.history + (Offset)run.slot * Op::vocab; }
     DEVICE int draft(int at) const { return of.step->words(of.step->ids_at)[run.first_row + settled + at]; }
     DEVICE Noise noise() const { return Noise(of, run.slot, position + Op::ahead); }
+
+    DEVICE int &in_ring(int at) const { return of.ring[(Offset)run.slot * Op::remembered + at % Op::remembered]; }
+    /* How many tokens a window of `last_n` holds. One below 0 has all that are remembered. */
+    DEVICE int reach(int last_n) const { return min(min(position, Op::remembered), last_n < 0 ? position : last_n); }
+    /* The token that has `back` others after it. The step's own may not be in the ring yet. */
+    DEVICE int earlier(int back) const {
+        int at = position - 1 - back;
+        return at < run.start ? in_ring(at) : of.step->id(run.first_row + at - run.start, run.slot, of.latest);
+    }
+
+    /* Which of the built-in processors are on, as in `built_in_of`. */
+    DEVICE int window() const {
+        Penalties by = own_penalties();
+        return by.repetition != 1 || by.presence != 0 || by.frequency != 0 ? of.repeat_last_n[run.slot] : -1;
+    }
+    DEVICE bool has_dry() const {
+        return of.dry_multiplier[run.slot] > 0 && of.dry_base[run.slot] >= 1 && of.dry_penalty_last_n[run.slot];
+    }
+    DEVICE bool has_typical_p() const { return of.typical_p[run.slot] < 1 && of.temperature[run.slot] > 0; }
+    DEVICE bool has_xtc() const { return of.xtc_probability[run.slot] > 0 && of.xtc_threshold[run.slot] <= 0.5f; }
+    DEVICE bool cuts() const { return (has_typical_p() || has_xtc()) && !warm_filters().greedy; }
+    DEVICE bool has_bands() const { return cuts() || of.top_n_sigma[run.slot] > 0; }
+    DEVICE bool has_built_in() const { return has_bands() || has_dry() || window() >= 0; }
 
     DEVICE int stops() const { return generated < of.min_tokens[run.slot] ? of.step->stops : 0; }
     DEVICE int stop_id(int at) const { return of.stop_token_ids[run.slot * of.step->stops + at]; }
     DEVICE int bias_id(int at) const { return of.logit_bias_ids[run.slot * of.step->biases + at]; }
     DEVICE float bias(int at) const { return of.logit_bias_values[run.slot * of.step->biases + at]; }
 
-    DEVICE Filters filters() const {
-        float temperature = of.temperature[run.slot], top_p = of.top_p[run.slot];
+    DEVICE Filters filters_at(float temperature) const {
+        float top_p = of.top_p[run.slot];
         int top_k = of.top_k[run.slot];
         bool greedy = temperature <= 0 || top_k == 1 || top_p <= 0;
         top_k = top_k > 0 && top_k < Op::num_valid ? min(top_k, Op::max_top_k) : OFF;
         return {greedy, larger(temperature, 1.2e-38f), top_p < 1 && !greedy ? top_p : 2, of.min_p[run.slot],
                 greedy ? 1 : top_k};
+    }
+
+    /* As they are ahead of XTC, where a temperature of 0 is not yet greedy. */
+    DEVICE Filters warm_filters() const {
+        return filters_at(of.temperature[run.slot] > 0 ? of.temperature[run.slot] : 1);
+    }
+
+    /* Those that the draw itself applies. */
+    DEVICE Filters filters() const {
+        Filters by = filters_at(of.temperature[run.slot]);
+        return cuts() ? Filters{by.greedy, by.temperature, 2, 0, by.greedy ? 1 : OFF} : by;
     }
 
     /* A bit for each id, or NULL. */
@@ -131,7 +174,9 @@ struct Draw {
                        : (const unsigned *)of.step->words(of.step->masks_at) + (Offset)row * divide_up(Op::vocab, 32);
     }
 
-    DEVICE Penalties penalties() const {
+    /* Those that go by the whole history. */
+    DEVICE Penalties penalties() const { return window() < 0 ? own_penalties() : Penalties{1, 0, 0}; }
+    DEVICE Penalties own_penalties() const {
         return {of.repetition_penalty[run.slot], of.presence_penalty[run.slot], of.frequency_penalty[run.slot]};
     }
 

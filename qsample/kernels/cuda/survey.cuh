@@ -4,7 +4,8 @@
  * for the shortlist and the log-probabilities. Along the grid's first axis the first kind comes first. */
 #pragma once
 
-#include "sampling.cuh"
+#include "bands.cuh"
+#include "repeats.cuh"
 
 template <class Op>
 struct Survey {
@@ -33,19 +34,6 @@ struct Survey {
     }
 };
 
-template <class Op>
-DEVICE bool is_in_chunk(int id, int end) {
-    return id >= 0 && id < end && id / Op::chunk == (int)blockIdx.y;
-}
-
-/* Calls `use(id, load(id))` for this thread's ids in the chunk. */
-template <class Op, class Load, class Use>
-DEVICE void each_in_chunk(int end, Load load, Use use) {
-    int first = blockIdx.y * Op::chunk;
-    in_batches<least(Op::chunk / SAMPLER_THREADS, 8)>(first + threadIdx.x, min(end, first + Op::chunk), SAMPLER_THREADS,
-                                                      load, use);
-}
-
 /* Whether the step has this row along the grid's first axis. */
 template <class Op>
 DEVICE bool is_surveyed(const Sampling &of, int index) {
@@ -53,10 +41,10 @@ DEVICE bool is_surveyed(const Sampling &of, int index) {
 }
 
 template <class Op>
-DEVICE void find_classes(const float *row, Survey<Op> &survey) {
+DEVICE void find_classes(const float *row, Chunk<Op> chunk, Survey<Op> &survey) {
     SHARED(Ranked, of_threads, SAMPLER_THREADS);
     Ranked first = LAST;
-    each_in_chunk<Op>(
+    chunk.each(
         Op::num_valid, [&](int id) { return row[id]; },
         [&](int id, float x) { first = earlier(first, ranked(x, id)); });
     of_threads[threadIdx.x] = first;
@@ -65,23 +53,21 @@ DEVICE void find_classes(const float *row, Survey<Op> &survey) {
         for (int other = threadIdx.x; other < SAMPLER_THREADS; other += Op::classes) {
             first = earlier(first, of_threads[other]);
         }
-        survey.classes[blockIdx.y * Op::classes + threadIdx.x] = first;
+        survey.classes[chunk.number * Op::classes + threadIdx.x] = first;
     }
-    if (threadIdx.x == 0 && blockIdx.y == 0) survey.found = 0;
+    if (threadIdx.x == 0 && chunk.number == 0) survey.found = 0;
     __syncthreads();
 }
 
 /* A run's settled tokens, in so far as they lie in this chunk. */
 template <class Op>
-DEVICE void record_tokens(const Draw<Op> &first) {
+DEVICE void record_tokens(const Draw<Op> &first, Chunk<Op> chunk) {
     const Sampling &of = first.of;
-    if (of.reset[first.run.slot]) {
-        each_in_chunk<Op>(Op::vocab, [](int) { return 0.f; }, [&](int id, float) { first.history()[id] = 0; });
-        __syncthreads();
-    }
+    if (of.reset[first.run.slot]) chunk.zero(first.history(), Op::vocab);
     for (int at = threadIdx.x; at < first.settled; at += SAMPLER_THREADS) {
         int id = of.step->id(first.run.first_row + at, first.run.slot, of.latest);
-        if (!is_in_chunk<Op>(id, Op::vocab)) continue;
+        if (chunk.number == 0 && first.settled - at <= Op::remembered) first.in_ring(first.run.start + at) = id;
+        if (!chunk.holds(id, Op::vocab)) continue;
         atomicOr(first.history() + id, 1u);
         if (first.run.start + at >= of.prompt_length[first.run.slot]) atomicAdd(first.history() + id, 2u);
     }
@@ -89,7 +75,7 @@ DEVICE void record_tokens(const Draw<Op> &first) {
 }
 
 template <class Op>
-DEVICE void adjust_chunk(const Draw<Op> &draw) {
+DEVICE void adjust_chunk(const Draw<Op> &draw, Chunk<Op> chunk) {
     const float *logits = draw.logits();
     float *out = draw.adjusted_logits();
     Penalties penalties = draw.penalties();
@@ -99,34 +85,42 @@ DEVICE void adjust_chunk(const Draw<Op> &draw) {
         unsigned seen, allowed;
     };
     auto load = [&](int id) { return Loaded{logits[id], history[id], mask ? mask[id / 32] : ~0u}; };
-    each_in_chunk<Op>(Op::num_valid, load, [&](int id, Loaded own) {
+    chunk.each(Op::num_valid, load, [&](int id, Loaded own) {
         out[id] = own.allowed >> id % 32 & 1 ? penalties(own.logit, draw.with_drafts(own.seen, id)) : -INFINITE;
     });
     __syncthreads();
     for (int at = threadIdx.x; at < draw.of.step->biases; at += SAMPLER_THREADS) {
-        if (int id = draw.bias_id(at); is_in_chunk<Op>(id, Op::num_valid)) out[id] = draw.adjusted(logits[id], id);
+        if (int id = draw.bias_id(at); chunk.holds(id, Op::num_valid)) out[id] = draw.adjusted(logits[id], id);
     }
     __syncthreads();
     for (int at = threadIdx.x; at < draw.stops(); at += SAMPLER_THREADS) {
-        if (int id = draw.stop_id(at); is_in_chunk<Op>(id, Op::num_valid)) out[id] = -INFINITE;
+        if (int id = draw.stop_id(at); chunk.holds(id, Op::num_valid)) out[id] = -INFINITE;
     }
     __syncthreads();
+    if (draw.window() > 0) penalise_window(draw, chunk);
+    if (draw.has_dry()) subtract_dry(draw, chunk);
 }
 
-/* The first pass. The blocks of a run's first draw also do its others, since all of them need its history. */
+/* The first pass. The blocks of a run's first draw also do its others, since all of them need its history.
+ * If a built-in processor needs a whole row at once, the first block does every chunk. */
 template <class Op>
 DEVICE void survey_rows(Sampling of) {
     int index = blockIdx.x, pick = index - of.room;
     if (!wait_if(is_surveyed<Op>(of, index) && (pick >= 0 || index % Op::positions == 0))) return;
-    if (pick >= 0) {
-        find_classes<Op>(of.logits + (Offset)pick * Op::vocab, Survey<Op>::of_pick(of, pick));
-    } else {
-        record_tokens(Draw<Op>(of, index));
-        for (int end = index + Op::positions; index < end; index++) {
-            Draw<Op> draw(of, index);
-            if (!draw.happens()) return;
-            adjust_chunk(draw);
-            find_classes<Op>(draw.adjusted_logits(), Survey<Op>::of_draw(of, index));
+    int own = blockIdx.y;
+    if (pick >= 0) return find_classes<Op>(of.logits + (Offset)pick * Op::vocab, {own}, Survey<Op>::of_pick(of, pick));
+
+    bool is_whole = Draw<Op>(of, index).has_bands();
+    if (is_whole && own) return;
+    int after = is_whole ? gridDim.y : own + 1;
+    for (int chunk = own; chunk < after; chunk++) record_tokens<Op>({of, index}, {chunk});
+    for (int end = index + Op::positions; index < end; index++) {
+        Draw<Op> draw(of, index);
+        if (!draw.happens()) return;
+        for (int chunk = own; chunk < after; chunk++) adjust_chunk(draw, {chunk});
+        if (is_whole) cut_bands(draw);
+        for (int chunk = own; chunk < after; chunk++) {
+            find_classes<Op>(draw.adjusted_logits(), {chunk}, Survey<Op>::of_draw(of, index));
         }
     }
 }
@@ -179,7 +173,7 @@ DEVICE void gather_candidates(Sampling of) {
     weigh_chunk<Op>(row, weighed, {value_of(best), temperature, -INFINITE}, survey.masses, survey.peaks);
     if (!k) return;
     Ranked bound = bound_of_first(k, survey.CLASSES, [&](int at) { return survey.classes[at]; }, ranking_space());
-    each_in_chunk<Op>(
+    Chunk<Op>{(int)blockIdx.y}.each(
         Op::num_valid, [&](int id) { return row[id]; },
         [&](int id, float x) {
             if (ranked(x, id) > bound) return;

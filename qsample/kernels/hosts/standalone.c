@@ -147,9 +147,11 @@ static bool check_step(Node *node, const FlatStep *step) {
            fail(node, "the step's runs do not add up");
 }
 
+/* With no `step`, the sampler takes a padded step from its inputs, as it does in a graph. */
 EXPORTED bool qsample_run(Instance *instance, const FlatStep *step, char *error) {
     Node node = {.host = &HOST, .own = instance, .flat = step, .step = -1};
-    if (check_step(&node, step)) instance->operator->run(instance->kernel, &node);
+    bool can_run = step ? check_step(&node, step) : instance->operator == &SAMPLER || fail(&node, "there is no step");
+    if (can_run) instance->operator->run(instance->kernel, &node);
     if (has_failed(&node)) memcpy(error, node.error, ERROR_BYTES);
     return !has_failed(&node);
 }

@@ -4,13 +4,17 @@
 
 #include "sampler.h"
 
-static float penalised(const Penalties *by, float logit, int64_t id) {
+float penalised(const Penalties *by, float logit, bool is_repeated, bool is_present, int32_t count) {
+    if (by->repetition != 1 && is_repeated) logit = logit > 0 ? logit / by->repetition : logit * by->repetition;
+    if (by->presence != 0 && is_present) logit -= by->presence;
+    return by->frequency != 0 ? logit - (float)count * by->frequency : logit;
+}
+
+/* The history is read only for the penalties that are on. */
+static float by_history(const Penalties *by, float logit, int64_t id) {
     const History *seen = &by->history;
-    if (by->repetition != 1 && seen->repetition[id]) {
-        logit = logit > 0 ? logit / by->repetition : logit * by->repetition;
-    }
-    if (by->presence != 0 && seen->presence[id]) logit -= by->presence;
-    return by->frequency != 0 ? logit - (float)seen->frequency[id] * by->frequency : logit;
+    return penalised(by, logit, by->repetition != 1 && seen->repetition[id], by->presence != 0 && seen->presence[id],
+                     by->frequency != 0 ? seen->frequency[id] : 0);
 }
 
 float adjusted(const Penalties *by, float logit, int32_t id) {
@@ -18,7 +22,7 @@ float adjusted(const Penalties *by, float logit, int32_t id) {
     float bias = 0;
     for (int64_t at = 0; at < by->biases; at++) bias += by->bias_ids[at] == id ? by->bias_values[at] : 0;
     for (int64_t at = 0; at < by->stops; at++) bias += by->stop_ids[at] == id ? -INFINITY : 0;
-    return penalised(by, logit + bias, id);
+    return by_history(by, logit + bias, id);
 }
 
 float ceiling(const Penalties *by, float logit, int64_t generated) {
@@ -52,7 +56,7 @@ void adjust_all(const Penalties *by, const float *logits, int64_t count, float *
         if ((by->repetition != 1 && has_any(seen->repetition + start, length)) ||
             (by->presence != 0 && has_any(seen->presence + start, length)) ||
             (by->frequency != 0 && has_any(seen->frequency + start, length * sizeof(int32_t)))) {
-            for (int64_t id = start; id < start + length; id++) out[id] = penalised(by, logits[id], id);
+            for (int64_t id = start; id < start + length; id++) out[id] = by_history(by, logits[id], id);
         }
     }
     for (int64_t at = 0; at < by->biases; at++) {

@@ -70,11 +70,13 @@ static void write_probs(const Problem *problem, Row row, float *probs) {
     scale_to_one(probs, row.count);
 }
 
+static float below(float logit) { return nextafterf(logit, -INFINITY); }
+
 static int draw_with(const Problem *problem, Row row, Ranked *best, int k, float *masses, const Outputs *outputs) {
     if (k) {
         if (!find_top(problem->isa, row.logits, row.count, k, best)) return INVALID_LOGITS;
         row.by.peak = value_of(best[0]);
-        if (problem->filters.top_k != OFF) row.by.floor = nextafterf(value_of(best[k - 1]), -INFINITY);
+        if (problem->filters.top_k != OFF) row.by.floor = below(value_of(best[k - 1]));
     }
     int status = status_at(row.by.peak);
     if (status != OK) return status;
@@ -88,19 +90,48 @@ static int draw_with(const Problem *problem, Row row, Ranked *best, int k, float
     return OK;
 }
 
-int draw_densely(const Problem *problem, float raw_peak, const Outputs *outputs) {
+/* Write the logits after the built-in processors, and return the status. `best` has room for the top-k. */
+static int apply_built_in(Problem *problem, Ranked *best, float *logits) {
+    const BuiltIn *own = &problem->built_in;
+    Penalties of_all = problem->penalties;
+    if (own->last_n >= 0) of_all.repetition = 1, of_all.presence = of_all.frequency = 0;
+    adjust_all(&of_all, problem->logits, problem->num_valid, logits);
+    if (!penalise_repeats(problem, logits)) return NO_MEMORY;
+    if (!(own->sigmas > 0 || own->cuts)) return OK;
+
+    int k = own->cuts && own->filters.top_k != OFF ? own->filters.top_k : 1;
+    if (!find_top(problem->isa, logits, problem->num_valid, k, best)) return INVALID_LOGITS;
+    float peak = value_of(best[0]), floor = own->filters.top_k == k ? below(value_of(best[k - 1])) : -INFINITY;
+    if (status_at(peak) != OK) return status_at(peak);
+    if (own->sigmas > 0) keep_near_peak(logits, problem->num_valid, peak, own->sigmas);
+    if (!own->cuts) return OK;
+    Filters *rest = &problem->filters;
+    *rest = (Filters){rest->greedy, rest->temperature, 2, 0, rest->greedy ? 1 : OFF};
+    return cut_bands(problem, logits, peak, floor) ? OK : NO_MEMORY;
+}
+
+static int largest_needed(const Filters *filters, bool is_adjusted) {
+    return filters->top_k != OFF ? filters->top_k : is_adjusted;
+}
+
+int draw_densely(const Problem *given, float raw_peak, const Outputs *outputs) {
+    Problem own = *given, *problem = &own;
     Row row = {problem->logits, problem->num_valid, {raw_peak, problem->filters.temperature, -INFINITY}};
-    bool is_adjusted = changes_any(&problem->penalties, row.count);
-    int k = problem->filters.top_k != OFF ? problem->filters.top_k : is_adjusted; /* the largest that are needed */
+    bool has_built_in = problem->built_in.is_on;
+    bool is_adjusted = has_built_in || changes_any(&problem->penalties, row.count);
+    int most = largest_needed(has_built_in ? &problem->built_in.filters : &problem->filters, is_adjusted);
+    int room = 2 * TOP_ROOM(most);
     int64_t blocks = divide_up(row.count, WIDTH);
-    Ranked *best = malloc(2 * TOP_ROOM(k) * sizeof *best + (blocks + (is_adjusted ? row.count : 0)) * sizeof(float));
+    Ranked *best = malloc(room * sizeof *best + (blocks + (is_adjusted ? row.count : 0)) * sizeof(float));
     if (!best) return NO_MEMORY;
-    float *masses = (float *)(best + 2 * TOP_ROOM(k));
-    if (is_adjusted) {
-        adjust_all(&problem->penalties, row.logits, row.count, masses + blocks);
-        row.logits = masses + blocks;
+    float *masses = (float *)(best + room);
+    int status = OK;
+    if (has_built_in) status = apply_built_in(problem, best, masses + blocks);
+    else if (is_adjusted) adjust_all(&problem->penalties, row.logits, row.count, masses + blocks);
+    if (is_adjusted) row.logits = masses + blocks;
+    if (status == OK) {
+        status = draw_with(problem, row, best, largest_needed(&problem->filters, is_adjusted), masses, outputs);
     }
-    int status = draw_with(problem, row, best, k, masses, outputs);
     free(best);
     return status;
 }

@@ -1,5 +1,6 @@
 /* One position: the shortlist, its filters and its draw, as in nn/sampler.py and nn/filters.py. */
 #include <math.h>
+#include <string.h>
 
 #include "sampler.h"
 
@@ -79,31 +80,44 @@ float log_normaliser(const Isa *isa, const float *logits, int64_t count, float p
 }
 
 static void write_logprobs(const Problem *problem, const Ranked *best, int count, const Outputs *outputs) {
-    float normaliser = log_normaliser(problem->isa, problem->logits, problem->vocab, value_of(best[0]));
-    *outputs->token_logprob = problem->logits[*outputs->token] - normaliser;
+    float normaliser = log_normaliser(problem->isa, problem->raw, problem->vocab, value_of(best[0]));
+    *outputs->token_logprob = problem->raw[*outputs->token] - normaliser;
     for (int index = 0; index < TOP_LOGPROBS; index++) {
         outputs->top_logprobs[index] = index < count ? value_of(best[index]) - normaliser : -INFINITY;
     }
 }
 
-int draw(const Problem *problem, const Outputs *outputs) {
-    Ranked best[2 * TOP_ROOM(SHORTLIST)];
-    Shortlist list;
-    int count = list.count = (int)MIN(SHORTLIST, problem->num_valid);
-    if (!find_top(problem->isa, problem->logits, problem->num_valid, count, best) || value_of(best[0]) == INFINITY) {
-        return INVALID_LOGITS;
-    }
-    for (int index = 0; index < TOP_LOGPROBS; index++) {
-        outputs->top_ids[index] = index < count ? id_of(best[index]) : -1;
-    }
+static bool find_best(const Problem *problem, const float *logits, int count, Ranked *best) {
+    return find_top(problem->isa, logits, problem->num_valid, count, best) && value_of(best[0]) < INFINITY;
+}
 
+static int draw_from(const Problem *problem, const Ranked *best, int count, const Outputs *outputs) {
+    if (problem->built_in.is_on) return draw_densely(problem, value_of(best[0]), outputs);
+    Shortlist list;
+    list.count = count;
     adjust_shortlist(problem, best, &list);
     bool is_whole = count == problem->num_valid;
     float outside = is_whole ? -INFINITY : ceiling(&problem->penalties, value_of(best[count - 1]), problem->generated);
+    if (!is_certain(problem, &list, outside)) return draw_densely(problem, value_of(best[0]), outputs);
     int status = status_at(list.values[0]);
-    if (!is_certain(problem, &list, outside)) status = draw_densely(problem, value_of(best[0]), outputs);
-    else if (status == OK) draw_from_shortlist(problem, &list, outputs);
+    if (status == OK) draw_from_shortlist(problem, &list, outputs);
+    return status;
+}
 
-    if (status == OK && outputs->token_logprob) write_logprobs(problem, best, count, outputs);
+int draw(const Problem *problem, const Outputs *outputs) {
+    Ranked best[2 * TOP_ROOM(SHORTLIST)], of_raw[TOP_LOGPROBS];
+    int count = (int)MIN(SHORTLIST, problem->num_valid), reported = MIN(TOP_LOGPROBS, count);
+    bool is_processed = problem->logits != problem->raw;
+    if (!find_best(problem, problem->raw, is_processed || problem->built_in.is_on ? reported : count, best)) {
+        return INVALID_LOGITS;
+    }
+    memcpy(of_raw, best, reported * sizeof *best);
+    for (int index = 0; index < TOP_LOGPROBS; index++) {
+        outputs->top_ids[index] = index < count ? id_of(best[index]) : -1;
+    }
+    if (is_processed && !find_best(problem, problem->logits, count, best)) return INVALID_LOGITS;
+
+    int status = draw_from(problem, best, count, outputs);
+    if (status == OK && outputs->token_logprob) write_logprobs(problem, of_raw, reported, outputs);
     return status;
 }

@@ -13,7 +13,7 @@ Noise noise_at(const uint16_t *key_table, const uint16_t *round_table, const int
     return noise;
 }
 
-static float uniform(const Noise *noise, uint32_t id) {
+float uniform(const Noise *noise, uint32_t id) {
     uint32_t left = id / LIMB, right = id;
     for (int round = 0; round < ROUNDS; round++) {
         uint32_t mixed = left + noise->round_table[(right + noise->keys[round]) % LIMB];

@@ -8,7 +8,7 @@
 #include "../team.h"
 
 /* The inputs in their order. A width that is not a number is that of the first input to have it. */
-enum { VOCAB = -2, SEQUENCE = -3, POSITIONS = -4, STOPS = -5, BIASES = -6 };
+enum { VOCAB = -2, SEQUENCE = -3, POSITIONS = -4, STOPS = -5, BIASES = -6, REMEMBERED = -7 };
 #define PER_SLOT(X)                              \
     X(input_ids, int32_t, INT32, SEQUENCE)       \
     X(start_position, int32_t, INT32, 1)         \
@@ -32,35 +32,60 @@ enum { VOCAB = -2, SEQUENCE = -3, POSITIONS = -4, STOPS = -5, BIASES = -6 };
     X(repetition_state, uint8_t, BOOL, VOCAB)    \
     X(presence_state, uint8_t, BOOL, VOCAB)      \
     X(frequency_state, int32_t, INT32, VOCAB)
-enum { KEY_TABLE, ROUND_TABLE, LOGITS, TOKEN_MASKS, FIRST_PER_SLOT }; /* and last, if it speculates, num_drafts */
+/* The inputs of the built-in processors. A node may have any, at the index that its attribute of that name gives. */
+#define OPTIONAL(X)                          \
+    X(repeat_last_n, int32_t, INT32, 1)      \
+    X(dry_multiplier, float, FLOAT32, 1)     \
+    X(dry_base, float, FLOAT32, 1)           \
+    X(dry_allowed_length, int32_t, INT32, 1) \
+    X(dry_penalty_last_n, int32_t, INT32, 1) \
+    X(dry_breakers, uint8_t, BOOL, VOCAB)    \
+    X(dry_start, int32_t, INT32, 1)          \
+    X(top_n_sigma, float, FLOAT32, 1)        \
+    X(typical_p, float, FLOAT32, 1)          \
+    X(xtc_probability, float, FLOAT32, 1)    \
+    X(xtc_threshold, float, FLOAT32, 1)      \
+    X(token_state, int32_t, INT32, REMEMBERED)
+enum { KEY_TABLE, ROUND_TABLE, LOGITS, TOKEN_MASKS, FIRST_PER_SLOT }; /* then, if it speculates, num_drafts */
 enum { START_POSITION = FIRST_PER_SLOT + 1, NUM_TOKENS };
 
 enum { TOKENS, STATUS, TOKEN_LOGPROBS, TOP_IDS, TOP_LOGPROBS_OUT, FIRST_STATE, NUM_ACCEPTED = FIRST_STATE + 3, PROBS };
-static const int OUTPUT_TYPES[] = {INT32, INT32, FLOAT32, INT32, FLOAT32, BOOL, BOOL, INT32, INT32, FLOAT32};
+enum { TOKEN_STATE_OUT = PROBS + 1 };
+static const int OUTPUT_TYPES[] = {INT32, INT32, FLOAT32, INT32, FLOAT32, BOOL, BOOL, INT32, INT32, FLOAT32, INT32};
 
 typedef struct {
     const Isa *isa;
     Team team;
     Tensor key_table, round_table;
-    int inputs, num_valid, max_top_k, ahead;
+    int inputs /* before the optional ones */, num_valid, max_top_k, ahead;
+#define INDEX(name, ...) int name;
+    OPTIONAL(INDEX)
+    int processed; /* the logits after the user's processors. Like those above, it is -1 if the node lacks it */
     bool returns_probs;
 } Sampler;
 
 typedef struct {
     const Sampler *sampler;
     Slots slots;
-    int64_t capacity, sizes[-BIASES + 1];
+    int64_t capacity, sizes[-REMEMBERED + 1];
 #define FIELD(name, type, ...) const type *name;
     PER_SLOT(FIELD)
-    const float *logits;
+    OPTIONAL(FIELD)
+    const float *logits, *processed;
     const uint8_t *token_masks;
 
     History history;
-    int32_t *tokens, *status, *top_ids, *num_accepted;
+    int32_t *ring, *tokens, *status, *top_ids, *num_accepted;
     float *token_logprobs, *top_logprobs, *probs;
 } Job;
 
 static int64_t size_of(const Job *job, int axis) { return job->sizes[-axis]; }
+
+static int optional_input(Node *node, Sampler *sampler, const char *name) {
+    int index = (int)int_attribute(node, name, FIRST_PER_SLOT, node->inputs - 1, -1);
+    if (index >= 0) sampler->inputs = MIN(sampler->inputs, index);
+    return index;
+}
 
 static void *create(Node *node) {
     Sampler *sampler = allocate(node, 1, sizeof *sampler);
@@ -68,7 +93,11 @@ static void *create(Node *node) {
     team_init(&sampler->team);
     sampler->isa = choose_isa(node);
     sampler->inputs = node->inputs;
-    sampler->returns_probs = node->outputs > PROBS;
+#define FIND(name, ...) sampler->name = optional_input(node, sampler, #name);
+    OPTIONAL(FIND)
+    FIND(processed)
+    sampler->returns_probs = node->outputs > PROBS && int_attribute(node, "probs", 0, 1, 1);
+    if (sampler->token_state >= 0 && node->outputs <= TOKEN_STATE_OUT) fail(node, "token_state has no output");
     sampler->num_valid = (int)int_attribute(node, "num_valid", 1, OFF, 1);
     sampler->max_top_k = (int)int_attribute(node, "max_top_k", 1, 1 << 16, 1);
     sampler->ahead = (int)int_attribute(node, "ahead", 0, 1, 0);
@@ -80,8 +109,8 @@ static void *create(Node *node) {
     return sampler;
 }
 
-static Filters filters_of(const Job *job, int64_t slot) {
-    float temperature = job->temperature[slot], top_p = job->top_p[slot];
+static Filters filters_of(const Job *job, int64_t slot, float temperature) {
+    float top_p = job->top_p[slot];
     int top_k = job->top_k[slot];
     bool greedy = temperature <= 0 || top_k == 1 || top_p <= 0;
     top_k = top_k > 0 && top_k < job->sampler->num_valid ? MIN(top_k, job->sampler->max_top_k) : OFF;
@@ -89,13 +118,46 @@ static Filters filters_of(const Job *job, int64_t slot) {
                      greedy ? 1 : top_k};
 }
 
+#define SETTING(name, neutral) (job->name ? job->name[slot] : neutral)
+
+static Dry dry_of(const Job *job, int64_t slot) {
+    int64_t last_n = SETTING(dry_penalty_last_n, -1);
+    float base = SETTING(dry_base, 1), multiplier = SETTING(dry_multiplier, 0);
+    return (Dry){multiplier > 0 && base >= 1 && last_n ? multiplier : 0, base, MAX(SETTING(dry_allowed_length, 0), 0),
+                 last_n < 0 ? MAX_SIZE : last_n, SETTING(dry_start, 0),
+                 job->dry_breakers ? job->dry_breakers + slot * size_of(job, VOCAB) : NULL};
+}
+
+static BuiltIn built_in_of(const Job *job, int64_t slot, const Penalties *by, Past past) {
+    float temperature = job->temperature[slot];
+    BuiltIn own = {
+        .past = past,
+        .last_n = by->repetition != 1 || by->presence != 0 || by->frequency != 0 ? SETTING(repeat_last_n, -1) : -1,
+        .dry = dry_of(job, slot),
+        .sigmas = SETTING(top_n_sigma, 0),
+        .typical_p = temperature > 0 ? SETTING(typical_p, 1) : 1,
+        .xtc_probability = SETTING(xtc_threshold, 1) <= 0.5f ? SETTING(xtc_probability, 0) : 0,
+        .xtc_threshold = SETTING(xtc_threshold, 1),
+        .filters = filters_of(job, slot, temperature > 0 ? temperature : 1),
+    };
+    own.cuts = !own.filters.greedy && (own.typical_p < 1 || own.xtc_probability > 0);
+    own.is_on = own.cuts || own.last_n >= 0 || own.dry.multiplier > 0 || own.sigmas > 0;
+    return own;
+}
+
+/* A slot's state, which goes on from one step to the next. */
+typedef struct {
+    History history;
+    int32_t *ring; /* or NULL */
+} Seen;
+
 /* `at` counts through runs and positions, and `row` through the logits. */
-static int sample_at(const Job *job, int64_t slot, int64_t at, int64_t row, History history, int64_t position) {
+static int sample_at(const Job *job, int64_t slot, int64_t at, int64_t row, Seen seen, int64_t position) {
     const Sampler *sampler = job->sampler;
     int64_t vocab = size_of(job, VOCAB), biases = size_of(job, BIASES), stops = size_of(job, STOPS);
     int64_t generated = position - job->prompt_length[slot];
     Penalties penalties = {
-        .history = history,
+        .history = seen.history,
         .repetition = job->repetition_penalty[slot],
         .presence = job->presence_penalty[slot],
         .frequency = job->frequency_penalty[slot],
@@ -109,13 +171,15 @@ static int sample_at(const Job *job, int64_t slot, int64_t at, int64_t row, Hist
     uint32_t keyed = (uint32_t)(position + sampler->ahead);
     Problem problem = {
         .isa = sampler->isa,
-        .logits = job->logits + row * vocab,
+        .raw = job->logits + row * vocab,
+        .logits = (job->processed ? job->processed : job->logits) + row * vocab,
         .vocab = vocab,
         .num_valid = sampler->num_valid,
         .generated = generated,
         .penalties = penalties,
-        .filters = filters_of(job, slot),
+        .filters = filters_of(job, slot, job->temperature[slot]),
         .noise = noise_at(sampler->key_table.data, sampler->round_table.data, job->seed + slot * 8, keyed),
+        .built_in = built_in_of(job, slot, &penalties, (Past){seen.ring, size_of(job, REMEMBERED), position}),
     };
     Outputs outputs = {
         .token = job->tokens + at,
@@ -127,8 +191,10 @@ static int sample_at(const Job *job, int64_t slot, int64_t at, int64_t row, Hist
     return draw(&problem, &outputs);
 }
 
-static void record(History history, int64_t vocab, int32_t id, bool is_output) {
-    if (id < 0 || id >= vocab) return;
+static void record(const Job *job, Seen seen, int32_t id, int64_t position, bool is_output) {
+    History history = seen.history;
+    if (seen.ring && position >= 0) seen.ring[position % size_of(job, REMEMBERED)] = id;
+    if (id < 0 || id >= size_of(job, VOCAB)) return;
     history.repetition[id] = true;
     history.frequency[id] = (int32_t)((uint32_t)history.frequency[id] + is_output);
     history.presence[id] = history.frequency[id] > 0;
@@ -148,12 +214,15 @@ static void sample_run(const void *argument, int64_t index) {
     carry(history.repetition, job->repetition_state + row, vocab, job->reset[slot]);
     carry(history.presence, job->presence_state + row, vocab, job->reset[slot]);
     carry(history.frequency, job->frequency_state + row, vocab * sizeof(int32_t), job->reset[slot]);
+    int64_t length = size_of(job, REMEMBERED);
+    Seen seen = {history, job->ring ? job->ring + slot * length : NULL};
+    if (seen.ring) carry(seen.ring, job->token_state + slot * length, length * sizeof(int32_t), false);
 
     const int32_t *ids = job->input_ids + run.first_row;
     int drafts = run.drafts, settled = run.count - drafts;
     int64_t position = run.start;
-    for (int column = 0; column < settled; column++) {
-        record(history, vocab, ids[column], position++ >= job->prompt_length[slot]);
+    for (int column = 0; column < settled; column++, position++) {
+        record(job, seen, ids[column], position, position >= job->prompt_length[slot]);
     }
     if (!settled || position < job->prompt_length[slot] || (job->slots.flat && !run.picks)) return;
     int64_t first_logits = job->slots.flat ? run.first_pick + run.picks - drafts - 1 : index * positions;
@@ -161,9 +230,9 @@ static void sample_run(const void *argument, int64_t index) {
     /* A draft that equals the token drawn is the next position's history. */
     for (int step = 0; step < positions; step++) {
         int64_t at = index * positions + step;
-        job->status[at] = sample_at(job, slot, at, first_logits + step, history, position + step);
+        job->status[at] = sample_at(job, slot, at, first_logits + step, seen, position + step);
         if (job->status[at] != OK || step == drafts || job->tokens[at] != ids[settled + step]) return;
-        record(history, vocab, job->tokens[at], true);
+        record(job, seen, job->tokens[at], position + step, true);
         job->num_accepted[index]++;
     }
 }
@@ -187,6 +256,14 @@ static bool read_logits(Node *node, Job *job) {
         return false;
     }
     job->logits = logits.data;
+    Tensor processed;
+    if (job->sampler->processed >= 0) {
+        if (!get_input(node, job->sampler->processed, "processed", &processed) ||
+            !has_form(node, &processed, "processed", FLOAT32, logits.rank, logits.shape)) {
+            return false;
+        }
+        job->processed = processed.data;
+    }
     job->sizes[-VOCAB] = logits.shape[2];
     if (!flat) {
         job->capacity = logits.shape[0];
@@ -200,6 +277,9 @@ static bool read_inputs(Node *node, Job *job) {
     int index = FIRST_PER_SLOT;
 #define READ(name, c_type, type, width) job->name = read_per_slot(node, job, index++, #name, type, width);
     PER_SLOT(READ)
+#define READ_IF_THERE(name, c_type, type, width) \
+    if (job->sampler->name >= 0) job->name = read_per_slot(node, job, job->sampler->name, #name, type, width);
+    OPTIONAL(READ_IF_THERE)
     Tensor masks;
     SlotInputs inputs = {START_POSITION, NUM_TOKENS, index < job->sampler->inputs ? index : -1};
     const int64_t padded[] = {job->capacity, size_of(job, SEQUENCE)};
@@ -236,6 +316,8 @@ static bool make_outputs(Node *node, Job *job) {
     job->history.frequency = make_output(node, FIRST_STATE + 2, 2, state);
     job->num_accepted = zeros(node, NUM_ACCEPTED, 2, (int64_t[]){runs, 1});
     if (job->sampler->returns_probs) job->probs = zeros(node, PROBS, 3, (int64_t[]){runs, positions, vocab});
+    const int64_t ring[] = {job->capacity, size_of(job, REMEMBERED)};
+    if (job->token_state) job->ring = make_output(node, TOKEN_STATE_OUT, 2, ring);
     if (has_failed(node)) return false;
     for (int64_t at = 0; at < runs * positions; at++) {
         job->tokens[at] = -1;
@@ -257,4 +339,4 @@ static bool run(void *kernel, Node *node) {
     return true;
 }
 
-const Operator SAMPLER = {"Sampler", OUTPUT_TYPES, LENGTH(OUTPUT_TYPES), 1, create, run, free};
+const Operator SAMPLER = {"Sampler", OUTPUT_TYPES, LENGTH(OUTPUT_TYPES), 2, create, run, free};

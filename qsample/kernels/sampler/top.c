@@ -1,18 +1,9 @@
 /* The largest values of a row, in one read of it and a second look at the blocks that hold them. */
 #include <math.h>
 
-#include "../isa/half.h"
 #include "sampler.h"
 
 enum { MAX_BLOCKS = 2048 };
-#define SIGN 0x80000000u
-
-uint32_t order_of(float value) {
-    uint32_t bits = bits_of_float(value + 0); /* the two zeros are one */
-    return bits & SIGN ? ~bits : bits | SIGN;
-}
-
-float value_in_order(uint32_t order) { return float_of_bits(order & SIGN ? order & ~SIGN : ~order); }
 
 Ranked ranked(float value, int32_t id) { return (Ranked)~order_of(value) << 32 | (uint32_t)id; }
 

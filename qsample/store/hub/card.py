@@ -72,6 +72,7 @@ def _usage(manifest: Manifest, repo: str) -> list[str]:
 def _options(manifest: Manifest) -> list[str]:
     options = with_retired_options(stored(manifest.options), manifest)
     options |= {"target": ", ".join(manifest.options.targets), "vocab_size": manifest.vocab_size}
+    options["processors"] = ", ".join([*manifest.processing.own, *manifest.processing.built_in]) or None
     rows = [f"| `{name}` | {as_code(str(value))} |" for name, value in options.items() if value is not None]
     return ["## Export options", "", "| Option | Value |", "|---|---|", *rows]
 

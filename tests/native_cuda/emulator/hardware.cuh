@@ -18,6 +18,7 @@ inline unsigned max(unsigned a, unsigned b) { return a > b ? a : b; }
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define fabsf __builtin_fabsf
+#define sqrt __builtin_sqrt
 #define sqrtf __builtin_sqrtf
 #define floorf __builtin_floorf
 #define truncf __builtin_truncf
@@ -31,6 +32,7 @@ inline void __syncwarp(unsigned mask) { meet_lanes(mask, {}); }
 
 // A thread gives way only where it waits, so these are atomic.
 template <class T> T atomicAdd(T *to, T x) { return (*to += x) - x; }
+inline void atomicMax(unsigned *to, unsigned x) { *to = max(*to, x); }
 inline void atomicOr(unsigned *to, unsigned x) { *to |= x; }
 
 template <class T> T from_lane(unsigned mask, T value, unsigned lane) {

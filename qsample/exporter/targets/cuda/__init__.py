@@ -75,6 +75,8 @@ class Cuda(Target):
     def dense_passes(self, options: Options) -> Sequence[Pass]:
         return (guard_top_k,)
 
+    processor_passes = dense_passes
+
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return spell_out_swiglu, *IN_FLOAT32
 

@@ -33,7 +33,7 @@ class Portable(Target):
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return guard_top_k, add_trip_counts, copy_constants_into_bodies
 
-    dense_passes = sampler_passes
+    dense_passes = processor_passes = sampler_passes
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return IN_FLOAT32 if options.dtype == "bfloat16" else ()

@@ -1,5 +1,6 @@
 """Write a step that is one `Chain` and a `Sampler` as a program, which needs neither ONNX nor a runtime."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import onnx_ir as ir
 from qsample.bundle.manifest import Manifest, ProgramDetails
 from qsample.bundle.program import PROGRAM, VERSION, Input, Program, Settings, Stored
 from qsample.exporter.editing import inputs, weight
-from qsample.exporter.passes import Pass
 from qsample.exporter.targets.native.program.fusing import BOUNDED, UNFUSED
+from qsample.kernels import DOMAIN, SAMPLER_INPUTS
 
 _OUTPUTS = ("logits", "hidden_states")
 # What describes a padded step, or a cache with a row for each slot.
@@ -24,19 +25,27 @@ class Contexts(NamedTuple):
     longest: int  # the model's own
 
 
-def with_program(manifest: Manifest, step: ir.Model, contexts: Contexts, store_weights: Pass, folder: Path) -> Manifest:
+def with_program(
+    manifest: Manifest,
+    step: ir.Model,
+    contexts: Contexts,
+    store_weights: Callable[[list[ir.Value]], None],
+    folder: Path,
+) -> Manifest:
     """Write the program of a native step. Returns the manifest with that, or else with the reason that it has none."""
     if UNFUSED in step.metadata_props:
         return replace(manifest, unfused=step.metadata_props[UNFUSED])
-    store_weights(step)
+    chain, sampler = (node for node in step.graph if node.domain == DOMAIN)  # any others are the user's processors
+    store_weights([value for node in (chain, sampler) for value in inputs(node) if value.is_initializer()])
     is_unbounded = BOUNDED not in step.metadata_props
     usual, longest = contexts if is_unbounded else [manifest.max_context] * 2
-    return replace(manifest, program=ProgramDetails(VERSION, _write(step, folder), usual, longest, is_unbounded))
+    return replace(
+        manifest, program=ProgramDetails(VERSION, _write(chain, sampler, folder), usual, longest, is_unbounded)
+    )
 
 
-def _write(model: ir.Model, folder: Path) -> tuple[str, ...]:
+def _write(chain: ir.Node, sampler: ir.Node, folder: Path) -> tuple[str, ...]:
     """Returns the program's file name, and then those of the weights."""
-    chain, sampler = model.graph
     outputs = [str(value.name) for value in chain.outputs if value.name in _OUTPUTS]
     operations: list[dict[str, Any]] = [{} for _ in range(chain.attributes["steps"].as_int())]
     for key, attribute in chain.attributes.items():
@@ -45,8 +54,10 @@ def _write(model: ir.Model, folder: Path) -> tuple[str, ...]:
             operations[int(number)][name] = outputs.index(made)
         elif name and name != "out" and name not in _OF_A_GRAPH:
             operations[int(number)][name] = attribute.value
-    settings: Settings = {name: each.as_int() for name, each in sampler.attributes.items()}
-    program = Program(VERSION, _inputs(chain), operations, outputs, _inputs(sampler), settings)
+    # Whoever runs a program gives its sampler the inputs of every built-in processor, whichever the graph has.
+    settings: Settings = {name: sampler.attributes[name].as_int() for name in ("num_valid", "max_top_k", "ahead")}
+    usual = [each for each in _inputs(sampler) if each.stored or each.name in SAMPLER_INPUTS]
+    program = Program(VERSION, _inputs(chain), operations, outputs, usual, settings)
     (folder / PROGRAM).write_bytes(msgspec.json.encode(program))
     return (PROGRAM, *sorted({each.stored.file for each in (*program.inputs, *program.sampler_inputs) if each.stored}))
 
