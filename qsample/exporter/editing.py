@@ -11,6 +11,7 @@ from onnx_ir.passes import common
 MICROSOFT = "com.microsoft"
 SWAP_HEADS = [0, 2, 1, 3]  # between [B, S, heads, size] and [B, heads, S, size]
 MODULE = "qsample.module"  # marks a node with the path of the module that it came from
+PLACE = "qsample.place"  # marks a node of a user's processor with the name of its file, and its line
 CAPACITY = "qsample.capacity"  # marks a model with C: how many positions a step can reach, padding included
 FREQUENCIES = "qsample.frequencies"  # marks a model with those of all its rotary embeddings, as a JSON list
 UNPICKED = "unpicked_"  # how the names begin of the tensors that a scoring graph reads
@@ -129,8 +130,7 @@ class Builder:
             self.graph.append(node)
         else:
             self.graph.insert_before(self.anchor, node)
-            if MODULE in self.anchor.metadata_props:
-                node.metadata_props[MODULE] = self.anchor.metadata_props[MODULE]
+            node.metadata_props.update({k: v for k, v in self.anchor.metadata_props.items() if k in (MODULE, PLACE)})
         if domain:
             self.graph.opset_imports[domain] = 1
         return outputs

@@ -2,14 +2,18 @@
 
 import io
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.trace import quiet
@@ -30,6 +34,11 @@ def innermost(places: Iterable[tuple[str, int | None]]) -> Place | None:
     """The last of a stack's places that is in the user's code."""
     theirs = [Place(file, line or 0) for file, line in places if _is_theirs(file)]
     return theirs[-1] if theirs else None
+
+
+def running_frame() -> FrameType | None:
+    """The innermost frame of the user's code that is running now."""
+    return next((frame for frame, _ in traceback.walk_stack(None) if _is_theirs(frame.f_code.co_filename)), None)
 
 
 def places_in(stack_trace: str) -> list[tuple[str, int]]:
@@ -55,7 +64,9 @@ def explained(what: str, field: str | None = None) -> Iterator[None]:
 @contextmanager
 def exporting(what: str, field: str | None = None) -> Iterator[None]:
     """Like `explained`, and without the graphs and warnings that torch prints when it fails."""
-    with explained(what, field), quiet(), redirect_stderr(io.StringIO()):
+    # torch 2.13 would put a frozen size down to its own code, if that is what the user's line called.
+    blaming = patch.object(ShapeEnv, "_get_user_frame", lambda _: running_frame() or sys._getframe(1), create=True)
+    with explained(what, field), quiet(), redirect_stderr(io.StringIO()), blaming:
         yield
 
 

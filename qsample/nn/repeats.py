@@ -76,6 +76,8 @@ def dry_penalties(past: Past, dry: Dry, is_on: Tensor, logits: Tensor) -> Tensor
         penalty = torch.where(is_penalised, (penalty * dry.base).clamp(max=MOST_PENALTY), penalty)
         return matches, length + 1, penalty, earlier(before), table
 
-    start = (torch.zeros_like(longest), dry.multiplier, earlier(tokens), pad(torch.zeros_like(logits), (0, 1), value=0))
+    # One further place takes the writes of no token. TensorRT wants as many places as writes.
+    table = pad(torch.zeros_like(logits), (0, max(1, past.length - vocab)), value=0)
+    start = (torch.zeros_like(longest), dry.multiplier, earlier(tokens), table)
     table = while_any(is_on & (earlier(tokens) >= 0), start, lengthen)[-1]
     return table[..., :vocab] * (~breakers).float()

@@ -34,10 +34,9 @@ class Past(NamedTuple):
 def remember(ring: Tensor, ids: Tensor, start: Tensor, count: Tensor) -> Tensor:
     """Write the first `count` [B, 1] of `ids` [B, S] to `ring` [B, W], from the position `start` [B, 1] on.
 
-    Several columns may fall on one place, so each of them, padding included, writes that place's final value.
+    Each place looks its token up, since TensorRT cannot scatter more ids than the ring has places.
     """
-    length, column = ring.shape[-1], columns(ids)
-    place = ((start % length + column) % length).long()
-    last = count - 1 - (count + (2 * length - 1) - column % length) % length  # the last real column with that place
-    final = torch.where(last >= 0, ids.gather(1, last.clamp(min=0).long()), ring.gather(1, place))
-    return torch.scatter(ring, 1, place, final)
+    length = ring.shape[-1]
+    back = ((start + count) % length + (length - 1 - columns(ring))) % length  # the tokens after the place's own
+    column = count - 1 - back
+    return torch.where(column >= 0, ids.gather(1, column.clamp(min=0).long()), ring)

@@ -58,7 +58,9 @@ def launches_of(folder, slots, sizes=None, weights=None, cache_type="float16"):
     vocab = (sizes or {}).get(bundle.manifest.vocab_size, bundle.manifest.vocab_size)
     sampler = SamplerLaunches(Buffer, slots, 1, vocab, program.sampler | {"num_valid": vocab})
     layout = PageLayout(program.operations, len(program.inputs), cache_type)
-    state = {port.name: (Buffer(), row_shape(port)) for port in layouts(bundle.manifest)[0].ports}
+    state = {
+        port.name: (Buffer(), row_shape(port)) for port in layouts(bundle.manifest, bundle.manifest.processing)[0].ports
+    }
     tables = [Buffer(12 * SEGMENTS) for _ in layout.groups]
     model = Model(
         program, constants, Weights(lambda *_: Buffer()), Buffer(), Buffer(), state, layout, tables, tables, Buffer()

@@ -1,6 +1,9 @@
 """Processors, settings and bundles that several files of tests share."""
 
+import functools
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -78,3 +81,17 @@ def tokens(folder, backend, kinds, **keywords):
 def mixed():
     """Every kind of setting, and half of them with the user's processors on too."""
     return [kind | ({"extra": OWN} if number % 2 == 0 else {}) for number, kind in enumerate(KINDS.values())]
+
+
+def eagerly(logits, sequence, extra):
+    """A row after the two processors of EVERYTHING, as plain torch computes them."""
+    row = torch.from_numpy(logits[None])
+    for module in (watermark().Watermark(), NoEcho()):
+        recent = torch.tensor([([-1] * module.window + sequence)[-module.window :]])
+        row = module(row, recent, *(torch.tensor([[extra.get(name, 0.0)]]) for name in module.settings))
+    return row[0].numpy()
+
+
+@functools.cache
+def watermark():
+    return SimpleNamespace(**runpy.run_path(WATERMARK.rpartition(":")[0]))

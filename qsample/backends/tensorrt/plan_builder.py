@@ -44,7 +44,9 @@ def build(bundle: Bundle, name: str, target: Path, max_slots: int, progress: boo
         plan = builder.build_serialized_network(network, config)
     if plan is None or plan.nbytes == 0:
         raise QsampleError(f"TensorRT built no plan from {graph}: {logger.errors()}")
-    if unused := [text for _, text in logger.messages if "Unused Input" in text]:
+    # A step takes every input of its processors, though only its dense graph may read some.
+    spare = tuple(f": {port.name}" for port in bundle.manifest.processing.inputs(bundle.manifest.vocab_size))
+    if unused := [text for _, text in logger.messages if "Unused Input" in text and not text.endswith(spare)]:
         raise QsampleError(f"TensorRT ignores an input of {graph}, so the plan would be wrong: {unused[0]}")
     try:
         target.write_bytes(plan)

@@ -1,6 +1,5 @@
 """Run the user's processors on probes: are they pure, do rows stay apart, and does their graph compute the same?"""
 
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from qsample.backends.onnxruntime.cpu import session_options
 from qsample.errors import QsampleError
-from qsample.exporter.users_code import Place, explained, innermost
+from qsample.exporter.users_code import Place, explained, running_frame
 from qsample.nn.processor import Chain
 from qsample.processing import RECENT
 
@@ -35,8 +34,8 @@ class Findings(NamedTuple):
 class _Watching(TorchDispatchMode):
     """Notes the first line that makes a large integer, and the first that draws a random number."""
 
-    large: Place | str | None = None
-    random: Place | str | None = None
+    large: str | None = None
+    random: str | None = None
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -49,8 +48,9 @@ class _Watching(TorchDispatchMode):
         return result
 
 
-def _running_line() -> Place | str:
-    return innermost((frame.f_code.co_filename, line) for frame, line in reversed([*traceback.walk_stack(None)])) or "?"
+def _running_line() -> str:
+    frame = running_frame()
+    return str(Place(frame.f_code.co_filename, frame.f_lineno)) if frame else "in a library"
 
 
 def check_module(chain: Chain, vocab: int) -> Findings:
@@ -82,7 +82,7 @@ def check_module(chain: Chain, vocab: int) -> Findings:
         for value in (0, -1, 1e9, -1e9):
             what = f"{title} must take any number for a setting, so clamp it. With {name}={value:g} it fails"
             _run(chain, _probe(chain, vocab, {**trial, name: value}), what)
-    return Findings(trial, watching.large and str(watching.large))
+    return Findings(trial, watching.large)
 
 
 def check_graph(traced: "Traced", vocab: int) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from qsample.errors import QsampleError
-from qsample.exporter.editing import inputs, prune, replace, to_rewrite
-from qsample.exporter.passes.structure.tidy import tidy
+from qsample.exporter.editing import PLACE, inputs, prune, replace
+from qsample.exporter.processors.simplifying import simplify
 from qsample.exporter.recorder.symbol import Symbol
 from qsample.exporter.users_code import exporting, innermost, places_in
 from qsample.kernels import DOMAIN
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from qsample.exporter.processors.checking import Findings
 
 MARKER = "Process"  # the node that stands for them in a sampler's graph, until its target's passes have run
-PLACE = "qsample.place"  # marks a node with the file's name and the line that it came from
 ROWS = "rows"
 MOST_BYTES = 1 << 28  # of their tensors, which every graph holds
 _RANDOM = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial"}
@@ -74,7 +73,11 @@ def trace_chain(chain: Chain, vocab: int, opset: int) -> ir.Model:
         if node.op_type in _RANDOM:
             reason = "it draws random numbers, so a seed would not decide the tokens"
             raise QsampleError(f"cannot export {title}: {reason} ({node.metadata_props[PLACE]})", field="processors")
-    _simplify(model)
+    simplify(model)
+    for value in model.graph.inputs[2:]:
+        if not value.uses():
+            raise QsampleError(f"{title} never reads its setting {value.name}", field="processors")
+    name_by_place(model)
     return model
 
 
@@ -82,30 +85,19 @@ def place_of(node: ir.Node) -> str:
     return node.metadata_props.get(PLACE, "a processor")
 
 
-def _simplify(model: ir.Model) -> None:
-    ir.passes.common.InlinePass()(model)
-    tidy(model)
-    for add, node in to_rewrite(model, "Clip"):  # a bound that it is not given would swallow an infinity
-        result = inputs(node)[0]
-        for op_type, bound in zip(("Max", "Min"), node.inputs[1:], strict=False):
-            result = result if bound is None else add(op_type, result, bound)
-        replace(node.outputs[0], add("Identity", result))
-    prune(model)
-    name_by_place(model)
-
-
 def name_by_place(model: ir.Model) -> None:
     """Name each node, so that a vendor's error shows the user's line, and so that no name is one of a model's."""
     graph, place = model.graph, "processor"
     for number, node in enumerate(graph.all_nodes()):
-        place = node.metadata_props.get(PLACE, place)  # a node that a pass has made is at or near the one before
-        node.metadata_props[PLACE] = place
+        place = node.metadata_props.setdefault(PLACE, place)  # folding's own nodes are at or near the one before
         node.name = f"processor/{place.replace(', line ', ':')}/{node.op_type}_{number}"
         for index, value in enumerate(node.outputs):
             if value not in graph.outputs:
                 value.name = f"processor/{number}.{index}"
-    for number, value in enumerate([each for part in model.graphs() for each in part.initializers.values()]):
-        value.name = f"processor/constant_{number}" if not str(value.name).startswith("processor/") else value.name
+    constants = [each for part in model.graphs() for each in part.initializers.values()]
+    for prefix in ("unnamed ", "processor/constant_"):  # in two rounds, since no two may ever share a name
+        for number, value in enumerate(constants):
+            value.name = f"{prefix}{number}"
 
 
 def put_in_place(sampler: ir.Model, processors: ir.Model) -> None:

@@ -12,6 +12,7 @@ from qsample.exporter.passes.operators.local_constants import copy_constants_int
 from qsample.exporter.passes.weights.linears import lower_to_matmul
 from qsample.exporter.passes.weights.nbits import lower_to_gpu_nbits
 from qsample.exporter.targets.target import IN_FLOAT32, Target
+from qsample.exporter.targets.webgpu import processors
 from qsample.exporter.targets.webgpu.attention import count_padding, fuse_padded_attention
 from qsample.exporter.targets.webgpu.device_sizes import count_on_device, reshape_without_arithmetic
 from qsample.exporter.targets.webgpu.narrow_indices import narrow_indices
@@ -51,6 +52,9 @@ class WebGpu(Target):
 
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return *_ON_DEVICE, scatter_in_place, compute_outputs
+
+    def processor_passes(self, options: Options) -> Sequence[Pass]:
+        return processors.PASSES
 
     def dense_passes(self, options: Options) -> Sequence[Pass]:
         # A body that reads an outer constant may be handed it on the host where its kernel needs it on the device.

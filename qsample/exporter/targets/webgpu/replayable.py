@@ -46,14 +46,17 @@ def compute_outputs(model: ir.Model) -> None:
 def check_replayable(model: ir.Model) -> None:
     """Refuse a model that would need the host or a buffer copy in mid-step."""
     for node in model.graph:
-        users = {user.op_type for user in node.outputs[0].consumers()}
         writes_cache = node.op_type == "ScatterElements" and inputs(node)[0].is_graph_input()
-        reads_shape = node.op_type == "Shape" and users <= {"Reshape", "Expand"}
-        if not (node.op_type in _ON_DEVICE or writes_cache or reads_shape):
+        if not (is_replayable(node) or writes_cache):
             raise ParameterError(
                 f"--target webgpu cannot capture this model's {node.op_type} ({node.name}): use --target portable",
                 field="target",
             )
+
+
+def is_replayable(node: ir.Node) -> bool:
+    users = {user.op_type for user in node.outputs[0].consumers()}
+    return node.op_type in _ON_DEVICE or (node.op_type == "Shape" and users <= {"Reshape", "Expand"})
 
 
 def _computed(add: Builder, x: ir.Value) -> ir.Value:
