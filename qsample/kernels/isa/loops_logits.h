@@ -70,10 +70,21 @@ static TARGET void weigh(const float *x, int64_t count, Weighing by, float *out)
     }
 }
 
+INLINE bool reaches(const float *x, int64_t start, int64_t end, float least) {
+    for (int64_t at = start; at < end; at += GROUP) {
+        unsigned lanes = 0;
+        UNROLLED(part, PARTS) lanes |= lanes_at_least(load_some(x, at + part * LANES, end, -INFINITY), splat(least));
+        if (lanes) return true;
+    }
+    return false;
+}
+
 static TARGET void weigh_blocks(const float *x, int64_t count, Weighing by, int width, float *totals) {
     for (int64_t start = 0; start < count; start += width) {
         Floats sums[PARTS] = {0};
-        for (int64_t at = start; at < MIN(start + width, count); at += GROUP) {
+        int64_t end = MIN(start + width, count);
+        if (!reaches(x, start, end, by.floor)) end = start; /* as most blocks do not, after a top-k */
+        for (int64_t at = start; at < end; at += GROUP) {
             UNROLLED(part, PARTS) sums[part] += weight_of(load_some(x, at + part * LANES, count, -INFINITY), by);
         }
         *totals++ = sum_of_group(sums);

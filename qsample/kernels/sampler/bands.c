@@ -21,8 +21,9 @@ static inline double moment(const float *logits, int64_t count, double centre, b
     int allowed = 0;
     for (int64_t start = 0; start < count; start += STRANDS) {
         for (int at = 0, end = (int)MIN(STRANDS, count - start); at < end; at++) {
-            bool is_allowed = logits[start + at] > MASKED;
-            double term = is_allowed ? logits[start + at] - centre : 0;
+            int is_allowed = logits[start + at] > MASKED; /* with no branch, the compiler uses vectors */
+            float logit = float_of_bits(bits_of_float(logits[start + at]) & -(uint32_t)is_allowed);
+            double term = (logit - centre) * is_allowed;
             strands[at] += is_squared ? term * term : term;
             allowed += is_allowed;
         }
