@@ -7,6 +7,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from itertools import dropwhile, takewhile
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -37,8 +38,14 @@ def innermost(places: Iterable[tuple[str, int | None]]) -> Place | None:
 
 
 def running_frame() -> FrameType | None:
-    """The innermost frame of the user's code that is running now."""
-    return next((frame for frame, _ in traceback.walk_stack(None) if _is_theirs(frame.f_code.co_filename)), None)
+    """The innermost frame of the user's code that is running now, if qsample has called any."""
+
+    def is_ours(frame: FrameType) -> bool:
+        return frame.f_code.co_filename.startswith(_OURS)
+
+    outwards = dropwhile(is_ours, (frame for frame, _ in traceback.walk_stack(sys._getframe(1))))
+    called = takewhile(lambda frame: not is_ours(frame), outwards)
+    return next((frame for frame in called if _is_theirs(frame.f_code.co_filename)), None)
 
 
 def places_in(stack_trace: str) -> list[tuple[str, int]]:

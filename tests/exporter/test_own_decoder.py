@@ -5,6 +5,7 @@ from torch import nn
 import qsample
 from qsample import LLM, QsampleError, SamplingParams
 from tests.checkpoints import byte_tokenizer
+from tests.processors.cases import NoEcho
 
 
 class Cached(nn.Module):
@@ -36,6 +37,7 @@ def test_a_decoder_with_a_cache_of_its_own(tmp_path):
         dynamic_shapes=({0: "batch", 1: "sequence"}, {0: "batch", 2: "past"}),
         input_names=["input_ids", "past_key_values.0.key"],
         output_names=["logits", "present.0.key"],
+        processors=[NoEcho(), "dry"],
     )
     assert decoder.dropout.training and list(tmp_path.iterdir()) == [out]
     assert not any(tmp_path.name.encode() in path.read_bytes() for path in out.iterdir())
@@ -44,6 +46,12 @@ def test_a_decoder_with_a_cache_of_its_own(tmp_path):
     for _ in range(9):
         ids.append(int(decoder.temperature[ids].mean(0).argmax()))
     assert list(done.token_ids) == ids[-9:]
+
+    params = SamplingParams(temperature=0, max_tokens=9, ignore_eos=True, extra={"echo_penalty": 5})
+    ids = ids[:-9]
+    for _ in range(9):
+        ids.append(int(NoEcho()(decoder.temperature[ids].mean(0)[None], torch.tensor([ids[-3:]]), 5).argmax()))
+    assert list(LLM(out).generate("Hello", params)[0].token_ids) == ids[-9:] != list(done.token_ids)
 
 
 def test_a_frozen_axis_is_reported_with_its_line(tmp_path):

@@ -9,6 +9,7 @@ from qsample import LogitsSampler, SamplingParams
 from qsample.signature import Status
 from tests import portability
 from tests.backends import workload
+from tests.processors import cases
 
 pytestmark = pytest.mark.usefixtures("gpu")
 KINDS = portability.SETTINGS | {
@@ -69,6 +70,16 @@ def test_the_distribution_too(sampler_bundle, vocab, steps):
 
 def test_a_vocabulary_that_many_blocks_share(sampler_bundle):
     assert compare(sampler_bundle(262_144), list(KINDS.values()), steps=2)[Status.OK] > len(KINDS)
+
+
+@pytest.mark.parametrize(("vocab", "options", "steps"), [(700, {}, 40), (20_000, {"return_probs": True}, 3)])
+def test_the_built_in_processors(sampler_bundle, vocab, options, steps):
+    folder, kinds = sampler_bundle(vocab, **options), [*cases.KINDS.values(), {"xtc_probability": 0.5, "top_k": 3}]
+    assert compare(folder, kinds, steps)[Status.OK] > 2 * len(kinds)
+    runs = zip(*(cases.sample(folder, name, kinds, steps // 3 + 1) for name in ("native-cuda", "native")), strict=True)
+    for (*_, found), (*_, expected) in runs:  # in these, runs of tokens recur
+        for name, array in expected.outputs.items():
+            np.testing.assert_array_equal(found.outputs[name].view(np.int32), array.view(np.int32), name)
 
 
 def test_a_static_bundle(sampler_bundle):

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
 
-from qsample import LLM, SamplingParams
+from qsample import LLM, LogitsSampler, QsampleError, SamplingParams
 from qsample.bundle import Bundle
 from qsample.cli import main
 from qsample.runtime.runner import Runner
@@ -15,6 +15,7 @@ from qsample.verify.checks import verify
 from tests.backends import workload
 from tests.checkpoints import PIECES
 from tests.native import test_pages
+from tests.processors import cases, test_models
 from tests.runtime import test_prefixes, test_turns
 from tests.runtime.test_speculation import drafting, requests
 
@@ -62,6 +63,24 @@ def test_drafts_with_masks_bans_and_beams(bundle, drafter):
     found = drafting(LLM(folder, backend=CUDA, slots=4, speculate=speculate)).generate(prompts, params)
     assert found == LLM(folder, backend="native").generate(prompts, params)
     assert 0 < sum(done.accepted for done in found) < sum(done.drafted for done in found)
+
+
+@pytest.mark.parametrize("speculate", [None, "lookup"])
+def test_the_built_in_processors_with_drafts_prefixes_and_steps_ahead(bundle, speculate):
+    folder = bundle("llama", speculative_tokens=4)
+    prompts, params = test_models.requests(cases.KINDS[name] for name in ("window", "dry with breakers", "all", "dry"))
+    llm = LLM(folder, backend=CUDA, slots=2, speculate=speculate)
+    found = (drafting(llm) if speculate else llm).generate(prompts, params)
+    assert found == LLM(folder, backend="native", prefix_cache=False).generate(prompts, params)
+    assert not speculate or sum(done.accepted for done in found) > 0
+
+
+def test_a_users_processor_is_left_to_the_back_ends_that_can_run_it(sampler_bundle):
+    folder = sampler_bundle(cases.VOCAB, processors=cases.EVERYTHING, return_probs=True)
+    with pytest.raises(QsampleError, match=r"cannot run the processor Watermark\. native and onnxruntime can"):
+        LogitsSampler(folder, backend=CUDA)
+    with pytest.warns(UserWarning, match="running on the CPU"):
+        assert cases.tokens(folder, "auto", cases.mixed()) == cases.tokens(folder, "native", cases.mixed())
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])

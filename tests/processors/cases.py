@@ -40,6 +40,21 @@ class NoEcho(LogitsProcessor):
         return logits - echo_penalty * (is_recent * age[:, None]).sum(1)
 
 
+class Idioms(LogitsProcessor):
+    """Ways of writing a processor that a target has to spell otherwise. Each changes the likeliest tokens."""
+
+    settings = {"amount": 0.0}  # noqa: RUF012
+    window = 2
+
+    def forward(self, logits, recent, amount):
+        ids = torch.arange(logits.shape[-1])
+        logits[:, 1:3] += amount
+        logits = logits - amount * torch.zeros_like(logits).scatter_add(1, recent.clamp(min=0), (recent >= 0).float())
+        logits = logits + amount * ((recent[:, :1] - 3 - ids) % 3 == 1)
+        logits = logits - amount * (ids == logits.argmax(-1, keepdim=True))
+        return logits.masked_fill(logits.log_softmax(-1) < -20 + 8 * amount, -torch.inf)
+
+
 class Named(tuple):
     """Processors, with a short name for the folder of their bundle."""
 

@@ -25,7 +25,12 @@ VOCAB = 50257
 USUAL = ("\n", ":", '"', "*")
 DIALOGUE = 'Seraphina said: "the old road is long"\nBob and Seraphina walk the old road, and the old road is long. '
 CASES = {
-    "repeat_last_n": {"repeat_last_n": 64, "repetition_penalty": 1.3, "presence_penalty": 0.3, "frequency_penalty": 0.2},
+    "repeat_last_n": {
+        "repeat_last_n": 64,
+        "repetition_penalty": 1.3,
+        "presence_penalty": 0.3,
+        "frequency_penalty": 0.2,
+    },
     "DRY": {"dry_multiplier": 0.8},
     "DRY, window": {"dry_multiplier": 2, "dry_base": 1.2, "dry_allowed_length": 1, "dry_penalty_last_n": 50},
     "DRY, long breakers": {"dry_multiplier": 0.8, "dry_sequence_breakers": ("Seraphina", "old road")},

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
@@ -15,6 +16,7 @@ from qsample.cli import main
 from tests.checkpoints import NUM_VALID
 from tests.processors import cases
 from tests.runtime.test_speculation import drafting
+from tests.server.process import NAME, official_client, serving
 
 # A tiny model's logits are flat, so a few ids get a bias, and runs of them recur.
 FEW = {"logit_bias": dict.fromkeys(range(68, 72), 7.0), "max_tokens": 24, "ignore_eos": True}
@@ -96,6 +98,17 @@ def test_the_command_line_gives_settings(model_with_everything):
     llm, params = LLM(model_with_everything), SamplingParams(seed=1, max_tokens=9, typical_p=0.5)
     marked, plain = llm.generate(["Hi"] * 2, [replace(params, extra={"watermark_bias": 5}), params])
     assert json.loads(result.stdout)["token_ids"] == marked.token_ids != plain.token_ids
+
+
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's word for /completions
+def test_the_server_takes_settings_and_refuses_unknown_ones(model_with_everything):
+    fields = {"seed": 1, "max_tokens": 9, "extra": {"echo_penalty": 3}, "dry_multiplier": 0.8, "xtc_probability": 0.5}
+    (expected,) = LLM(model_with_everything).generate("Hi", SamplingParams(**fields))
+    with serving(model_with_everything, "--threads", 1) as server, official_client(server) as client:
+        assert client.completions.create(model=NAME, prompt="Hi", extra_body=fields).choices[0].text == expected.text
+        with pytest.raises(openai.BadRequestError, match="Its settings are watermark_bias, echo_penalty") as caught:
+            client.completions.create(model=NAME, prompt="Hi", extra_body={"extra": {"echo": 3}})
+        assert caught.value.param == "extra"
 
 
 def test_a_checkpoints_defaults_apply_on_every_target(checkpoint, llm, tmp_path):

@@ -7,6 +7,7 @@ from qsample.exporter.passes.attention.cache_writes import spell_out_cache_write
 from qsample.exporter.passes.attention.plain import spell_out_attention
 from qsample.exporter.passes.operators.finite_top_k import guard_top_k
 from qsample.exporter.passes.operators.local_constants import copy_constants_into_bodies
+from qsample.exporter.passes.operators.scatters import spell_out_reductions
 from qsample.exporter.passes.weights.dequantize import lower_to_dequantize
 from qsample.exporter.targets.portable.trip_counts import add_trip_counts
 from qsample.exporter.targets.target import IN_FLOAT32, Target
@@ -33,7 +34,10 @@ class Portable(Target):
     def sampler_passes(self, options: Options) -> Sequence[Pass]:
         return guard_top_k, add_trip_counts, copy_constants_into_bodies
 
-    dense_passes = processor_passes = sampler_passes
+    dense_passes = sampler_passes
+
+    def processor_passes(self, options: Options) -> Sequence[Pass]:
+        return spell_out_reductions, *self.sampler_passes(options)
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return IN_FLOAT32 if options.dtype == "bfloat16" else ()

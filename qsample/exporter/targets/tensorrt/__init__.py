@@ -7,6 +7,7 @@ from qsample.exporter.passes import Pass
 from qsample.exporter.passes.attention.cache_writes import spell_out_cache_writes
 from qsample.exporter.passes.attention.smaller_caches import share_caches, wrap_long_caches
 from qsample.exporter.passes.layers import norms, rotary
+from qsample.exporter.passes.operators.scatters import spell_out_reductions
 from qsample.exporter.targets.target import IN_FLOAT32, Target
 from qsample.exporter.targets.tensorrt.attention import attend_all_fused, attend_to_live
 from qsample.exporter.targets.tensorrt.by_channel import lower_by_channel
@@ -34,6 +35,9 @@ class TensorRT(Target):
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
         return norms.use_standard_norms, attend_all_fused, lower_by_channel
+
+    def processor_passes(self, options: Options) -> Sequence[Pass]:
+        return (spell_out_reductions,)
 
     def check_passes(self, options: Options) -> Sequence[Pass]:
         return () if options.dtype == "float32" else IN_FLOAT32

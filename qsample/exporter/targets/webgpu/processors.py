@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.errors import ParameterError
-from qsample.exporter.editing import Builder, inputs, made_by, replace, to_rewrite
+from qsample.exporter.editing import Builder, inputs, replace, to_rewrite
 from qsample.exporter.passes.operators import missing_kernels
+from qsample.exporter.passes.operators.scatters import spell_out_scatters
 from qsample.exporter.processors.simplifying import infer_shapes
 from qsample.exporter.processors.tracing import ROWS, place_of
 from qsample.exporter.targets.webgpu.device_sizes import count_on_device, reshape_without_arithmetic
@@ -19,7 +20,6 @@ _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _OF_ANY_TYPE = {"Cast", "Not", "Shape", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _OF_INTEGERS = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Min", "Max", "Where", "Gather", "Concat"}
 _DATA = {"Where": slice(1, None), **dict.fromkeys(["Gather", "GatherElements", "GatherND"], slice(1))}  # of the inputs
-MOST_SCATTERED = 64
 _FINDING = ("TopK", "ArgMax", "ArgMin")  # the last result of these is in int64
 _FURTHER = {*_FINDING, "GatherND", "ReduceMin", "Floor", "Ceil", "Tile"}  # than a model needs
 
@@ -56,28 +56,15 @@ def _spell_out(model: ir.Model) -> None:
             replace(node.outputs[0], add("Where", add("Less", is_wrong, zero), add("Add", rest, b), rest))
 
 
-def _spell_out_scatters(model: ir.Model) -> None:
-    """A scatter may begin by copying a buffer, which a replay would skip. So write one column of indices at a time."""
-    for add, node in to_rewrite(model, "ScatterElements"):
-        (result, index, updates), reduction = inputs(node), node.attributes.get_string("reduction", "none")
-        width, count = (each.shape[-1] if each.shape else None for each in (result, index))
-        is_along_rows = node.attributes.get_int("axis", 0) in (-1, len(result.shape or ()) - 1)
-        if not (is_along_rows and isinstance(width, int) and isinstance(count, int) and count <= MOST_SCATTERED):
-            continue
-        places = add.constant(np.arange(width, dtype=(index.dtype or INT64).numpy()))
-        for column in range(count):
-            at, new = (add("Slice", each, [column], [column + 1], [-1]) for each in (index, updates))
-            new = new if reduction == "none" else add(reduction.capitalize(), result, new)
-            result = add("Where", add("Equal", at, places), new, result)
-        replace(node.outputs[0], result)
-
-
 def _expand_without_arithmetic(model: ir.Model) -> None:
-    """Expand the static axes by a constant, and then the rows by the `Shape` of a column of the logits."""
+    """Expand the static axes by a constant, and then the rows by the `Shape` of a column of the logits.
+
+    Any other `Shape` might follow a `Transpose`, which ONNX Runtime would turn into arithmetic on the host.
+    """
     logits = model.graph.inputs[0]
     for add, node in to_rewrite(model, "Expand"):
         (x, shape), sizes = inputs(node), node.outputs[0].shape
-        if not (made_by(shape, "Concat") and sizes and all(isinstance(n, int) or str(n) == ROWS for n in sizes)):
+        if not (shape.const_value is None and sizes and all(isinstance(n, int) or str(n) == ROWS for n in sizes)):
             continue
         x = add("Expand", x, [size if isinstance(size, int) else 1 for size in sizes])
         for axis in (axis for axis, size in enumerate(sizes) if not isinstance(size, int)):
@@ -134,7 +121,7 @@ def _check(model: ir.Model) -> None:
 
 
 PASSES = (
-    *(_spell_out, _spell_out_scatters, missing_kernels.spell_out_logic, missing_kernels.spell_out_padding),
+    *(_spell_out, spell_out_scatters, missing_kernels.spell_out_logic, missing_kernels.spell_out_padding),
     *(reshape_without_arithmetic, _expand_without_arithmetic, count_on_device),
     *(_check, _narrow_integers, _compute_in_float32),
 )
