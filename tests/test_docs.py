@@ -7,6 +7,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from qsample.options import OPTIONS
+from qsample.params import BUILT_IN
+from qsample.processing import Processing
 from qsample.signature import Cache, Role, model_signature, sampler_signature, with_hidden_states
 from qsample.support import SUPPORT
 
@@ -23,6 +25,7 @@ def table_row(*cells):
 
 def signature_rows():
     sampler = sampler_signature("V", speculative=False, probs=True)
+    sampler = Processing(tuple(BUILT_IN), remembered="W").added_to(sampler, "V")
     model = model_signature(sampler, [Cache("heads", "C", "head size")], "the model's")
     for port in (sampler.inputs[0], *model.inputs, *model.state, *model.outputs):
         name, shape = port.name.replace("_0", "_N"), ", ".join(map(str, port.shape))

@@ -52,7 +52,7 @@ def check_ports(params: SamplingParams, inputs: Container[str]) -> None:
         if (name := BUILT_IN[processor][0]) not in inputs:
             message = (
                 f"{name} is not in this bundle's graph. Export it with --processor {processor}. "
-                "Only the native back ends have it without that."
+                "The native back ends need that only for a model that has no program."
             )
             raise ParameterError(message, field=name, code="unsupported_parameter")
 

@@ -192,6 +192,9 @@ def make_requests(prompt: Sequence[int], params: SamplingParams, manifest: Manif
     check_ports(params, {port.name for port in manifest.signature.inputs})
     check_extra(params, manifest.processing.settings)
     _check_windows(params, manifest)
+    if params.num_beams > 1 and manifest.processing.own:
+        message = "num_beams cannot be combined with this bundle's processors: beam search ranks raw log-probabilities"
+        raise ParameterError(message, field="num_beams")
     check_room(len(prompt), manifest.max_context)
     if len(prompt) + (params.min_tokens or 0) > manifest.max_context:
         message = f"min_tokens ({params.min_tokens}) does not fit in the context of {manifest.max_context}"

@@ -1,8 +1,11 @@
 """Processors behind a model: through speculation, prefix reuse, the command line and a checkpoint's defaults."""
 
 import json
+import re
+import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -77,6 +80,26 @@ def test_any_program_has_the_built_in_ones(llm, model_with_everything):
     assert ids(llm, prompts, params) == ids(LLM(model_with_everything, backend="onnxruntime"), prompts, params)
     with pytest.raises(QsampleError, match="extra has 'sigma', which is not a setting of this bundle"):
         llm.generate("Hi", SamplingParams(extra={"sigma": 1}))
+
+
+def test_beam_search_would_ignore_a_processor_and_is_refused(model_with_everything):
+    with pytest.raises(QsampleError, match="num_beams cannot be combined with this bundle's processors"):
+        LLM(model_with_everything).generate("Hi", SamplingParams(num_beams=2))
+
+
+def test_the_guide_leads_to_a_running_bundle(checkpoint, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/guide/processors.md").read_text(encoding="utf-8")
+    module, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    monkeypatch.chdir(tmp_path)
+    Path("no_echo.py").write_text(module)
+    lines = commands.replace("--model smollm2", f"--model {checkpoint('llama')}").splitlines()
+    results = [CliRunner().invoke(main, shlex.split(line)[1:]) for line in lines]
+    assert [each.exit_code for each in results] == [0, 0, 0]
+    content = b"".join(path.read_bytes() for path in Path("smol-no-echo").iterdir())
+    assert tmp_path.name.encode() not in content and b"is_recent" not in content
+    params = SamplingParams(temperature=0, max_tokens=12, logit_bias={68: 5}, extra={"echo_penalty": 10})
+    (tokens,) = ids(LLM("smol-no-echo"), "la", params)
+    assert [place for place, token in enumerate(tokens) if token == 68] == [0, 5, 10]
 
 
 def test_text_breaks_a_repeat(llm):

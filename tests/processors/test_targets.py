@@ -27,7 +27,7 @@ def test_a_runtime_draws_the_eager_tokens(for_vendors, backend):
 def test_tensorrt_builds_the_step_and_its_dense_graph(for_vendors, tmp_path):
     with first_profile_only():
         folder, _ = compiled(for_vendors, tmp_path)
-    assert len(list(folder.glob("*.plan"))) == 2
+    assert (folder / "model.plan.dense").stat().st_size > 100_000
 
 
 @pytest.mark.qnn

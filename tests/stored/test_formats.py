@@ -10,6 +10,7 @@ from qsample.backends.split import backend as split
 from qsample.backends.split import places
 from qsample.bundle import FORMAT_VERSION
 from qsample.cli import main
+from tests.processors import cases
 
 HERE = Path(__file__).parent
 
@@ -37,6 +38,12 @@ def test_a_stored_bundle_still_gives_its_tokens(version, backend):
 @pytest.mark.parametrize("name", ["format-3-program", "format-3-program-hybrid"])
 def test_a_stored_program_still_gives_its_tokens(name):
     assert generate(name, "native") == stored_tokens(name)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "native"])
+def test_stored_processors_still_give_their_tokens(backend):
+    kinds = [{"extra": {"echo_penalty": 0.7}}, {"dry_multiplier": 0.8, "extra": {"echo_penalty": -1}}]
+    assert cases.tokens(HERE / "format-3-processors", backend, kinds) == stored_tokens("format-3-processors")
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "native"])

@@ -1,6 +1,6 @@
 """Write a processor's scatters as selections, one column of indices at a time.
 
-TensorRT has no scatter that adds or compares. On WebGPU any scatter may begin by copying a buffer, which a replay skips.
+TensorRT has no scatter that adds or compares. On WebGPU a scatter may first copy a buffer, which a replay skips.
 """
 
 import numpy as np
