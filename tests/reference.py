@@ -45,7 +45,7 @@ def dry(sequence, params):
         while length < min(place, unbroken) and sequence[place - 1 - length] == sequence[-1 - length]:
             length += 1
         if length >= allowed and [sequence[place]] not in breakers:
-            amount = min(params.dry_multiplier * base ** min(length - allowed, 1024), 1e30)
+            amount = min(params.dry_multiplier * base ** min(length - allowed, 256), 1e30)
             penalties[sequence[place]] = max(amount, penalties.get(sequence[place], 0))
     return penalties
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qsample import QsampleError, SamplingParams
-from qsample.params import NEUTRAL_DEFAULTS, PORTS, port_values, updated, with_defaults
+from qsample.params import NEUTRAL_BUILT_IN, NEUTRAL_DEFAULTS, PORTS, port_values, updated, with_defaults
 from qsample.signature import sampler_signature
 
 BAD = {
@@ -86,4 +86,5 @@ def test_every_port_of_a_parameter_is_an_input_of_the_graph():
 
 def test_ports_take_the_given_values_and_are_otherwise_neutral():
     values = port_values(SamplingParams(temperature=0, top_k=2**40, logprobs=0), vocab_size=100)
-    assert values == NEUTRAL_DEFAULTS | {"temperature": 0, "top_k": 100, "logprobs": True}
+    built_in = {name: value for name, value in NEUTRAL_BUILT_IN.items() if name != "dry_sequence_breakers"}
+    assert values == NEUTRAL_DEFAULTS | built_in | {"temperature": 0, "top_k": 100, "logprobs": True}

@@ -35,6 +35,9 @@ def read_records(
     for prompt, own in zip(found.prompts, cells, strict=True):
         with at(prompt.where):
             _check(prompt, may_have_both or column is not None)
+            if chosen is None and (name := next((name for name in own if _is_other_data(name, own[name])), None)):
+                others = ",".join(str(parameter_of(each)) for each in taken if each != name) or "none"
+                raise QsampleError(f"the column {name} is not that parameter. To ignore it, add --parameters {others}.")
             records.append(Record(prompt.where, prompt.value, read_parameters(own, marks)))
     if chosen is None and could_number_rows([record.parameters.get("n") for record in records]):
         others = ",".join(name for name in map(parameter_of, taken) if name and name != "n")
@@ -48,6 +51,14 @@ def read_records(
     if ignored := [name for name in columns if name not in taken]:
         click.echo(f"These are ignored: {', '.join(ignored):.200}", err=True)
     return records
+
+
+def _is_other_data(column: str, value: object) -> bool:
+    """Whether a cell shows that its column only happens to have the name of `extra` or `grammar`."""
+    name = parameter_of(column)
+    if name == "extra" and isinstance(value, dict):
+        return not all(isinstance(each, int | float | None) for each in value.values())
+    return bool(str(value or "").strip()) and (name == "extra" or (name == "grammar" and ":" not in str(value)))
 
 
 def _check(prompt: Prompt, may_have_both: bool) -> None:

@@ -40,6 +40,8 @@ def checkpoint_defaults(
 
     theirs = {name: TRANSFORMERS_NAMES.get(name, name) for name in (*DEFAULT_NAMES, *RULES)}
     defaults = {name: stated[key] for name, key in theirs.items() if key in stated}
+    if stated.get("do_sample") is not True:  # and so transformers does not apply it
+        defaults.pop("typical_p", None)
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
     if "logit_bias" in defaults:

@@ -1,5 +1,6 @@
 """A user's own step of sampling, which is exported into the graph (see docs/guide/processors.md)."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ class Chain(LogitsProcessor):
                 if settings.setdefault(key, neutral) != neutral:
                     message = f"{name} shares the setting {key} with another processor, but not its neutral value"
                     raise ParameterError(message, field="processors")
+            _check_forward(each, name)
         self.settings = kinds.SETTINGS.check("the processors' settings", settings)
 
     def forward(self, logits: Tensor, recent: Tensor, **settings: Tensor) -> Tensor:
@@ -81,6 +83,18 @@ def combined(processors: Sequence[Any]) -> tuple[Processing, Chain | GraphOfChai
         return Processing(built_in), None
     chain = own[0] if len(own) == 1 and isinstance(own[0], Chain | GraphOfChain) else Chain(own)
     return Processing(built_in, chain.names, dict(chain.settings), chain.window), chain
+
+
+def _check_forward(processor: LogitsProcessor, name: str) -> None:
+    signature = inspect.signature(processor.forward)
+    try:
+        signature.bind("logits", "recent", **processor.settings)
+        fits = type(processor).forward is not nn.Module.forward and next(iter(signature.parameters)) != "input_ids"
+    except TypeError:
+        fits = False
+    if not fits:
+        wanted = ", ".join(["self", "logits", "recent", *processor.settings])
+        raise ParameterError(f"{name} must define forward({wanted})", field="processors")
 
 
 def _check_name(name: str, owner: str) -> None:

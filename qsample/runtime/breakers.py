@@ -40,6 +40,7 @@ class Breakers:
         self.ids = np.array(ids, int)  # those that hold a whole breaker
         self._spelling, self._texts = spelling, tuple(text for text in texts if len(text) > 1)
         self._runs = [run for run in runs if len(run) > 1]
+        self._last_ids, self._last_bytes = {run[-1] for run in self._runs}, {text[-1:] for text in self._texts}
 
     @property
     def spans_tokens(self) -> bool:
@@ -58,9 +59,10 @@ class Breakers:
         return next((count for count in range(len(drafts)) if self._is_end(tail, first + count + 1)), len(drafts))
 
     def _is_end(self, tokens: list[int], end: int) -> bool:
-        if any(tokens[end - 1] == run[-1] and tokens[max(0, end - len(run)) : end] == run for run in self._runs):
+        last = tokens[end - 1]
+        if last in self._last_ids and any(tokens[max(0, end - len(run)) : end] == run for run in self._runs):
             return True
-        if self._spelling is None or not self._texts:
+        if self._spelling is None or self._spelling.data(last)[-1:] not in self._last_bytes:
             return False
         written, longest = b"", max(map(len, self._texts))
         for token in reversed(tokens[max(0, end - longest) : end]):

@@ -86,8 +86,10 @@ class Preparation:
         ids = self.encode(prompt) or self._beginning()
         requests = make_requests(ids, SamplingParams() if params is None else params, self.manifest)
         words = words_of(requests[0].params, self.tokenizer is not None)
+        breakers = self._cached_breakers(words) if words else None
+        dry_start = breakers.latest_end(ids, 0) if breakers and breakers.spans_tokens else 0
         for request in requests:
-            request.breakers = self._cached_breakers(words) if words else None
+            request.breakers, request.dry_start, request.searched = breakers, dry_start, len(ids)
             request.caller = caller or request.caller
             request.conversation = prompt.conversation if isinstance(prompt, ChatPrompt) else ()
         params = requests[0].params

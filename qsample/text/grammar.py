@@ -130,6 +130,9 @@ class Compiler:
                 source = tried_source(name, reply_grammar.tried, text)
             else:
                 source = tried_source(name, try_parameter, name, text)
-            return Grammar(new_matcher(name, self._tokens, source), self._vocabulary, name)
+            grammar = Grammar(new_matcher(name, self._tokens, source), self._vocabulary, name)
+            if name == "grammar":  # one that is too slow from the start fails here, and not once for each sample
+                grammar.copy().allowed()
+            return grammar
         except GrammarError as error:
             return str(error)

@@ -49,6 +49,21 @@ def test_parquet_columns_are_found_by_the_same_names(tmp_path):
     assert updated(SamplingParams(), record.parameters) == CLEAN
 
 
+@pytest.mark.parametrize("column", ['"extra": {"source": "wiki"}', '"grammar": "present tense"'])
+def test_a_column_that_only_has_a_parameters_name_can_be_ignored(tmp_path, column):
+    content = f'{{"prompt": "Hi", "seed": 1, "typical": 5, {column}}}'
+    with pytest.raises(QsampleError, match=r"line 1: the column .* add --parameters seed\."):
+        params_of(tmp_path / "old.jsonl", content)
+    assert params_of(tmp_path / "old.jsonl", content, ["seed"]) == [SamplingParams(seed=1)]
+
+
+def test_settings_come_from_a_cell_of_json(tmp_path):
+    assert params_of(tmp_path / "a.csv", 'prompt,extra\nHi,"{""bias"": 2}"\nYou,') == [
+        SamplingParams(extra={"bias": 2}),
+        SamplingParams(),
+    ]
+
+
 def test_text_stays_text_and_a_long_seed_keeps_every_digit(tmp_path):
     table = f'prompt,stop,regex,seed\na,5,[1],{2**64 - 1}\nb,"\n",true,\nc,"[""\\n""]",,'
     assert params_of(tmp_path / "a.csv", table) == [

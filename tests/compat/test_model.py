@@ -64,6 +64,7 @@ def cases(plain, tokenizer):
         "temperature": {"do_sample": True, "temperature": 1e-5},
         "top_k": greedy_again | {"top_k": 1},
         "top_p": greedy_again | {"top_p": 1e-6},
+        "typical_p": {"do_sample": True, "typical_p": 1e-6},  # which leaves the one most typical token
         "min_p": greedy_again | {"min_p": 1.0},
     }
 

@@ -85,7 +85,7 @@ def test_beams_take_the_bans_and_a_document_no_rule_that_would_break_it():
 @pytest.mark.parametrize(
     ("file", "settings"),
     [
-        ("generation_config.json", {"typical_p": 0.5, "do_sample": True}),
+        ("generation_config.json", {"epsilon_cutoff": 0.01, "do_sample": True}),
         ("generation_config.json", {"begin_suppress_tokens": [7]}),
         ("generation_config.json", {"sequence_bias": [[[5, 6], -1.0]]}),
         ("generation_config.json", {"watermarking_config": {"bias": 2.0}}),

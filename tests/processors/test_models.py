@@ -98,8 +98,8 @@ def test_the_guide_leads_to_a_running_bundle(checkpoint, tmp_path, monkeypatch):
     content = b"".join(path.read_bytes() for path in Path("smol-no-echo").iterdir())
     assert tmp_path.name.encode() not in content and b"is_recent" not in content
     params = SamplingParams(temperature=0, max_tokens=12, logit_bias={68: 5}, extra={"echo_penalty": 10})
-    (tokens,) = ids(LLM("smol-no-echo"), "la", params)
-    assert [place for place, token in enumerate(tokens) if token == 68] == [0, 5, 10]
+    (tokens,) = ids(LLM("smol-no-echo"), "Hi", params)
+    assert np.diff(np.flatnonzero(np.equal(tokens, 68))).tolist() == [5, 5]  # as soon as it has left the window
 
 
 def test_text_breaks_a_repeat(llm):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from qsample import QsampleError, export_sampler
+from qsample import LogitsSampler, QsampleError, SamplingParams, export_sampler
 from qsample.cli import main
 from qsample.nn import Sampler
 
@@ -26,7 +26,7 @@ BODIES = {
     "logits = torch.stack([row + 1 for row in logits])": "its code froze" + AT_THE_LINE,
     "logits = logits + torch.rand_like(logits)": "draws random numbers" + AT_THE_LINE,
     "logits = logits.scatter(1, recent, 0.0)": "index -1 is out of bounds" + AT_THE_LINE,
-    "logits = logits + logits.gather(1, amount.long())": "any number for a setting.*amount=-1" + AT_THE_LINE,
+    "logits = torch.where(amount < 0, logits - logits.max(), logits)": "rows of a batch affect each other",
     "logits = logits - logits.max()": "rows of a batch affect each other",
     "logits = logits + amount[0] * logits": "rows of a batch affect each other",
     "self.calls += 1; logits = logits * self.calls": "must keep no state",
@@ -42,11 +42,39 @@ def written(folder, body, source=SOURCE):
     return f"{folder / 'mine.py'}:Mine"
 
 
+@pytest.mark.filterwarnings("ignore:Mine changed no logit")
 @pytest.mark.parametrize("body", BODIES)
 def test_a_faulty_processor_is_refused(tmp_path, body):
     with pytest.raises(QsampleError, match=BODIES[body]):
         export_sampler(50, tmp_path / "bundle", processors=[written(tmp_path, body)])
     assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("}}, 2, 0", "}}, 0, 0", "reads `recent`, but its window is 0" + AT_THE_LINE),
+        ("logits, recent, amount", "logits, amount", r"must define forward\(self, logits, recent, amount\)"),
+        ("logits, recent, amount", "input_ids, logits, amount", "must define forward"),
+        ("\n\n    def", "\n    def __init__(self): pass\n    def", r"must begin with super\(\)"),
+    ],
+)
+def test_a_slip_in_the_class_is_explained(tmp_path, old, new, message):
+    name = written(tmp_path, "logits = logits - amount * recent.sum(1, keepdim=True)", SOURCE.replace(old, new))
+    with pytest.raises(QsampleError, match=message):
+        export_sampler(50, tmp_path / "bundle", processors=[name])
+
+
+def test_a_setting_that_breaks_an_operator_fails_only_its_request(tmp_path):
+    """The setting has the name of an operation, too."""
+    body = "logits = logits.gather(1, torch.arange(50) % (clone + 50).long()).clone(); logits[:, []] = 0"
+    name = written(tmp_path, body, SOURCE.replace("amount", "clone"))
+    folder = export_sampler(50, tmp_path / "bundle", processors=[name], target="onnxruntime")
+    for backend in ("onnxruntime", "native"):
+        sampler = LogitsSampler(folder, slots=3, backend=backend)
+        for slot, value in enumerate((-49.5, 0, -1e9)):  # a divisor of 0, nothing amiss, and an index below the row
+            sampler.admit(slot, SamplingParams(temperature=0, extra={"clone": value}))
+        assert sampler.step(torch.arange(50.0).expand(3, -1)).tolist() == [-1, 49, -1]
 
 
 def test_integers_that_a_runtime_would_round_are_refused(tmp_path):

@@ -1,5 +1,6 @@
 """Run the user's processors on probes: are they pure, do rows stay apart, and does their graph compute the same?"""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from qsample.exporter.processors.tracing import Traced
 
 ROWS = 5
+STEPS = (-2.0, -0.75, -0.25, 0.25, 0.75, 2.0)  # from a neutral value
 TOLERANCE = 1e-4
 EXACT_EVERYWHERE = 1 << 24  # the largest integer that OpenVINO and WebGPU compute exactly
 FIELD = "processors"
@@ -27,49 +29,51 @@ Probe = dict[str, Tensor]
 
 
 class Findings(NamedTuple):
-    trial: dict[str, float]  # settings other than the neutral ones that give sound logits, to check graphs with
+    settings: list[dict[str, float]]  # those that it was probed with
+    trial: dict[str, float]  # some that change the logits and leave them sound, to check each target's graph with
     large_integers: str | None  # the place where an integer first passes EXACT_EVERYWHERE
 
 
 class _Watching(TorchDispatchMode):
-    """Notes the first line that makes a large integer, and the first that draws a random number."""
+    """Refuses a line that draws a random number or reads an empty window, and notes the first large integer."""
 
     large: str | None = None
-    random: str | None = None
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in function.tags:
+            raise ValueError("it draws random numbers, so a seed would not decide the tokens")
+        if any(each.shape == (ROWS, 0) for each in _integers(args)) and running_frame():
+            raise ValueError("it reads `recent`, but its window is 0. Set `window` to how many tokens it needs")
         result = function(*args, **kwargs or {})
-        if self.random is None and torch.Tag.nondeterministic_seeded in function.tags:
-            self.random = _running_line()
-        for each in tree_leaves(result) if self.large is None else ():
-            is_integer = isinstance(each, Tensor) and each.dtype in (torch.int32, torch.int64) and each.numel()
-            if is_integer and each.double().abs().max() > EXACT_EVERYWHERE:
-                self.large = _running_line()
+        for each in _integers(result) if self.large is None else ():
+            if each.numel() and each.double().abs().max() > EXACT_EVERYWHERE and (frame := running_frame()):
+                self.large = str(Place(frame.f_code.co_filename, frame.f_lineno))
         return result
 
 
-def _running_line() -> str:
-    frame = running_frame()
-    return str(Place(frame.f_code.co_filename, frame.f_lineno)) if frame else "in a library"
+def _integers(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor) and each.dtype in (torch.int32, torch.int64)]
 
 
 def check_module(chain: Chain, vocab: int) -> Findings:
-    title, watching = " and ".join(chain.names), _Watching()
-    trial = {}
-    for settings in _usual_settings(chain):
-        probe = _probe(chain, vocab, settings)
-        with watching:
-            result = _run(chain, probe, f"{title} fails")
-        if watching.random:
-            message = f"{title} draws random numbers, so a seed would not decide the tokens ({watching.random})"
+    title, watching, failing = " and ".join(chain.names), _Watching(), f"{' and '.join(chain.names)} fails"
+    probed, trial = [], None
+    for settings in _nearby_settings(chain):
+        probe, is_neutral = _probe(chain, vocab, settings), settings == chain.settings
+        try:
+            with watching:
+                result = _run(chain, probe, failing)
+        except QsampleError:
+            if is_neutral:
+                raise
+            continue  # a value that it was not made for, which would fail only the request that gave it
+        is_sound = (result.amax(-1).abs() < 1e30).all()
+        if not is_sound and not is_neutral:
+            continue
+        if not is_sound:
+            message = f"{title} gives NaN or +inf, or forbids every token, with its neutral settings"
             raise QsampleError(message, field=FIELD)
-        if (result.amax(-1).abs() < 1e30).all():
-            trial = settings
-        elif settings == chain.settings:
-            raise QsampleError(
-                f"{title} gives NaN or +inf, or forbids every token, with its neutral settings", field=FIELD
-            )
-        if not _agree(_run(chain, probe, f"{title} fails"), result, 0):
+        if not _agree(_run(chain, probe, failing), result, 0):
             message = f"{title} gives another result each time that it is called. It must keep no state of its own."
             raise QsampleError(message, field=FIELD)
         if _differs(chain, vocab, settings, lambda probe: _row_by_row(chain, probe)):
@@ -78,11 +82,11 @@ def check_module(chain: Chain, vocab: int) -> Findings:
                 "Every sum, maximum and the like must be along dim=-1, and a setting has a value for each row.",
                 field=FIELD,
             )
-    for name in chain.settings:  # an error in a graph would end every request of its batch
-        for value in (0, -1, 1e9, -1e9):
-            what = f"{title} must take any number for a setting, so clamp it. With {name}={value:g} it fails"
-            _run(chain, _probe(chain, vocab, {**trial, name: value}), what)
-    return Findings(trial, watching.large)
+        probed.append(settings)
+        trial = settings if not torch.equal(result, probe["logits"]) else trial
+    if trial is None:
+        warnings.warn(f"{title} changed no logit in any probe, so the export cannot check what it does", stacklevel=2)
+    return Findings(probed, trial or {}, watching.large)
 
 
 def check_graph(traced: "Traced", vocab: int) -> None:
@@ -95,18 +99,17 @@ def check_graph(traced: "Traced", vocab: int) -> None:
         with explained(f"the graph of {title} fails", FIELD):
             return torch.from_numpy(session.run(None, {name: each.numpy() for name, each in probe.items()})[0])
 
-    for settings in _usual_settings(chain):
+    for settings in traced.findings.settings:
         if any(_differs(chain, vocab, settings, way) for way in (run, lambda probe: _row_by_row(run, probe))):
-            raise QsampleError(
-                f"the graph of {title} does not compute what the module does with {settings}", field=FIELD
-            )
+            message = f"the graph of {title} does not compute what the module does with {settings}"
+            raise QsampleError(message, field=FIELD)
 
 
-def _usual_settings(chain: Chain) -> Iterator[dict[str, float]]:
-    """The neutral settings, then each one moved alone, and then all of them. Nothing says what their ranges are."""
+def _nearby_settings(chain: Chain) -> Iterator[dict[str, float]]:
+    """The neutral settings, and each step from them, alone and together. Nothing says what their ranges are."""
     neutral = dict(chain.settings)
     yield neutral
-    for step in (0.25, 2.0) if neutral else ():
+    for step in STEPS if neutral else ():
         if len(neutral) > 1:
             yield from ({**neutral, name: value + step} for name, value in neutral.items())
         yield {name: value + step for name, value in neutral.items()}

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Hashable
 from copy import deepcopy
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -28,7 +29,12 @@ def load(given: Any) -> LogitsProcessor | str:
             given = given()
     if not isinstance(given, LogitsProcessor):
         raise ParameterError(f"a processor must be a qsample.nn.LogitsProcessor, got {given!r:.80}", field=FIELD)
-    with explained(f"cannot copy {type(given).__name__}", FIELD):
+    name = type(given).__name__
+    if not hasattr(given, "_modules"):
+        raise ParameterError(f"{name}.__init__ must begin with super().__init__()", field=FIELD)
+    if not isinstance(given, Hashable):
+        raise ParameterError(f"torch needs to hash {name}. If it is a dataclass, give it eq=False", field=FIELD)
+    with explained(f"cannot copy {name}", FIELD):
         return deepcopy(given).cpu().eval().requires_grad_(False)
 
 

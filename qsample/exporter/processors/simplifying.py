@@ -7,6 +7,7 @@ from onnxscript.optimizer import fold_constants
 
 from qsample.exporter.editing import attribute, constant, inputs, made_by, prune, replace, to_rewrite
 from qsample.exporter.passes.structure.tidy import tidy
+from qsample.exporter.processors.guarding import guard_operands
 from qsample.limits import MAX_VOCAB
 
 ROUNDS = 3  # a size that one round finds to be constant lets the next infer further shapes
@@ -25,6 +26,8 @@ def simplify(model: ir.Model) -> None:
     _spell_out_clips(model)
     prune(model)
     tidy(model)
+    infer_shapes(model)
+    guard_operands(model)
     infer_shapes(model)
 
 
@@ -58,6 +61,8 @@ def _spell_out_assignments(model: ir.Model) -> None:
         fixed = ir.convenience.get_const_tensor(index)
         if counted and [constant(counted[0]), _axis_read(counted[1]), constant(counted[2])] == [0, data.shape[0], 1]:
             replace(node.outputs[0], add("Identity", updates))
+        elif fixed is not None and not fixed.size:
+            replace(node.outputs[0], add("Identity", data))
         elif fixed is not None and fixed.numpy().shape[1:] == (1,) and isinstance(data.shape[0], int):
             source = np.full(data.shape[0], -1)
             source[fixed.numpy()[:, 0]] = np.arange(fixed.size)

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 MARKER = "Process"  # the node that stands for them in a sampler's graph, until its target's passes have run
 ROWS = "rows"
 MOST_BYTES = 1 << 28  # of their tensors, which every graph holds
-_RANDOM = {"RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", "Bernoulli", "Multinomial"}
 
 
 class Traced(GraphOfChain):
@@ -61,23 +60,19 @@ def trace_chain(chain: Chain, vocab: int, opset: int) -> ir.Model:
     shapes = ([{0: torch.export.Dim(ROWS)}] * len(examples),)
     with exporting(f"cannot export {title}", "processors"), torch.no_grad():
         program = torch.export.export(Flat().eval(), (examples,), dynamic_shapes=shapes, strict=False)
-        names: dict[str, Any] = {"input_names": ["logits", RECENT, *chain.settings], "output_names": [PROCESSED]}
-        written = torch.onnx.export(
-            program, dynamic_shapes=shapes, opset_version=opset, optimize=False, verbose=False, **names
-        )
+        written = torch.onnx.export(program, dynamic_shapes=shapes, opset_version=opset, optimize=False, verbose=False)
     assert written is not None
     model = written.model
     for node in model.graph.all_nodes():
         place = innermost(places_in(node.metadata_props.get("pkg.torch.onnx.stack_trace", "")))
         node.metadata_props[PLACE] = f"{Path(place.file).name}, line {place.line}" if place else title
-        if node.op_type in _RANDOM:
-            reason = "it draws random numbers, so a seed would not decide the tokens"
-            raise QsampleError(f"cannot export {title}: {reason} ({node.metadata_props[PLACE]})", field="processors")
     simplify(model)
-    for value in model.graph.inputs[2:]:
-        if not value.uses():
-            raise QsampleError(f"{title} never reads its setting {value.name}", field="processors")
-    name_by_place(model)
+    name_by_place(model)  # first, since a setting may have a name that torch gave to something else
+    for value, name in zip(model.graph.inputs, ["logits", RECENT, *chain.settings], strict=True):
+        value.name = name
+        if name in chain.settings and not value.uses():
+            raise QsampleError(f"{title} never reads its setting {name}", field="processors")
+    model.graph.outputs[0].name = PROCESSED
     return model
 
 

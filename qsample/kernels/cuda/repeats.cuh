@@ -3,7 +3,7 @@
 
 #include "chunks.cuh"
 
-constexpr int MAX_REPEAT = 1024;
+constexpr int MAX_REPEAT = 256;
 constexpr float MOST_PENALTY = 1e30f;
 
 /* Calls `change(logit, tally)` for each id that `tally_tokens(tallies)` has given a tally. */

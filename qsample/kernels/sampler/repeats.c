@@ -3,7 +3,7 @@
 
 #include "sampler.h"
 
-enum { MAX_REPEAT = 1024 };
+enum { MAX_REPEAT = 256 };
 #define MOST_PENALTY 1e30f
 
 /* Copy up to `most` of the latest tokens, the latest first, and return how many. */

@@ -25,7 +25,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-_DISTINCTIVE = [name for name in NAMES if name not in ("extra", "grammar")]  # a column `extract` is no misspelling
+_DISTINCTIVE = [name for name in NAMES if name not in ("extra", "grammar", "typical_p")]  # these are near plain words
 _BY_LETTERS = {_letters(name): name for name in NAMES}
 
 

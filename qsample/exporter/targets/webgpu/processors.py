@@ -103,7 +103,7 @@ def _compute_in_float32(model: ir.Model) -> None:
         add, given = Builder(model.graph, node), list(node.inputs)
         for place in places:
             given[place] = add("Cast", given[place], to=int(FLOAT))
-        made = add.many(node.op_type, len(node.outputs), *given, **node.attributes)
+        made = add.many(node.op_type, len(node.outputs), *given, domain=node.domain, **node.attributes)
         for old, new in zip(node.outputs, made, strict=True):
             is_cast = old.dtype in kinds and node.op_type not in _COMPARISONS
             replace(old, add("Cast", new, to=int(old.dtype or FLOAT)) if is_cast else new)
