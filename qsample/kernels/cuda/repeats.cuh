@@ -38,7 +38,8 @@ template <class Op>
 DEVICE void subtract_dry(const Draw<Op> &draw, Chunk<Op> chunk) {
     const Sampling &of = draw.of;
     int slot = draw.run.slot, allowed = of.dry_allowed_length[slot], count = draw.reach(of.dry_penalty_last_n[slot]);
-    auto is_breaker = [&](int id) { return id >= 0 && id < Op::vocab && of.dry_breakers[(Offset)slot * Op::vocab + id]; };
+    const bool *breakers = of.dry_breakers + (Offset)slot * Op::vocab;
+    auto is_breaker = [&](int id) { return id >= 0 && id < Op::vocab && breakers[id]; };
     int longest = max(min(min(draw.position - of.dry_start[slot], allowed + MAX_REPEAT), count), 0);
     for (int back = threadIdx.x; back < longest; back += SAMPLER_THREADS) {
         if (is_breaker(draw.earlier(back))) longest = back;
