@@ -182,7 +182,7 @@ def test_a_second_start_neither_compiles_nor_checks_unless_the_cache_is_damaged(
     path = next((tmp_path / "cache").glob("cuda-kernels-*"))
     path.write_bytes(path.read_bytes()[:-1])
     emulator.name = "Another GPU"
-    assert start() == (1, 5)
+    assert start() == (1, 7)
     monkeypatch.setenv("QSAMPLE_CACHE", str(path / "not a folder"))
     assert min(start()) > 1
 

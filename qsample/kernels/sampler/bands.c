@@ -128,6 +128,7 @@ bool cut_bands(const Problem *problem, float *logits, float peak, float floor) {
     if (!memory) return false;
     Kept kept = {problem->isa, memory, memory + count, memory + 2 * count, 0};
     floor = MAX(floor, MASKED);
+    kept.logits[0] = peak; /* at least that is kept, which GCC cannot see */
     for (int64_t id = 0; id < count; id++) {
         if (logits[id] > floor) kept.logits[kept.count++] = logits[id];
     }
