@@ -162,6 +162,21 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def infer_shapes(model: ir.Model) -> None:
+    """Fill in the types and shapes that can be inferred, and pass over any node that ONNX does not know."""
+    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def take_apart(graph: ir.Graph) -> tuple[list[ir.Value], list[ir.Value], list[ir.Value], list[ir.Node]]:
+    """Empty a graph, so that another can take its parts. Returns its inputs, outputs, constants and nodes."""
+    parts = list(graph.inputs), list(graph.outputs), list(graph.initializers.values()), list(graph)
+    graph.inputs.clear()
+    graph.outputs.clear()
+    graph.initializers.clear()
+    graph.remove(parts[-1])
+    return parts
+
+
 def prune(model: ir.Model) -> None:
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedOpsetsPass()(model)

@@ -19,3 +19,8 @@ def key_table() -> np.ndarray:
 
 def round_table() -> np.ndarray:
     return _constants(b"qsample rounds", LIMB)
+
+
+def by_name() -> dict[str, np.ndarray]:
+    """Both, under the kernels' names for them and in their order."""
+    return {"key_table": key_table(), "round_table": round_table()}

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from qsample.errors import ParameterError
 from qsample.params import BUILT_IN, NAMES, check_int, kinds
 from qsample.processing import PROCESSED, RECENT, TOKEN_STATE, WITHOUT_A_CONTEXT, Processing
-from qsample.signature import sampler_signature
+from qsample.signature import STEP_STATUS, TARGET_IDS, sampler_signature
+
+# The names that a setting cannot have, since its input would clash with one of ours.
+_WHOLE = Processing(tuple(BUILT_IN)).added_to(sampler_signature(2, speculative=True, probs=True), 2)
+_TAKEN = {*NAMES, RECENT, PROCESSED, *(port.name for port in (*_WHOLE.graph_inputs, *_WHOLE.graph_outputs))}
+_TAKEN |= {TOKEN_STATE, STEP_STATUS, TARGET_IDS, "hidden_states", "previous_hidden", "runs", "sizes", "flat_ids"}
 
 
 class LogitsProcessor(nn.Module):
@@ -98,10 +103,7 @@ def _check_forward(processor: LogitsProcessor, name: str) -> None:
 
 
 def _check_name(name: str, owner: str) -> None:
-    whole = Processing(tuple(BUILT_IN)).added_to(sampler_signature(2, speculative=True, probs=True), 2)
-    taken = {*NAMES, RECENT, PROCESSED, *(port.name for port in (*whole.graph_inputs, *whole.graph_outputs))}
-    taken |= {TOKEN_STATE, "step_status", "target_ids", "hidden_states", "previous_hidden", "runs", "sizes", "flat_ids"}
     if not (name.isidentifier() and name.isascii()):
         raise ParameterError(f"{owner} has the setting {name!r:.60}, which is no plain name", field="processors")
-    if name in taken or name.endswith("_out") or name.startswith(("key_cache", "value_cache", "stage_")):
+    if name in _TAKEN or name.endswith("_out") or name.startswith(("key_cache", "value_cache", "stage_")):
         raise ParameterError(f"{owner} has the setting {name}, and qsample uses that name itself", field="processors")

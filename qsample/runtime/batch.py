@@ -70,8 +70,8 @@ class Batch:
 
     def note_breakers(self, slot: int, request: Request) -> None:
         """Tell DRY of the latest sequence breaker of several tokens, before the slot samples after `request.tokens`."""
-        if request.breakers is not None and request.breakers.spans_tokens:
-            end = request.breakers.latest_end(request.tokens, request.searched)
+        if breakers := request.long_breakers:
+            end = breakers.latest_end(request.tokens, request.searched)
             request.dry_start, request.searched = max(end, request.dry_start), len(request.tokens)
             self.arrays["dry_start"][slot] = request.dry_start
 

@@ -141,9 +141,9 @@ class Engine:
         speculation = self.speculation if max(counts) == 1 else None
         drafts = speculation.draft(rows, requests, self.longest) if speculation else [[] for _ in rows]
         for slot, request, own in zip(rows, requests, drafts, strict=True):
-            if request.breakers is not None and request.breakers.spans_tokens:
+            if breakers := request.long_breakers:
                 self.batch.note_breakers(slot, request)
-                del own[request.breakers.unbroken(request.tokens, own) :]
+                del own[breakers.unbroken(request.tokens, own) :]
         masks = self._masks(requests, counts, drafts, notify)
         chunks = [
             request.tokens[request.fed : request.fed + count] + row_drafts

@@ -59,7 +59,7 @@ class LogitsSampler:
         if words := words_of(request.params, has_tokenizer=False):
             request.breakers = Breakers(words, None, self.vocab_size)
         self.release(slot)
-        if request.breakers is not None and request.breakers.spans_tokens:
+        if request.long_breakers:
             self._watched[slot] = request
         self._batch.admit(slot, request)
         # All but the last token go in now, so that a step has one token for each slot. Nothing is sampled yet.

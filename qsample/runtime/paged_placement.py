@@ -60,7 +60,7 @@ class PagedPlacement(Placement):
             draws = position == len(request.tokens) and position + 1 < min(request.max_length, self.longest + 1)
             if not draws or request.finish_reason or request.constraints is not None or request.is_beam:
                 return False
-            if request.breakers is not None and request.breakers.spans_tokens:  # the host must see each token first
+            if request.long_breakers:
                 return False
             if not self._pool.reserve(slot, position, position + 1):
                 return False

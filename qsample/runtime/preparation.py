@@ -10,7 +10,7 @@ from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, grammar_field
 from qsample.runtime.bans import Bans
 from qsample.runtime.beams import Search
-from qsample.runtime.breakers import Breakers, words_of
+from qsample.runtime.breakers import Breakers, Word, words_of
 from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints
 from qsample.runtime.request import Request, check_ids, check_room, make_requests
@@ -26,7 +26,6 @@ from qsample.text.tokenizer import Tokenizer
 from qsample.text.turn import ChatPrompt, Turn
 
 Prompt = str | Sequence[int]
-Word = str | Sequence[int]
 
 
 class Preparation:

@@ -95,6 +95,11 @@ class Request:
         return self.is_beam and len(self.top_logprobs) > self.generated
 
     @property
+    def long_breakers(self) -> Breakers | None:
+        """DRY's breakers, if one of them may take several tokens. The host must then see each token."""
+        return self.breakers if self.breakers is not None and self.breakers.spans_tokens else None
+
+    @property
     def reach(self) -> int:
         return max(self.fed + self.in_flight, self.inherited)
 

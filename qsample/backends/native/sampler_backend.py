@@ -13,6 +13,7 @@ from qsample.backends.runner import empty_arrays
 from qsample.backends.state import ArrayBackend
 from qsample.bundle import Bundle
 from qsample.bundle.layout import Layout
+from qsample.bundle.program import Settings
 from qsample.kernels import SAMPLER_INPUTS, noise_tables
 from qsample.kernels.host import Array, Host, Run, Use
 from qsample.processing import PROCESSED, TOKEN_STATE, WITHOUT_A_CONTEXT
@@ -33,14 +34,14 @@ class NativeSamplerBackend(ArrayBackend):
 
         self._host = Host(thread_count(setup.threads), SPIN_MICROSECONDS)
         forks.finalize(self, self._host.close)
-        tables = {"key_table": noise_tables.key_table(), "round_table": noise_tables.round_table()}
+        tables = noise_tables.by_name()
         self._arrays: dict[str, Array] = defaultdict(lambda: Array(Use.INPUT))
         self._arrays |= {name: Array(Use.CONSTANT, table) for name, table in tables.items()}
         self._arrays["num_accepted"] = Array(Use.OUTPUT, np.zeros((setup.slots, 1), np.int32))
         made = {name: self._arrays[name] for name in ("num_accepted", *(port.name for port in self.outputs))}
-        settings = {"num_valid": manifest.num_valid, "max_top_k": manifest.options.max_top_k}
+        settings: Settings = {"num_valid": manifest.num_valid, "max_top_k": manifest.options.max_top_k}
         usual = [*tables, *SAMPLER_INPUTS[:-1]]
-        self._sampler = open_sampler(self._host, {**settings}, usual, self._arrays.__getitem__, made, bool(self._own))
+        self._sampler = open_sampler(self._host, settings, usual, self._arrays.__getitem__, made, bool(self._own))
         self._bound: Arrays | None = None  # the arrays that the operator now reads and writes
 
     def bind(self, rows: range, inputs: Arrays) -> Step:

@@ -49,7 +49,7 @@ class SamplerLaunches:
         self.ring, self.breakers = allocate(4 * remembered, slots), allocate(vocab, slots)
         widths = {"seed": 8} | dict.fromkeys(PARAMETERS[-3:], LONGEST_LIST)
         self.parameters = {name: allocate(4 * widths.get(name, 1), slots) for name in PARAMETERS}
-        self.tables = {name: allocate(table.nbytes, 1) for name, table in _tables().items()}
+        self.tables = {name: allocate(table.nbytes, 1) for name, table in noise_tables.by_name().items()}
 
         chunk = min(max(LEAST_CHUNK, power_of_two(divide_up(vocab, MOST_CHUNKS))), max(SPAN, power_of_two(vocab)))
         self._chunks, candidates = divide_up(vocab, chunk), min(vocab, CANDIDATES)
@@ -91,7 +91,7 @@ class Sampler(SamplerLaunches):
         self._has_breakers: set[int] = set()  # the slots whose request's breakers the GPU has
         self._gpu, self._mailbox = gpu, Mailbox(gpu, self.drawn)
         self._sent: dict[str, bytes] = {}  # what the GPU has of each parameter
-        for name, table in _tables().items():
+        for name, table in noise_tables.by_name().items():
             gpu.send(self.tables[name].address, table)
 
     def start(self, graph: Any, step: steps.Step, inputs: Arrays) -> Callable[[], dict[str, np.ndarray]]:
@@ -134,7 +134,3 @@ class Sampler(SamplerLaunches):
         if len(tokens):
             self._gpu.send(self.ring.address + slot * self.ring.row_bytes, tokens)
         self._gpu.send(self.history.address + slot * self.history.row_bytes, 2 * counts + seen, np.uint32)
-
-
-def _tables() -> dict[str, np.ndarray]:
-    return {"key_table": noise_tables.key_table(), "round_table": noise_tables.round_table()}

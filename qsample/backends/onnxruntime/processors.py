@@ -21,8 +21,8 @@ class ProcessorGraph:
         self._session = open_session(graph, Setup(1, threads=1), ["CPUExecutionProvider"])
 
     def run(self, logits: np.ndarray, recent: np.ndarray, settings: Mapping[str, np.ndarray], out: np.ndarray) -> None:
-        """Process one row. `settings` may hold more than the graph needs. A failure gives NaN, which fails that row."""
-        given = {"logits": logits, RECENT: recent, **{name: settings[name] for name in self._processing.settings}}
+        """Process one row. A failure gives NaN, which fails that row."""
+        given = {"logits": logits, RECENT: recent, **settings}
         try:
             out[:] = self._session.run(None, {name: row[None] for name, row in given.items()})[0][0]
         except Exception:  # ONNX Runtime's errors have no class in common
@@ -34,7 +34,7 @@ class ProcessorGraph:
         ring: np.ndarray,
         start: int,
         ids: np.ndarray,
-        inputs: Mapping[str, np.ndarray],
+        settings: Mapping[str, np.ndarray],
         out: np.ndarray,
     ) -> None:
         """Process a slot's rows of `logits`, which follow the last of its `ids`. Those begin at position `start`."""
@@ -42,4 +42,4 @@ class ProcessorGraph:
         positions = np.arange(start - width, start)
         tokens = np.concatenate([np.where(positions < 0, -1, ring.take(positions, mode="wrap")), ids], dtype=np.int32)
         for row, end in enumerate(range(len(tokens) - len(logits) + 1, len(tokens) + 1)):
-            self.run(logits[row], tokens[end - width : end], inputs, out[row])
+            self.run(logits[row], tokens[end - width : end], settings, out[row])

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from qsample.exporter.editing import attribute, constant, inputs, made_by, prune, replace, to_rewrite
+from qsample.exporter.editing import attribute, constant, infer_shapes, inputs, made_by, prune, replace, to_rewrite
 from qsample.exporter.passes.structure.tidy import tidy
 from qsample.exporter.processors.guarding import guard_operands
 from qsample.limits import MAX_VOCAB
@@ -29,10 +29,6 @@ def simplify(model: ir.Model) -> None:
     infer_shapes(model)
     guard_operands(model)
     infer_shapes(model)
-
-
-def infer_shapes(model: ir.Model) -> None:
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
 
 
 def _axis_read(size: ir.Value) -> object:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qsample.errors import QsampleError
-from qsample.exporter.editing import PLACE, inputs, prune, replace
+from qsample.exporter.editing import PLACE, inputs, prune, replace, take_apart
 from qsample.exporter.processors.simplifying import simplify
 from qsample.exporter.recorder.symbol import Symbol
 from qsample.exporter.users_code import exporting, innermost, places_in
@@ -97,12 +97,9 @@ def name_by_place(model: ir.Model) -> None:
 
 def put_in_place(sampler: ir.Model, processors: ir.Model) -> None:
     """Replace the marker in a sampler's graph by the graph of `processors`, which is used up."""
-    graph, own = sampler.graph, processors.graph
+    graph = sampler.graph
     for marker in [node for node in graph if node.op_type == MARKER]:
-        given, (result,), nodes, constants = list(own.inputs), own.outputs, list(own), list(own.initializers.values())
-        for part in (own.inputs, own.outputs, own.initializers):
-            part.clear()
-        own.remove(nodes)
+        given, (result,), constants, nodes = take_apart(processors.graph)
         for value, actual in zip(given, inputs(marker), strict=True):
             value.replace_all_uses_with(actual)
         for value in constants:

@@ -2,9 +2,8 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
-from qsample.exporter.editing import constant, inputs, replace, to_rewrite, weight
+from qsample.exporter.editing import constant, infer_shapes, inputs, replace, to_rewrite, weight
 
 BOOL, FLOAT, INT32 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32
 
@@ -31,7 +30,12 @@ def spell_out_softplus(model: ir.Model) -> None:
         (x,), result = inputs(node), node.outputs[0]
         small = add("Log", add("Add", add("Exp", add("Neg", add("Abs", x))), np.float32(1)))
         replace(result, add("Add", add("Relu", x), small))
-    for add, node in to_rewrite(model, "CastLike") if found else ():
+    if found:
+        spell_out_cast_like(model)
+
+
+def spell_out_cast_like(model: ir.Model) -> None:
+    for add, node in to_rewrite(model, "CastLike"):
         replace(node.outputs[0], add("Cast", node.inputs[0], to=int(inputs(node)[1].dtype or FLOAT)))
 
 
@@ -56,7 +60,7 @@ def spell_out_padding(model: ir.Model) -> None:
 
 def pick_in_float32(model: ir.Model) -> None:
     """Gather and slice booleans and integers as floats. They are all below 2^24, so none is rounded."""
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    infer_shapes(model)
     for add, node in to_rewrite(model, "GatherElements", "GatherND", "Slice"):
         data, *rest = inputs(node)
         if data.dtype not in (BOOL, INT32):

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from qsample.exporter.editing import take_apart
 from qsample.exporter.recorder import declare
 from qsample.signature import Signature
 
@@ -10,13 +11,7 @@ def join(model: ir.Model, logits: ir.Value, sampler: ir.Model) -> None:
     """Feed `logits` to `sampler`, which is used up. Inputs of one name are one input."""
     graph, tail = model.graph, sampler.graph
     given = {value.name: value for value in graph.inputs} | {"logits": logits}
-    inputs, outputs = list(tail.inputs), list(tail.outputs)
-    constants, nodes = list(tail.initializers.values()), list(tail)
-    tail.inputs.clear()
-    tail.outputs.clear()
-    tail.initializers.clear()
-    tail.remove(nodes)
-
+    inputs, outputs, constants, nodes = take_apart(tail)
     for value in inputs:
         if value.name in given:
             value.replace_all_uses_with(given[value.name])

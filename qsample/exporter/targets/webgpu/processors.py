@@ -4,10 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qsample.errors import ParameterError
-from qsample.exporter.editing import Builder, inputs, replace, to_rewrite
+from qsample.exporter.editing import Builder, infer_shapes, inputs, replace, to_rewrite
 from qsample.exporter.passes.operators import missing_kernels
 from qsample.exporter.passes.operators.scatters import spell_out_scatters
-from qsample.exporter.processors.simplifying import infer_shapes
 from qsample.exporter.processors.tracing import ROWS, place_of
 from qsample.exporter.targets.webgpu.device_sizes import count_on_device, reshape_without_arithmetic
 from qsample.exporter.targets.webgpu.replayable import is_replayable
@@ -45,8 +44,7 @@ def _spell_out(model: ir.Model) -> None:
             replace(node.outputs[0], add("Add", product, *bias) if bias else product)
     for add, node in to_rewrite(model, "Xor"):
         replace(node.outputs[0], add("Not", add("Equal", *node.inputs)))
-    for add, node in to_rewrite(model, "CastLike"):
-        replace(node.outputs[0], add("Cast", node.inputs[0], to=int(inputs(node)[1].dtype or FLOAT)))
+    missing_kernels.spell_out_cast_like(model)
     for add, node in to_rewrite(model, "Mod"):
         a, b = inputs(node)
         if a.dtype in (INT32, INT64) and not node.attributes.get_int("fmod", 0):  # its sign is the divisor's

@@ -2,10 +2,9 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from qsample.errors import ParameterError
-from qsample.exporter.editing import UNPICKED, Builder, inputs, replace, to_rewrite
+from qsample.exporter.editing import UNPICKED, Builder, infer_shapes, inputs, replace, to_rewrite
 
 BOOL, INT32 = ir.DataType.BOOL, ir.DataType.INT32
 _COPIES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}  # these copy a buffer only into an output
@@ -25,7 +24,7 @@ def scatter_in_place(model: ir.Model) -> None:
 
     ONNX Runtime must see that the shapes are equal. It has no scatter of booleans, so those are cast to int32.
     """
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    infer_shapes(model)
     for add, node in to_rewrite(model, "ScatterElements"):
         data, index, updates = inputs(node)
         is_bool = data.dtype == BOOL
