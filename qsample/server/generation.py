@@ -94,8 +94,9 @@ class Generation(Endpoints):
     def _prepare(self, request: ApiRequest) -> list[Job]:
         caller = remote_caller(request.cache_salt, request.prompt_cache_key, self._limits.share_prefixes)
         jobs, preparation = [], self._runner.preparation
+        context = min(preparation.manifest.max_context, self._runner.worker.engine.longest)
         try:
-            for prompt in request.encode(preparation):
+            for prompt in request.encode(preparation, context):
                 jobs += self._runner.jobs(request.truncated(prompt, preparation), request.params, caller)
                 if jobs[-1].request.failure is not None:  # a grammar that does not compile
                     raise jobs[-1].request.failure

@@ -11,6 +11,7 @@ from qsample.server.errors import ApiError
 from qsample.server.logprobs import Json, Logprobs
 from qsample.server.relay import Delta
 from qsample.server.requests import ChoicesRequest, CompletionRequest, StreamOptions
+from qsample.server.toolbox import Toolbox
 from qsample.text.spelling import Spelling
 
 _EVENT = b"data: %b\n\n"  # a server-sent event
@@ -21,6 +22,7 @@ class Reply:
         self._jobs = jobs
         self._n = request.params.n
         self._is_chat = isinstance(request, ChatRequest)
+        self._toolbox = request.toolbox if isinstance(request, ChatRequest) else Toolbox([])
         self._is_stream = request.stream
         self._options = request.stream_options or StreamOptions()
         self._wants_logprobs = request.params.logprobs is not None
@@ -102,8 +104,9 @@ class Reply:
         if piece.reasoning:
             message["reasoning"] = message["reasoning_content"] = piece.reasoning  # clients read either name
         for call in piece.calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": call.id, "type": "function", "function": function}
+            address, is_custom, text = self._toolbox.for_caller(call)
+            kind, key = ("custom", "input") if is_custom else ("function", "arguments")
+            entry: Json = {"id": call.id, "type": kind, kind: {"name": address.name, key: text}}
             if self._is_stream:
                 entry["index"] = self._calls[delta.index]
                 self._calls[delta.index] += 1

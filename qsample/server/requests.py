@@ -5,60 +5,31 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import ConfigDict, Field, JsonValue, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, JsonValue, model_validator
 
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import GRAMMARS, NAMES, SamplingParams, unknown_name, updated
 from qsample.runtime.preparation import Preparation
 from qsample.runtime.preparation import Prompt as Encodable
+from qsample.server import unsupported
 from qsample.server.errors import ApiError
 from qsample.server.limits import MAX_CHOICES
 from qsample.server.validation import Shape, expecting
 from qsample.text.turn import ChatPrompt
 
-# Fields that are accepted and have no effect.
-_HARMLESS = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "prediction",  # a hint for speed
-    "parallel_tool_calls",  # ignored only in a completion, which has no tools
-}
-# Unsupported fields of OpenAI's and vLLM's, with the values of each that change nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "echo": (False,),
-    "suffix": ("",),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "audio": (),
-    "moderation": (),
-    "web_search_options": (),
-    "background": (False,),
-    "truncation": ("disabled",),
-    "previous_response_id": (),
-    "conversation": (),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-}
-
 
 class StreamOptions(Shape):
+    ignored = frozenset({"include_obfuscation"})
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: JsonValue = None
 
 
 class JsonSchema(Shape):
-    definition: dict[str, Any] | None = Field(default=None, alias="schema")  # pydantic has a method named schema
+    # pydantic has a method named schema, which is also why the `openai` package dumps this field as `schema_`.
+    definition: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("schema", "schema_"), serialization_alias="schema"
+    )
     name: JsonValue = None
     description: JsonValue = None
     strict: JsonValue = None
@@ -88,6 +59,12 @@ class ApiRequest(Shape):
     """What the endpoints share. The sampling parameters are the extra fields, which `SamplingParams` checks."""
 
     model_config = ConfigDict(extra="allow")
+    ignored = frozenset(
+        {"user", "safety_identifier", "metadata", "client_metadata", "store", "service_tier", "access_programs"}
+        | {"prompt_cache_options", "prompt_cache_retention", "prediction", "verbosity"}  # hints
+        | {"parallel_tool_calls"}  # ignored only in a completion, which has no tools
+    )
+    refused = unsupported.REQUEST_FIELDS
     default_max_tokens: ClassVar[int | None] = None
 
     model: str
@@ -97,7 +74,8 @@ class ApiRequest(Shape):
     prompt_cache_key: str | None = None
 
     @abstractmethod
-    def encode(self, preparation: Preparation) -> Sequence[Encodable]: ...
+    def encode(self, preparation: Preparation, context: int) -> Sequence[Encodable]:
+        """Return the prompts. `context` is the most tokens that a prompt and its output can have together."""
 
     @abstractmethod
     def _schema(self) -> dict[str, Any] | None: ...
@@ -153,7 +131,7 @@ class ApiRequest(Shape):
 
     @classmethod
     def is_given(cls, name: str, value: object) -> bool:
-        return value is not None and (name not in _HARMLESS or name in cls.model_fields)
+        return value is not None
 
     @staticmethod
     def _alias(fields: dict[str, Any], name: str, alias: str, value: object) -> None:
@@ -161,14 +139,10 @@ class ApiRequest(Shape):
             raise ApiError(400, f"{name} and {alias} disagree", alias)
 
     def _sampling_fields(self) -> dict[str, Any]:
-        fields = {}
-        for name, value in (self.model_extra or {}).items():
-            if name in NAMES:
-                fields[name] = value
-            elif name not in _NEUTRAL:
+        fields = dict(self.model_extra or {})
+        for name in fields:
+            if name not in NAMES:
                 raise ApiError(400, unknown_name(name[:60], NAMES, "field"), name[:60], "unknown_parameter")
-            elif value not in _NEUTRAL[name]:
-                raise ApiError(400, f"{name} is not supported", name, "unsupported_parameter")
         schema = self._schema()
         if schema is None:
             return fields
@@ -191,10 +165,9 @@ class ChoicesRequest(ApiRequest):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.stream_options is not None and not self.stream:
-            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
         if self.best_of not in (None, self.params.n):
-            raise ApiError(400, "best_of is not supported, unless it equals n", "best_of", "unsupported_parameter")
+            message = unsupported.Reason.BEAMS.refusing("a best_of other than n")
+            raise ApiError(400, message, "best_of", "unsupported_parameter")
         if self.stream and "prompt_logprobs" in (self.model_extra or {}):
             raise ApiError(400, "prompt_logprobs cannot be streamed, though echo can", "prompt_logprobs")
         choices = self.prompt_count * self.params.n
@@ -226,7 +199,7 @@ class CompletionRequest(ChoicesRequest):
     def prompt_count(self) -> int:
         return len(self.prompts)
 
-    def encode(self, preparation: Preparation) -> list[Prompt]:
+    def encode(self, preparation: Preparation, context: int) -> list[Prompt]:
         return self.prompts
 
     def name_of(self, field: str | None) -> str | None:

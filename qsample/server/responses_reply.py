@@ -12,7 +12,6 @@ from qsample.server.relay import Delta
 from qsample.server.responses_request import ResponsesRequest
 from qsample.text.reply import Call
 from qsample.text.spelling import Spelling
-from qsample.text.tools import read_tools
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}  # an item's type, and that of its content
 
@@ -30,7 +29,7 @@ class ResponsesReply:
         self._count = 0
         self._items: list[Json] = []
         self._part: Json | None = None  # the content part that is being written, which belongs to the last item
-        tools = request.tools if isinstance(request.tools, list) else []
+        self._toolbox = request.toolbox
         self._response: Json = {
             "id": _new_id("resp"),
             "object": "response",
@@ -42,11 +41,12 @@ class ResponsesReply:
             "output": self._items,
             "usage": None,
             "store": False,
-            "tools": [{"type": "function", **tool["function"], "strict": True} for tool in read_tools(tools)],
+            "tools": [tool.model_dump() for tool in request.tools],
             "text": request.text.model_dump(by_alias=True, exclude_none=True),
             "temperature": 1.0 if params.temperature is None else params.temperature,
             "top_p": 1.0 if params.top_p is None else params.top_p,
             "metadata": request.metadata or {},
+            "truncation": request.truncation,
             **request.model_dump(include={"instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls"}),
         }
 
@@ -131,12 +131,14 @@ class ResponsesReply:
             self._finish(status)
 
     def _call(self, call: Call) -> None:
-        self._add(
-            {"type": "function_call", "id": _new_id("fc"), "call_id": call.id, "name": call.name, "arguments": ""}
-        )
-        self._items[-1]["arguments"] = call.arguments
-        self._emit("response.function_call_arguments.delta", **self._place(), delta=call.arguments)
-        self._emit("response.function_call_arguments.done", **self._place(), name=call.name, arguments=call.arguments)
+        (namespace, name), is_custom, text = self._toolbox.for_caller(call)
+        kind, prefix, key = ("custom_tool_call", "ctc", "input") if is_custom else ("function_call", "fc", "arguments")
+        item = {"type": kind, "id": _new_id(prefix), "call_id": call.id, "name": name, key: ""}
+        self._add(item if namespace is None else item | {"namespace": namespace})
+        self._items[-1][key] = text
+        self._emit(f"response.{kind}_{key}.delta", **self._place(), delta=text)
+        whole = {key: text} if is_custom else {"name": name, key: text}
+        self._emit(f"response.{kind}_{key}.done", **self._place(), **whole)
         self._finish("completed")
 
     def _add(self, item: Json) -> None:

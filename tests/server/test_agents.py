@@ -86,7 +86,8 @@ def whole_and_streamed(client, **call):
     assert [item.to_dict() | {"id": 0} for item in items] == [item.to_dict() | {"id": 0} for item in whole.output]
     for index, item in enumerate(items):
         deltas = [event.delta for event in seen if event.type.endswith(".delta") and event.output_index == index]
-        assert "".join(deltas) == (item.arguments if item.type == "function_call" else item.content[0].text)
+        key = {"function_call": "arguments", "custom_tool_call": "input"}.get(item.type)
+        assert "".join(deltas) == (getattr(item, key) if key else item.content[0].text)
     return whole
 
 
@@ -136,9 +137,8 @@ def test_a_call_and_then_one_that_is_cut_short_come_in_that_order(agent, library
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"tools": [{"type": "web_search"}]}, "tools"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": "a" * 640}, "input"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),

@@ -45,7 +45,6 @@ REFUSED = [
     (TEXT, {"stop": ["\ud800"]}, "stop"),
     (TEXT, {"\ud800": 1}, None),
     (TEXT, {"stream": "yes"}, "stream"),
-    (TEXT, {"stream_options": {"include_usage": True}}, "stream_options"),
     (TEXT, {"logit_bias": {"999": 1}}, "logit_bias"),
     (TEXT, {"n": 129}, "n"),
     (TEXT, {"prompt": ["a"] * 65, "n": 2}, "n"),
@@ -59,7 +58,7 @@ REFUSED = [
     (TEXT, {"regex": "(", "stream": True}, "regex"),
     (TEXT, {"grammar": "root ::= missing", "stream": True}, "grammar"),
     (CHAT, {"grammar": "start: ("}, "grammar"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].name"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"prompt": "a"}, "prompt"),
     (CHAT, {"logprobs": 3}, "logprobs"),
@@ -68,8 +67,8 @@ REFUSED = [
     (CHAT, {"max_completion_tokens": 3}, "max_completion_tokens"),
     (CHAT, {"max_tokens": None, "max_completion_tokens": -1}, "max_completion_tokens"),
     (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "assistant", "content": None}]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "messages[0].tool_calls[0].id"),
     (CHAT, {"messages": [{"role": "user", "content": "a"}, "b"]}, "messages[1]"),
     (CHAT, {"messages": [{"role": "user", "content": "a" * 640}]}, "messages"),
@@ -89,7 +88,8 @@ def test_a_field_is_refused_by_name(server, path, fields, param):
 @pytest.mark.parametrize("path", [TEXT, CHAT])
 def test_harmless_fields_and_neutral_values_change_nothing(server, path):
     fields = {"user": "me", "metadata": nested(63), "echo": False, "best_of": 1, "tools": [], "top_p": None}
-    fields |= {"response_format": {"type": "text"}, "unheard_of": None}
+    fields |= {"response_format": {"type": "text"}, "unheard_of": None, "verbosity": "low"}
+    fields |= {"stream_options": {"include_usage": True}, "client_metadata": {"a": "b"}}
     plain, busy = (post(server, path, {"seed": 1} | more).json()["choices"] for more in ({}, fields))
     assert plain == busy
 
