@@ -2,16 +2,18 @@
 
 - qsample 0.2 recorded neither `graph_details` nor the roles of the state.
 - Both formats record the option `tune`, which changed a quantized bundle's tokens.
+- Both list their family's built-in tool and reasoning formats as if they were the user's own.
 - In both, a bundle without control flow samples from its top `max_top_k` alone, and reports `Status.TRUNCATED`.
 
 dataset/earlier_formats.py does the same for the folders of datasets.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qsample.bundle.manifest import STEP, Graph, Manifest
+from qsample.bundle.manifest import STEP, Generation, Graph, Manifest
+from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.options import ONNXRUNTIME, PORTABLE
 from qsample.signature import Port, Role
 
@@ -28,6 +30,20 @@ def completed(manifest: Manifest, stored_options: Mapping[str, Any]) -> Manifest
 def truncates(manifest: Manifest) -> bool:
     """Whether the bundle's sampler leaves out the tokens beyond its top `max_top_k`."""
     return manifest.format_version <= 2 and not manifest.options.control_flow
+
+
+def own_formats(
+    generation: Generation, tools: Sequence[ToolFormat], reasoning: Sequence[ReasoningFormat]
+) -> tuple[Sequence[ToolFormat], Sequence[ReasoningFormat]]:
+    """The formats that came from the user's recipe, given those that are built in."""
+    if generation.has_only_own_formats:
+        return generation.tool_formats, generation.reasoning_formats
+
+    def text(form: ToolFormat) -> str:
+        return "".join(f"{form.before}{form.call}{form.between}{form.after}".split())
+
+    own = [form for form in generation.tool_formats if text(form) not in map(text, tools)]
+    return own, [form for form in generation.reasoning_formats if form not in reasoning]
 
 
 def with_retired_options(options: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:

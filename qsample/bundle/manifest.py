@@ -41,8 +41,9 @@ class Generation:
     eos_token_ids: tuple[int, ...] = ()
     bos_token_id: int | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # the chat template's `bos_token` and the like
-    tool_formats: tuple[ToolFormat, ...] = ()  # from the recipe
+    tool_formats: tuple[ToolFormat, ...] = ()  # from the user's recipe
     reasoning_formats: tuple[ReasoningFormat, ...] = ()
+    has_only_own_formats: bool = False  # earlier exports listed their family's built-in formats too
     do_sample: bool | None = None  # whether transformers would sample from the checkpoint, if that is known
 
 

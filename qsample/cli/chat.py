@@ -17,14 +17,15 @@ from qsample.params import NAMES, SamplingParams
 
 if TYPE_CHECKING:
     from qsample.runtime.runner import Runner
+    from qsample.text.turn import ChatPrompt
 
 HELP = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves. A line that ends in \\ goes on."
-REPLY_SHARE = 4  # the oldest turns are dropped until a quarter of the context is left for the reply
 
 
 @click.command()
 @options.model
 @click.option("--system", help="A system message.")
+@options.chat_template
 @options.template_kwargs
 @options.engine
 @of_one_text
@@ -72,10 +73,9 @@ class Conversation:
         self._runner, self._params, self._template_kwargs = runner, params, template_kwargs
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []  # the user's messages and the model's replies, alternating
-        context = self._context = runner.manifest.max_context
-        reply_room = min(params.max_tokens or context // REPLY_SHARE, context // 2)
-        self._longest_prompt = context - max(reply_room, params.min_tokens or 1)
-        (job,) = runner.jobs(self._encode([{"role": "user", "content": "Hi"}]), params)  # fail before any typing
+        self._context = runner.manifest.max_context
+        trial = self._encode([*self._system, {"role": "user", "content": "Hi"}])
+        (job,) = runner.jobs(trial, params)  # fail before any typing
         if job.request.failure is not None:
             raise job.request.failure
 
@@ -105,15 +105,12 @@ class Conversation:
 
     def _fitting(self, messages: list[dict[str, str]]) -> tuple[list[int], int]:
         """Return a prompt that leaves room for a reply, and how many of the oldest turns were dropped from it."""
-        turns = len(messages) // 2
-        for dropped in range(turns):
-            try:
-                if len(prompt := self._encode(messages[2 * dropped :])) <= self._longest_prompt:
-                    return prompt, dropped
-            except QsampleError as error:
-                if error.code != "context_length_exceeded":
-                    raise
-        return self._encode(messages[-1:]), turns
+        from qsample.text.truncation import fitting, longest_prompt
 
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
-        return self._runner.preparation.encode_record(self._system + messages, True, self._template_kwargs)
+        prompt = fitting(self._system + messages, self._encode, longest_prompt(self._context, self._params))
+        return prompt, (len(self._system + messages) - len(prompt.conversation)) // 2
+
+    def _encode(self, messages: list[dict[str, str]]) -> "ChatPrompt":
+        from qsample.text.chat import ChatOptions
+
+        return self._runner.preparation.chat.encode(messages, ChatOptions(chat_template_kwargs=self._template_kwargs))

@@ -43,6 +43,7 @@ def _count(_context: click.Context, _option: click.Parameter, value: str | None)
 @options.column
 @options.parameters
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@options.chat_template
 @options.template_kwargs
 @click.option(
     "--max-failed",
@@ -72,6 +73,7 @@ def dataset(
     column: str | None,
     parameters: list[str] | None,
     chat: bool,
+    chat_template: str | None,
     chat_template_kwargs: Any,
     max_failed: float,
     repo: str | None,
@@ -110,6 +112,7 @@ def dataset(
 
     from qsample.dataset import earlier_formats, folder, job, plan, pools, shards
     from qsample.runtime.runner import bundle_for
+    from qsample.text import template
 
     if repo:
         from qsample.dataset import uploads
@@ -123,6 +126,7 @@ def dataset(
             raise QsampleError(f"{output} was begun by a release that ignored such columns: leave out --parameters")
         parameters = []
     records = [] if path is None else read_records(path, column, parameters, may_have_both=True)
+    source = None if chat_template is None else template.read(chat_template)
     bundle = bundle_for(model, backend, export_options)
     if workers and bundle.manifest.ranks:
         raise click.UsageError("a split model is one engine, whose ranks are the workers: leave out --workers")
@@ -131,7 +135,7 @@ def dataset(
     if runs_program(backend, bundle, slots):
         cache = plan.cache_to_resume(cache, bundle.manifest, begun.settings)
     bundle = as_opened(bundle, cache, backend, slots)
-    planned = plan.make_plan(bundle, params, records, chat, chat_template_kwargs, begun)
+    planned = plan.make_plan(bundle, params, records, plan.Templating(chat, source, chat_template_kwargs), begun)
     goal = job.Goal(total_tokens or math.inf, math.inf if total_tokens else len(planned.starts))
     engine: dict[str, Any] = {"backend": backend, "device": device, "threads": threads, "slots": slots}
     engine |= cache._asdict()

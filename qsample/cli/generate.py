@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 @options.column
 @options.parameters
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@options.chat_template
 @options.template_kwargs
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")

@@ -43,6 +43,7 @@ parameters = click.option(
     callback=_parameter_names,
     help="The columns of --input to take as sampling parameters.  [default: all that are named for one]",
 )
+chat_template = click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's.")
 template_kwargs = click.option(
     "--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."
 )

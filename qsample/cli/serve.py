@@ -18,6 +18,7 @@ from qsample.server.limits import MAX_AUDIO_BYTES, Limits
 @click.option("--api-key", envvar="QSAMPLE_API_KEY", show_envvar=True, help="Ask callers for this bearer token.")
 @click.option("--served-name", help="What requests call the model.  [default: --model, as typed]")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
+@options.chat_template
 @options.engine
 @options.share_prefixes
 @click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt at all.")

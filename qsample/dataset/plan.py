@@ -22,6 +22,7 @@ from qsample.params import (
     PARAMETERS,
     SamplingParams,
     check_int,
+    grammar_field,
     updated,
     with_defaults,
 )
@@ -62,8 +63,14 @@ class Plan:
         return prompt, replace(params, seed=sample_seed(params.seed, earlier_rounds * params.n + number), n=1)
 
 
+class Templating(NamedTuple):
+    is_chat: bool  # whether a prompt that is text is a user's message
+    source: str | None  # a chat template that replaces the bundle's
+    variables: Any
+
+
 def make_plan(
-    bundle: Bundle, params: SamplingParams, records: Sequence[Record], chat: bool, template_kwargs: Any, begun: Stored
+    bundle: Bundle, params: SamplingParams, records: Sequence[Record], templating: Templating, begun: Stored
 ) -> Plan:
     """Plan the rows, and refuse what the bundle cannot do before any folder is made. `begun` is from the folder."""
     manifest = bundle.manifest
@@ -78,7 +85,7 @@ def make_plan(
     )
     _check([0], params, bundle)
     if records:
-        starts, digest = _starts(bundle, params, records, chat, template_kwargs)
+        starts, digest = _starts(bundle, params, records, templating)
         settings["prompts"] = f"{len(records)}, with the checksum {digest}"
     elif manifest.generation.bos_token_id is None:
         raise QsampleError("this model has no BOS token to start from: give it prompts with --input")
@@ -92,10 +99,10 @@ def make_plan(
 
 
 def _starts(
-    bundle: Bundle, base: SamplingParams, records: Sequence[Record], chat: bool, template_kwargs: Any
+    bundle: Bundle, base: SamplingParams, records: Sequence[Record], templating: Templating
 ) -> tuple[list[Start], str]:
     """The start of each prompt's samples, and a checksum of the prompts and their own parameters."""
-    preparation, starts, digest = Preparation(bundle), [], xxhash.xxh3_128()
+    preparation, starts, digest = Preparation(bundle, templating.source), [], xxhash.xxh3_128()
     for index, (where, value, own) in enumerate(records):
         with at(where):
             if not value:
@@ -103,9 +110,10 @@ def _starts(
             for name in _NOT_IN_A_ROW:
                 if not PARAMETERS[name].is_neutral(own.get(name)):
                     raise QsampleError(f"a dataset does not take {name}. Name the columns to take with --parameters.")
-            ids = preparation.encode_record(value, as_message=chat, template_kwargs=template_kwargs)
-            ids = ChatPrompt(ids) if isinstance(ids, ChatPrompt) else ids  # a row keeps its reasoning
+            ids = preparation.encode_record(value, templating.is_chat, templating.variables)
             params = updated(base, own) if own else base
+            if isinstance(ids, ChatPrompt) and grammar_field(params) is None:
+                ids = ChatPrompt(ids)  # a row's text keeps its reasoning, unless it has a grammar to fit
             _check(ids, params, bundle)
             if own and (failure := preparation.jobs(ids, replace(params, n=1), slots=1)[0].request.failure):
                 raise failure  # or the job would stop when it came to this record

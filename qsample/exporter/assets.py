@@ -56,6 +56,7 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         {name: token for name, token in special.items() if isinstance(token, str)},
         checkpoint.recipe.tool_formats,
         checkpoint.recipe.reasoning_formats,
+        has_only_own_formats=True,
         do_sample=None if checkpoint.recipe.defaults else stated.get("do_sample") is True,
     )
 

@@ -177,6 +177,13 @@ class SamplingParams:
         transformers_name="min_new_tokens",
         from_checkpoint=True,
     ).as_field()
+    thinking_token_budget: int | None = Parameter(
+        integer(0, MAX_POSITION),
+        "Close the model's reasoning after this many tokens, so that the answer follows.",
+        shared_inputs=_MASKS,
+        with_beams=False,
+        needs_llm=True,
+    ).as_field()
     ignore_eos: bool = Parameter(
         kinds.BOOLEAN, "Go on past end-of-sequence tokens.", default=False, neutral=False
     ).as_field()

@@ -32,6 +32,7 @@ class LLM:
     `ray` is the address of a cluster for a split model's ranks. Without it, one is started on loopback.
     `max_context` is the most tokens of a prompt and its output. The native back ends' default is the model's own.
     `kv_cache` is the type of their cache, "float32", "float16" or "int8", and `kv_cache_memory` its most MiB.
+    `chat_template` is a file that replaces the bundle's template.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class LLM:
         max_context: int | None = None,
         kv_cache: str | None = None,
         kv_cache_memory: int | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
     ) -> None:
         self._runner = Runner(
             model,
@@ -61,6 +63,7 @@ class LLM:
             max_context=max_context,
             kv_cache=kv_cache,
             kv_cache_memory=kv_cache_memory,
+            chat_template=chat_template,
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:

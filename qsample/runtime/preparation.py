@@ -6,31 +6,40 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from qsample.bundle import TOKENIZER, Bundle
+from qsample.bundle.earlier_formats import own_formats
+from qsample.bundle.manifest import Generation
 from qsample.errors import ParameterError, QsampleError
 from qsample.params import SamplingParams, grammar_field
 from qsample.runtime.bans import Bans
 from qsample.runtime.beams import Search
 from qsample.runtime.breakers import Breakers, Word, words_of
 from qsample.runtime.callers import Caller
-from qsample.runtime.constraints import Constraints
+from qsample.runtime.constraints import Constraints, Followers
 from qsample.runtime.request import Request, check_ids, check_room, make_requests
 from qsample.runtime.worker import Job
 from qsample.store import recipe as recipes
+from qsample.text.budget import Budget
 from qsample.text.chat import Chat, ChatOptions
+from qsample.text.conventions import Candidates
 from qsample.text.grammar import Compiler, Grammar
 from qsample.text.grammar_source import GrammarError
-from qsample.text.output import Output
+from qsample.text.markup import BLANKS, Markers
+from qsample.text.output import Output, Readers
 from qsample.text.reply import Reader
 from qsample.text.spelling import Spelling
+from qsample.text.thoughts import Thoughts
 from qsample.text.tokenizer import Tokenizer
 from qsample.text.turn import ChatPrompt, Turn
 
 Prompt = str | Sequence[int]
+_END_OF_A_PROMPT = 64  # the tokens in which to look for the mark that opens the reasoning
 
 
 class Preparation:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, chat_template: str | None = None) -> None:
+        """`chat_template` is the source of one that replaces the bundle's."""
         self.bundle, self.manifest = bundle, bundle.manifest
+        self._template = chat_template
         self.tokenizer = Tokenizer(bundle) if TOKENIZER in self.manifest.files else None
         self._cached_bans = lru_cache(8)(self._make_bans)  # the prompts of one call usually share their bans
         self._cached_breakers = lru_cache(8)(self._make_breakers)
@@ -44,14 +53,11 @@ class Preparation:
 
     @cached_property
     def chat(self) -> Chat:
-        sources: list[Any] = [self.manifest.generation, *recipes.built_in().values()]
-        tools = [form for source in sources for form in source.tool_formats]
-        reasoning = [form for source in sources for form in source.reasoning_formats]
-        return Chat(self.bundle, self.needs_tokenizer("messages"), tools, reasoning)
+        return Chat(self.bundle, self.needs_tokenizer("messages"), _formats(self.manifest.generation), self._template)
 
     @cached_property
     def spelling(self) -> Spelling:
-        return Spelling(self.needs_tokenizer(), self.manifest.vocab_size)
+        return Spelling(self.needs_tokenizer(), self.manifest.vocab_size, self.manifest.generation.eos_token_ids)
 
     @cached_property
     def compiler(self) -> Compiler:
@@ -96,45 +102,61 @@ class Preparation:
             self.needs_tokenizer("stop")
         if params.num_beams > slots:
             raise ParameterError(f"num_beams ({params.num_beams}) must not exceed slots ({slots})", field="num_beams")
-        turn = _turn_for(prompt, params)
-        bans, (grammar, of_text) = self._bans(params), self._grammars(requests, turn)
+        bans, (turn, grammar, of_text) = self._bans(params), self._grammars(requests, _turn_for(prompt, params))
+        budget = self._budget(params, turn, ids)
         search = Search(requests, bans) if params.num_beams > 1 else None
         jobs = [Job(request, None, search=search) for request in requests]
-        if search is None and (bans or grammar):
+        if search is None and (bans or grammar or budget):
             for request in requests:
-                request.constraints = Constraints(bans, grammar, len(ids), request.stop_ids, params.min_tokens or 0)
+                followers = Followers(grammar, budget)
+                request.constraints = Constraints(bans, followers, len(ids), request.stop_ids, params.min_tokens or 0)
         if self.tokenizer is not None:
             continues = turn.continues if turn else not self.tokenizer.special_ids.issuperset(ids)
             for job in jobs:
-                job.text = Output(self.tokenizer, job.request, continues, self._reader(turn, job.request))
+                job.text = Output(self.tokenizer, job.request, continues, self._readers(turn, job.request, grammar))
                 if grammar is not None:
                     job.text.hold_to(of_text, self.spelling)
         return jobs
 
-    def _reader(self, turn: Turn | None, request: Request) -> Reader | None:
+    def _readers(self, turn: Turn | None, request: Request, grammar: Grammar | None) -> Readers | None:
         if turn is None or not (turn.tools or turn.reasoning):
             return None
-        markers, key = turn.markers(self.needs_tokenizer().special), (request.seed, hash(tuple(request.tokens)))
-        reader = Reader(turn, markers, key, is_document=request.params.json_schema is not None)
-        reader.shows_markers = not request.params.skip_special_tokens
-        return reader
+        markers, reader = Markers(turn.markers(self.needs_tokenizer().special)), None
+        if turn.tools and grammar:
+            key = (request.seed, hash(tuple(request.tokens)))
+            reader = Reader(turn, markers, grammar.kinds, key, is_document=request.params.json_schema is not None)
+        return Readers(markers, Thoughts(turn, markers) if turn.reasoning else None, reader)
+
+    def _budget(self, params: SamplingParams, turn: Turn | None, ids: list[int]) -> Budget | None:
+        if params.thinking_token_budget is None:
+            return None
+        tokenizer = self.needs_tokenizer("thinking_token_budget")
+        if turn is None or turn == Turn():  # its reasoning stays in the text, and is closed all the same
+            end = tokenizer.decode(ids[-_END_OF_A_PROMPT:], skip_special_tokens=False)
+            turn = Turn() if grammar_field(params) else Turn().after(end, self.chat.reasoning)
+        return Budget(params.thinking_token_budget, turn, self.spelling) if turn.reasoning else None
 
     def _beginning(self) -> list[int]:
         if self.manifest.generation.bos_token_id is None:
             raise ParameterError("the prompt is empty, and this model has no BOS token to start from", field="prompt")
         return [self.manifest.generation.bos_token_id]
 
-    def _grammars(self, requests: list[Request], turn: Turn | None) -> tuple[Grammar | None, Grammar | None]:
-        """The grammar of the whole output, and the grammar of its text. They differ only if it may call tools."""
+    def _grammars(
+        self, requests: list[Request], turn: Turn | None
+    ) -> tuple[Turn | None, Grammar | None, Grammar | None]:
+        """The turn as the grammar leaves it, the grammar of the whole output, and the grammar of its text alone."""
         params = requests[0].params
         field = grammar_field(params)
         try:
             of_text = None if field is None else self.compiler.start(params)
-            return self.compiler.start_reply(turn, params) if turn and turn.tools else of_text, of_text
+            if turn and turn.reasoning and of_text:
+                turn = _beside(turn, of_text, is_document=field == "json_schema")
+            has_more = turn and (turn.tools or (turn.reasoning and of_text))
+            return turn, self.compiler.start_reply(turn, params) if turn and has_more else of_text, of_text
         except GrammarError as error:
             for request in requests:
                 request.fail(error)
-            return None, None
+            return None, None, None
         except QsampleError as error:
             error.field = field or "tools"
             raise
@@ -159,7 +181,7 @@ class Preparation:
 
 
 def _turn_for(prompt: Prompt, params: SamplingParams) -> Turn | None:
-    """The chat turn of a prompt, if it has one. Under a grammar the reply has no reasoning before the document."""
+    """The chat turn of a prompt, if it has one."""
     if not isinstance(prompt, ChatPrompt):
         return None
     turn, field = prompt.turn, grammar_field(params)
@@ -168,7 +190,23 @@ def _turn_for(prompt: Prompt, params: SamplingParams) -> Turn | None:
         conflicts[field or ""] = field not in (None, "json_schema")
         for name in (name for name, is_set in conflicts.items() if is_set):
             raise ParameterError(f"{name} cannot be combined with tools", field=name)
-        if field and turn.tool_format.at_start and not turn.tools.is_required:
+        if field and turn.has_bare_calls and not turn.tools.is_required:
             message = "this model's tool calls are bare JSON, which could not be told from a json_schema's document"
             raise ParameterError(f"{message}. Use one of the two at a time.", field=field)
-    return turn if field is None else replace(turn, reasoning=None, is_reasoning=False)
+    return turn
+
+
+def _beside(turn: Turn, of_text: Grammar, is_document: bool) -> Turn:
+    """The turn whose text has a grammar. Whatever that grammar can begin with is the text's, and no reasoning."""
+    assert turn.reasoning is not None
+    is_optional = not (turn.is_reasoning or turn.has_headers)
+    if is_optional and (turn.has_reasoned or of_text.can_begin_with(turn.reasoning.opening)):
+        return replace(turn, reasoning=None)
+    return replace(turn, keeps_space=not is_document and any(map(of_text.can_begin_with, BLANKS)))
+
+
+def _formats(generation: Generation) -> Candidates:
+    built_in = [form for recipe in recipes.built_in().values() for form in recipe.tool_formats]
+    reasoning = [form for recipe in recipes.built_in().values() for form in recipe.reasoning_formats]
+    own, own_reasoning = own_formats(generation, built_in, reasoning)
+    return Candidates(own, built_in, own_reasoning, reasoning)

@@ -25,6 +25,7 @@ from qsample.runtime.engine import Engine
 from qsample.runtime.preparation import Preparation, Prompt
 from qsample.runtime.worker import Job, Worker
 from qsample.store.locate import Keywords, Located, locate_with_source
+from qsample.text import template
 
 TEXT = ("model", ATTACHED)  # the kinds of bundle that take a text prompt
 DEFAULT_SLOTS = 8
@@ -74,19 +75,21 @@ class Runner:
         max_context: int | None = None,
         kv_cache: str | None = None,
         kv_cache_memory: int | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         export_options: Keywords | None = None,
         kinds: Sequence[str] = TEXT,
     ) -> None:
         check_settings(backend, DEFAULT_SLOTS if slots is None else slots, threads, device)
         asked = {"max_context": max_context, **(export_options or {})}
         cache = Caching(asked["max_context"], kv_cache, kv_cache_memory).check()
+        source = None if chat_template is None else template.read(chat_template)
         bundle = bundle_for(model, backend, asked, speculate is not None, kinds)
         if ray is not None and not (bundle.manifest.ranks and isinstance(ray, str)):
             message = "ray takes a cluster's address, and only for a model with pipeline_parallel or tensor_parallel"
             raise ParameterError(message, field="ray")
         self.slots = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
         self.bundle = as_opened(bundle, cache, backend, self.slots)
-        self.manifest, self.preparation = self.bundle.manifest, Preparation(self.bundle)
+        self.manifest, self.preparation = self.bundle.manifest, Preparation(self.bundle, source)
         setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"), device=device, ray=ray)
         setup = setup._replace(cache=cache)
         drafter = None if speculate is None else open_drafter(speculate, bundle, backend, setup)

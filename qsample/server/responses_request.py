@@ -13,7 +13,7 @@ from qsample.server.responses_items import AnyItem, ToolsItem, UpdateItem, as_me
 from qsample.server.responses_options import LOGPROBS, CacheOptions, Include, Reasoning, StreamOptions, TextOptions
 from qsample.server.toolbox import Toolbox
 from qsample.server.tools import ToolOrNamespace
-from qsample.server.truncation import fitting, longest_prompt
+from qsample.text.truncation import fitting, longest_prompt
 
 _NAMES = {"max_tokens": "max_output_tokens", "json_schema": "text.format", "reasoning_effort": "reasoning.effort"}
 

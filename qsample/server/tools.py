@@ -6,16 +6,17 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from qsample.server import unsupported
 from qsample.server.validation import Shape, by_type, expecting
+from qsample.text.tools import NAME_PATTERN, is_of_an_object
 
 INPUT = "input"  # the one argument of the function that stands for a custom tool
 
 Name = Annotated[
-    str, Field(pattern="^[A-Za-z0-9_.-]{1,128}$"), expecting("1 to 128 letters, digits, dots, dashes and underscores")
+    str, Field(pattern=f"^{NAME_PATTERN}$"), expecting("1 to 128 letters, digits, dots, dashes and underscores")
 ]
 
 
 def _of_an_object(schema: dict[str, Any]) -> dict[str, Any]:
-    if schema.get("type", "object") != "object":
+    if not is_of_an_object(schema):
         raise ValueError("must be the JSON schema of an object")
     return schema
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
+from qsample.bundle.reply_formats import CallSyntax, ReasoningFormat, ToolFormat
 from qsample.errors import QsampleError, first_line
 from qsample.options import OPTIONS
 from qsample.params import DEFAULT_NAMES, SamplingParams, check_choice, unknown_name, updated
@@ -41,10 +41,12 @@ class Recipe:
 def read(path: Path) -> Recipe:
     try:
         content = tomllib.loads(read_text(path))
-        _check_keys(content, Recipe.__annotations__.keys() - {"stated"}, "key")
+        _check_keys(content, _keys(Recipe) - {"stated"}, "key")
         _check_keys(content.get("defaults"), (*DEFAULT_NAMES, *RULES), "key in [defaults]")
-        _check_keys(content.get("tool_formats"), ToolFormat.__annotations__, "key in [[tool_formats]]")
-        _check_keys(content.get("reasoning_formats"), ReasoningFormat.__annotations__, "key in [[reasoning_formats]]")
+        _check_keys(content.get("tool_formats"), _keys(ToolFormat), "key in [[tool_formats]]")
+        for form in _tables(content.get("tool_formats")):
+            _check_keys(form.get("variants"), _keys(CallSyntax), "key in [[tool_formats.variants]]")
+        _check_keys(content.get("reasoning_formats"), _keys(ReasoningFormat), "key in [[reasoning_formats]]")
         recipe = msgspec.convert(content | {"stated": list(content)}, Recipe)
         if recipe.max_context is not None:
             OPTIONS["max_context"].read(recipe.max_context)
@@ -58,9 +60,17 @@ def read(path: Path) -> Recipe:
 
 def _check_keys(tables: Any, known: Collection[str], what: str) -> None:
     """Refuse an unknown key in a table or an array of tables, and suggest the nearest known one."""
-    for table in tables if isinstance(tables, list) else [tables]:
-        if isinstance(table, dict) and (unknown := table.keys() - known):
+    for table in _tables(tables):
+        if unknown := table.keys() - known:
             raise ValueError(unknown_name(min(unknown), known, what))
+
+
+def _tables(given: Any) -> list[dict[str, Any]]:
+    return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, dict)]
+
+
+def _keys(kind: Any) -> set[str]:
+    return {each.name for each in fields(kind)}
 
 
 @cache
@@ -72,8 +82,13 @@ def built_in() -> dict[str, Recipe]:
 
 
 def aliases() -> dict[str, Recipe]:
-    return {name: recipe for name, recipe in built_in().items() if recipe.hub_id}
+    return {name: _for_export(recipe) for name, recipe in built_in().items() if recipe.hub_id}
 
 
 def for_family(model_type: str) -> Recipe:
-    return next((recipe for recipe in built_in().values() if model_type in recipe.model_types), Recipe())
+    return _for_export(next((each for each in built_in().values() if model_type in each.model_types), Recipe()))
+
+
+def _for_export(recipe: Recipe) -> Recipe:
+    """A built-in recipe without its formats. Those are offered to every model when it runs, so no bundle keeps them."""
+    return replace(recipe, tool_formats=(), reasoning_formats=())

@@ -1,31 +1,25 @@
-"""Encodes a conversation. Only the template can write special tokens: one that a message spells out stays text."""
+"""Encode a conversation, with its tools, in the way that the model was taught."""
 
 import hashlib
 import json
-import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from qsample.bundle import CHAT_TEMPLATE, Bundle
 from qsample.bundle.folder import template_file
-from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
+from qsample.bundle.reply_formats import ReasoningFormat
 from qsample.errors import ParameterError, QsampleError
-from qsample.text import conventions, template
-from qsample.text.messages import Message, has_parts, plain_data, read_messages, text_of
-from qsample.text.tokenizer import Tokenizer, check_text
-from qsample.text.tool_history import GENERIC, for_template, has_calls, in_generic_form
-from qsample.text.tools import read_choice, read_tools
+from qsample.text import conventions, tool_history
+from qsample.text.conventions import Candidates, SystemSupport
+from qsample.text.instructions import for_system_support, has_several
+from qsample.text.messages import Message, plain_data, read_messages, text_of
+from qsample.text.rendering import Renderer, Variables
+from qsample.text.tokenizer import Tokenizer
+from qsample.text.tool_history import GENERIC, ToolSupport
+from qsample.text.tools import read_choice, read_tools, without_strict
 from qsample.text.turn import ChatPrompt, Turn
-
-# Where a message could spell a special token, the first character is replaced by _GUARD and its code point while the
-# template runs. Both are digits, which a template's filters leave alone.
-_GUARD = f"{secrets.randbelow(10**24):024}"
-_HIDDEN = re.compile(rf"{_GUARD}(\d{{7}})")
-_END = f"{secrets.randbelow(10**24):024} "  # ends a message to continue; its space shows if the template trims
-_PROBE_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,22 +34,15 @@ class ChatOptions:
 
 
 class Chat:
-    def __init__(
-        self,
-        bundle: Bundle,
-        tokenizer: Tokenizer,
-        tool_formats: Sequence[ToolFormat],
-        reasoning_formats: Sequence[ReasoningFormat],
-    ) -> None:
-        """The tool and reasoning formats are candidates: the chat template decides which of them apply."""
-        self._bundle, self._tokenizer = bundle, tokenizer
-        self._tool_formats, self._reasoning_formats = tool_formats, reasoning_formats
-        self._longest = max(map(len, tokenizer.special), default=0)
+    def __init__(self, bundle: Bundle, tokenizer: Tokenizer, formats: Candidates, template: str | None) -> None:
+        """The chat template decides which of the `formats` apply. `template` replaces the bundle's."""
+        self._bundle, self._tokenizer, self._formats, self._template = bundle, tokenizer, formats, template
+        self._renderer = Renderer(tokenizer, bundle.manifest.generation.special_tokens)
 
     @cached_property
     def reasoning(self) -> ReasoningFormat | None:
-        source, formats = self._source, self._reasoning_formats
-        return next((form for form in formats if form.closing in source or form.opening in source), None)
+        has_template = self._template is not None or CHAT_TEMPLATE in self._bundle.manifest.files
+        return conventions.reasoning_format(self._source if has_template else "", self._formats)
 
     def encode(self, messages: Any, options: ChatOptions) -> ChatPrompt:
         length = 0
@@ -71,97 +58,58 @@ class Chat:
         choice = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
         variables = _variables(plain_data(options.chat_template_kwargs or {}, "chat_template_kwargs", count))
         conversation = _digests([tools, variables], messages)
-        source, form = self._source, GENERIC
-        if choice or has_calls(messages):
-            own, shows_calls = self._tool_support
-            messages = for_template(messages, short_ids=bool(own and own.short_ids))
-            if own:
-                source, form = self._tool_source, own
-                variables["tools"] = tools if choice else None
-            elif choice or not shows_calls:
-                messages = in_generic_form(messages, tools if choice else [])
+        source, support, continues = self._source, None, bool(options.continue_final_message)
+        if has_several(messages):
+            messages = for_system_support(messages, self._system_support)
+        if choice or tool_history.has_calls(messages):
+            support = self._tool_support
+            messages = tool_history.for_template(messages, support)
+            if support.format.prompt and choice and not choice.is_required and tool_history.is_going_round(messages):
+                choice = None
+            source = source if support.format.prompt else self._tool_source
+            variables["tools"] = without_strict(tools) if choice else None
 
-        continues = bool(options.continue_final_message)
-        text, ids = self._encode(source, variables, messages, continues)
-        reasoning, is_reasoning = self.reasoning, False
-        if reasoning is not None:
-            begun = text_of(messages[-1]) if continues else ""
-            is_reasoning = text.rstrip().endswith(reasoning.opening) or _is_open(reasoning, begun)
-            reasoning = reasoning if is_reasoning or not begun else None
-        return ChatPrompt(ids, Turn(choice, form, reasoning, is_reasoning, continues), conversation)
+        add_markup = partial(self._with_markup, support)
+        text, ids = self._renderer.encode(source, variables | {"messages": messages}, continues, add_markup)
+        turn = Turn(choice, support.format if support else GENERIC, continues=continues)
+        return ChatPrompt(ids, turn.after(text, self.reasoning, text_of(messages[-1]) * continues), conversation)
 
-    def _encode(
-        self, source: str, variables: dict[str, Any], messages: list[Message], continues: bool
-    ) -> tuple[str, list[int]]:
-        tokenizer, hidden = self._tokenizer, 0
-
-        def hide(text: str) -> str:
-            nonlocal hidden
-            safe = self._hide(text)
-            hidden += len(safe) - len(text)
-            return safe
-
-        variables = {name: plain_data(value, name, hide) for name, value in variables.items()}
-        messages = plain_data(messages, "messages", hide)
-        limit = tokenizer.max_characters + 4 * hidden
-        if continues:
-            messages[-1] = messages[-1] | {"content": text_of(messages[-1]) + _END}
-            variables["add_generation_prompt"] = False
-        guarded = self._render(source, variables | {"messages": messages}, limit)
-        if len(guarded) > limit:
-            tokenizer.check_length(len(guarded))
-        pieces = self._special.split(_before_end(guarded) if continues else guarded)  # text, a special token, text, ...
-        pieces = [_reveal(piece) for piece in pieces]
-        text = check_text("".join(pieces), "messages")
-        tokenizer.check_length(len(text))
-        if not hidden or self._special.split(text) == pieces:
-            return text, tokenizer.encode_plain(text)
-        return text, tokenizer.literal.encode_between(pieces)
-
-    def _hide(self, text: str) -> str:
-        text = self._special.sub(lambda found: _hidden(found[0]), text)
-        end = len(text.rstrip())  # the next part, or the template's own text, might complete what stands here
-        for start in range(max(0, end - self._longest), end):
-            if text[start:end] in self._beginnings and not text[start].isalnum():
-                return text[:start] + _hidden(text[start:])
-        return text
-
-    def _render(self, source: str, variables: dict[str, Any], limit: int) -> str:
-        variables = self._bundle.manifest.generation.special_tokens | variables
-        try:
-            return template.render(source, variables, limit)
-        except QsampleError:
-            if not has_parts(variables["messages"]):
-                raise
-        joined = [message | {"content": text_of(message)} for message in variables["messages"]]
-        return template.render(source, variables | {"messages": joined}, limit)  # some templates take only strings
+    def _with_markup(self, support: ToolSupport | None, variables: Variables) -> Variables:
+        """Write the parts of a conversation with tools that its template would not."""
+        if support is None or support.writes_calls:
+            return variables
+        messages, tools = variables["messages"], variables["tools"] or []
+        if tools or not support.shows_calls or support.format != GENERIC:
+            has_own_prompt = support.format.prompt not in ("", tool_history.generic_prompt(support.format))
+            messages = tool_history.written(messages, tools, support, has_own_prompt and self._system_support.first)
+        return variables | {"messages": messages} | ({"tools": None} if support.format.prompt else {})
 
     @cached_property
-    def _tool_support(self) -> conventions.ToolSupport:
-        render = partial(self._render, self._tool_source, limit=_PROBE_CHARACTERS)
-        return conventions.tool_support(render, self._tool_formats)
+    def _system_support(self) -> SystemSupport:
+        return conventions.system_support(partial(self._renderer.render, self._source))
+
+    @cached_property
+    def _tool_support(self) -> ToolSupport:
+        render = partial(self._renderer.render, self._tool_source)
+        return conventions.tool_support(render, self._tool_source, self._tokenizer.added, self._formats)
 
     @cached_property
     def _tool_source(self) -> str:
         name = template_file("tool_use")
-        if name not in self._bundle.manifest.files:
+        if self._template is not None or name not in self._bundle.manifest.files:
             return self._source
         return self._bundle.file(name).read_text("utf-8", "replace")
 
     @cached_property
     def _source(self) -> str:
+        if self._template is not None:
+            return self._template
         if CHAT_TEMPLATE not in self._bundle.manifest.files:
-            raise QsampleError("this model has no chat template; give it a raw prompt", field="messages")
+            message = (
+                "this model has no chat template; give it a raw prompt, or give it a template with --chat-template"
+            )
+            raise QsampleError(message, field="messages")
         return self._bundle.file(CHAT_TEMPLATE).read_text("utf-8", "replace")
-
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        longest_first = sorted(self._tokenizer.special, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-    @cached_property
-    def _beginnings(self) -> frozenset[str]:
-        return frozenset(name[:end] for name in self._tokenizer.special for end in range(1, len(name)))
 
 
 def _variables(given: Any) -> dict[str, Any]:
@@ -177,23 +125,3 @@ def _digests(setting: Any, messages: list[Message]) -> list[bytes]:
         running.update(json.dumps(message).encode())
         digests.append(running.digest())
     return digests
-
-
-def _before_end(rendered: str) -> str:
-    before, end, after = rendered.rpartition(_END.strip())
-    if not end:
-        message = "continue_final_message is set, and the chat template leaves that message out"
-        raise ParameterError(message, field="continue_final_message")
-    return before if after.startswith(" ") else before.rstrip()
-
-
-def _is_open(reasoning: ReasoningFormat, text: str) -> bool:
-    return text.lstrip().startswith(reasoning.opening) and reasoning.closing not in text
-
-
-def _hidden(text: str) -> str:
-    return f"{_GUARD}{ord(text[0]):07}{text[1:]}"
-
-
-def _reveal(text: str) -> str:
-    return _HIDDEN.sub(lambda found: chr(min(int(found[1]), 0x10FFFF)), text)

@@ -24,11 +24,10 @@ CLOCK_SECONDS = 30  # wall time, which is the only limit on a system that is not
 MEMORY = 1 << 30
 STACK = 1 << 22  # half of a Linux thread's stack, so that what ran here has room to spare in the caller
 MAX_CHILDREN = 8
-LIMITS = f"{SECONDS} seconds, {MEMORY >> 30} GiB of memory or {STACK >> 20} MiB of stack"
 
 
 class Exceeded(Exception):
-    """The confined function exceeded one of the `LIMITS`."""
+    """The confined function exceeded one of its limits. The message lists them."""
 
 
 class _Children:
@@ -63,9 +62,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_children.forget)
 
 
-def call(function: Callable[..., Any], *arguments: Any) -> Any:
+def call(function: Callable[..., Any], *arguments: Any, seconds: float = SECONDS) -> Any:
     """Call a module-level function in a child, and return its result. A QsampleError there is raised again here."""
-    request = json.dumps([function.__module__, function.__name__, arguments]).encode() + b"\n"
+    request = json.dumps([function.__module__, function.__name__, arguments, seconds]).encode() + b"\n"
     with _children.places:
         child, answer = _children.take(), b""
         assert child.stdin and child.stdout
@@ -81,7 +80,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
                 child.kill()
                 child.communicate()
     if not answer.endswith(b"\n"):
-        raise Exceeded
+        raise Exceeded(f"{seconds:g} seconds, {MEMORY >> 30} GiB of memory or {STACK >> 20} MiB of stack")
     result, error = json.loads(answer)
     if error is not None:
         message, field, code, is_parameter = error
@@ -104,10 +103,10 @@ def serve() -> None:
 
 def _answer_calls() -> None:
     for line in sys.stdin.buffer:
-        module, name, arguments = json.loads(line)
+        module, name, arguments, seconds = json.loads(line)
         function = getattr(importlib.import_module(module), name)
         faulthandler.dump_traceback_later(CLOCK_SECONDS, exit=True)
-        _end_after(SECONDS)
+        _end_after(seconds)
         answer = json.dumps(_outcome(function, arguments))
         _end_after(0)
         faulthandler.cancel_dump_traceback_later()

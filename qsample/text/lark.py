@@ -2,56 +2,74 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
-from qsample.text.grammar_source import JSON_OPTIONS
+from qsample.text.grammar_source import matches_something
 
 ANY_TEXT = "/(?s:.*)/"
+NOTHING = '"a" & "b"'  # the body of a terminal that no text fits
+SPACE = r"[ \t\r\n]{0,8}(?:\n[ \t]{0,64})?"  # bounded, or a model could pad its output until the context was full
+_TOKEN, _TRIAL_TOKEN = re.compile(r"<\[\d+\]>"), "<[256]>"
+_NAME = re.compile(r"\b[Tr]\d+\b")
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def json_value(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': JSON_OPTIONS}, ensure_ascii=False)}"
+def escaped(text: str) -> str:
+    """Return a pattern for exactly this text."""
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
 
 
 class Lark:
-    def __init__(self, special: Mapping[str, int]) -> None:
-        """`special` maps names to ids, for the tokens that `sequence` matches as tokens and not as text."""
-        self._special = special
-        self._names = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+    """A grammar's rules and terminals. Equal ones are written once."""
+
+    def __init__(self) -> None:
         self._lines: dict[str, str] = {}
-
-    def rule(self, body: str = "", attributes: str = "") -> str:
-        """Add a rule, and return its name. A rule with no `body` must get one later from `define`."""
-        name = f"rule{len(self._lines)}"
-        self._lines[name] = f"{name}{attributes}: {body}"
-        return name
-
-    def define(self, name: str, body: str) -> None:
-        self._lines[name] += body
+        self._names: dict[tuple[str, str], str] = {}
+        self._trials: dict[str, bool] = {}
 
     def terminal(self, body: str) -> str:
-        name = f"TERMINAL{len(self._lines)}"
-        self._lines[name] = f"{name}: {body}"
+        return self._named("T", body)
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        return self._named("r", body, attributes)
+
+    def reserve(self) -> str:
+        """Return the name of a rule that may refer to itself. `define` gives it its body."""
+        self._lines[name := f"r{len(self._lines)}"] = ""
         return name
 
-    def sequence(self, text: str) -> str:
-        pieces = self._names.split(text)  # text, a special token, text, ...
-        items = [f"<[{self._special[each]}]>" if at % 2 else literal(each) for at, each in enumerate(pieces) if each]
-        return " ".join(items)
+    def define(self, name: str, body: str, attributes: str = "") -> None:
+        self._lines[name] = f"{name}{attributes}: {body}"
 
-    def starts_with_token(self, text: str) -> bool:
-        return bool(self._names.match(text))
+    def source(self, start: str, is_trial: bool = False) -> str:
+        """Return the grammar of the expression `start`. A trial runs on llguidance's vocabulary of bytes."""
+        lines, waiting = {"start": f"start: {start}"}, [start]
+        while waiting:
+            for name in _NAME.findall(waiting.pop()):
+                if name not in lines and name in self._lines:
+                    lines[name] = self._lines[name]
+                    waiting.append(lines[name])
+        source = "\n".join(lines.values())
+        return _TOKEN.sub(_TRIAL_TOKEN, source) if is_trial else source
 
-    def up_to(self, free: str, end: str) -> str:
-        """Return an expression that matches the terminal `free` up to and including the first `end`."""
-        if self.starts_with_token(end):
-            return f"{free} {self.sequence(end)}"
-        return self.rule(f"{free} {literal(end)}", "[lazy]")
+    def is_inline_json(self, name: str) -> bool:
+        return self._lines[name].startswith(f"{name}: %json")
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines.values()])
+    def matches_something(self, expression: str) -> bool:
+        """Whether any text fits the expression. Raises ValueError if llguidance cannot follow it."""
+        if expression not in self._trials:
+            self._trials[expression] = matches_something(self.source(expression))
+        return self._trials[expression]
+
+    def _named(self, prefix: str, body: str, attributes: str = "") -> str:
+        if (key := (prefix + attributes, body)) not in self._names:
+            self._names[key] = f"{prefix}{len(self._lines)}"
+            self.define(self._names[key], body, attributes)
+        return self._names[key]

@@ -2,26 +2,43 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from qsample.text.grammar import Grammar
+from qsample.text.markup import Markers
 from qsample.text.reply import Piece, Reader
 from qsample.text.spelling import INCOMPLETE, Spelling
 from qsample.text.stops import Stops
+from qsample.text.thoughts import Thoughts
 from qsample.text.tokenizer import Tokenizer
+from qsample.text.trimming import Trimmer
 
 if TYPE_CHECKING:
     from qsample.runtime.request import Request
 
 
+class Readers(NamedTuple):
+    """What takes a chat's reply apart."""
+
+    markers: Markers
+    thoughts: Thoughts | None
+    calls: Reader | None
+
+
 class Output:
     """Decodes a request's tokens. Call `advance` after each token if `is_eager`, and else at least at the end."""
 
-    def __init__(self, tokenizer: Tokenizer, request: "Request", continues: bool, reader: Reader | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, request: "Request", continues: bool, readers: Readers | None = None
+    ) -> None:
         """An output that `continues` a text keeps its first space, which some tokenizers would strip."""
-        self._tokenizer, self._request, self._reader = tokenizer, request, reader
-        self._stops = Stops(request.params.stop) if request.params.stop else None
-        self.is_eager = bool(self._stops or reader)
+        self._tokenizer, self._request = tokenizer, request
+        self._markers, self._thoughts, self._reader = readers or Readers(Markers({}), None, None)
+        self._stops = None if self._thoughts else self._new_stops()  # they apply to the answer alone
+        self._trimmer = None if request.params.json_schema is None else Trimmer()
+        self.is_eager = bool(self._stops or readers)
         self.whole = Piece()  # all that `advance` has returned
         self.reasoning_tokens = 0
         self._decode: Callable[[list[int]], str] = tokenizer.decode
@@ -40,22 +57,45 @@ class Output:
 
     def advance(self) -> Piece:
         """Return the output that has become safe to show, and finish the request if a stop string has appeared."""
-        request, reader, read = self._request, self._reader, self._read
-        is_cut = self._settle()
-        text = self._release()
-        if reader is None:
-            piece = Piece(text)
-        else:
-            was_reasoning, piece = reader.is_reasoning, reader.feed(text, is_last=bool(request.finish_reason))
-            self.reasoning_tokens += (self._read - read) * bool(was_reasoning or reader.is_reasoning or piece.reasoning)
-            if reader.has_ended:
+        request, reader, is_cut = self._request, self._reader, False
+        piece = Piece() if self._thoughts is None else self._think(self._thoughts)
+        if self._thoughts is None:
+            is_cut = self._settle()
+            text = self._release()
+            piece += Piece(text) if reader is None else reader.feed(text, is_last=bool(request.finish_reason))
+            if reader is not None and reader.has_ended:
                 request.finish_reason = "stop"
+        unmarked = partial(self._markers.unmarked, shows_names=not request.params.skip_special_tokens)
+        piece = Piece(unmarked(piece.text), unmarked(piece.reasoning), piece.calls, unmarked(piece.after_calls))
+        if self._trimmer is not None:
+            piece = replace(piece, text=self._trimmer.feed(piece.text, request.finish_reason == "length"))
         self.whole += piece
         if request.finish_reason == "stop" and self._was_cut_short(is_cut):
             request.finish_reason = "length"
         elif request.finish_reason == "stop" and self.whole.calls:
             request.finish_reason = "tool_calls"
         return piece
+
+    def _think(self, thoughts: Thoughts) -> Piece:
+        """Read what precedes the answer. Once that has ended, leave only the start of the answer as the text."""
+        request, read, was_reasoning = self._request, self._read, thoughts.is_reasoning
+        self._settle()
+        reasoning, preamble = thoughts.feed(self._release(), is_last=bool(request.finish_reason))
+        self.reasoning_tokens += (self._read - read) * bool(was_reasoning or thoughts.is_reasoning or reasoning)
+        self._text, self._released = "", 0
+        if thoughts.is_closed_by(request.params.stop or ()):
+            request.finish_reason = "stop"
+        elif thoughts.has_ended:
+            self._thoughts, self._stops = None, self._new_stops()
+            for character in thoughts.held:
+                if character in self._markers.tokens:
+                    self._shown.append((len(self._text), self._markers.tokens[character]))
+                else:
+                    self._text += character
+        return Piece(preamble, reasoning)
+
+    def _new_stops(self) -> Stops | None:
+        return Stops(self._request.params.stop) if self._request.params.stop else None
 
     def _settle(self) -> bool:
         """Take in the new tokens. Returns whether a stop string is among them."""
@@ -91,8 +131,8 @@ class Output:
 
     def _spelled(self, special: int) -> str:
         """Return the text that a special token adds to the output."""
-        if self._reader is not None and special in self._reader.marks:
-            return self._reader.marks[special]
+        if special in self._markers.marks:
+            return self._markers.marks[special]
         return "" if self._request.params.skip_special_tokens else self._tokenizer.name(special)
 
     def _addition(self) -> str:

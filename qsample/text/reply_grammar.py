@@ -1,108 +1,116 @@
-"""The grammar of a reply that may call tools: reasoning and text are free, and a call fits its tool's schema."""
+"""The grammar of a chat's reply: reasoning is free, a call fits its tool's schema, and text fits any constraint."""
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
-from qsample.bundle.reply_formats import ID, ReasoningFormat, ToolFormat
-from qsample.errors import first_line
-from qsample.text import grammar_source
-from qsample.text.lark import ANY_TEXT, Lark, json_value, literal
-from qsample.text.quoted_arguments import Rules
-from qsample.text.tool_history import ID_PATTERN
-from qsample.text.tools import Schema, ToolChoice
+import msgspec
+
+from qsample.text import grammar_source, parameter_grammar
+from qsample.text.call_grammar import TOOLS, Calls
+from qsample.text.lark import ANY_TEXT, SPACE, Lark, either
+from qsample.text.markup import ANY_SPACE, MAY_SPACE, Atoms, Markers
 from qsample.text.turn import Turn
 
-TOOLS = "tools"
-_TRIAL_TOKEN = 256  # replaces every special token while a grammar is tried on llguidance's byte vocabulary
+_ANSWER = "answer"  # the name of a user's own grammar within a reply's
+
+Constraint = tuple[str, str] | None  # the name of a parameter that is a grammar, and its value as text
 
 
-def describe(turn: Turn, markers: Mapping[str, int], document: str | None) -> str:
-    """Serialize all that a reply's grammar depends on. The schema `document`, if any, replaces free text."""
-    assert turn.tools is not None
-    reasoning = turn.reasoning and vars(turn.reasoning)
-    grammar_source.as_text(TOOLS, turn.tools.schemas)
-    return json.dumps([turn.tools, vars(turn.tool_format), reasoning, turn.is_reasoning, markers, document])
+def describe(turn: Turn, markers: Mapping[str, int], constraint: Constraint) -> str:
+    """Serialize all that a reply's grammar depends on."""
+    return json.dumps([msgspec.to_builtins(turn), markers, constraint])
 
 
-def tried(description: str) -> str:
-    """Return the Lark source for what `describe` wrote, once it has compiled. This runs in a confined process."""
-    choice, form, reasoning, is_reasoning, markers, document = json.loads(description)
-    choice = ToolChoice(*choice)
-    turn = Turn(choice, ToolFormat(**form), reasoning and ReasoningFormat(**reasoning), is_reasoning)
-    trial_markers = dict.fromkeys(markers, _TRIAL_TOKEN)
-    schema = None if document is None else json.loads(document)
-    schema = {} if schema is True else schema
+def tried(description: str) -> dict[str, Any]:
+    """Return the `source` for what `describe` wrote, with its `kinds` and `marks`. This runs in a confined process."""
+    described, tokens, constraint = json.loads(description)
+    reply = _Reply(msgspec.convert(described, Turn), Markers(tokens), constraint)
     try:
-        grammar_source.try_source(TOOLS, _source(turn, Lark(trial_markers), schema))
+        grammar_source.try_source(TOOLS if reply.calls else constraint[0], reply.source(is_trial=True))
     except grammar_source.GrammarError:
-        for name in choice.schemas:  # try each tool alone, to name the one at fault
-            lark = Lark(trial_markers)
-            alone = lark.source(_arguments(lark, turn.tool_format, name, choice.schemas[name]))
-            grammar_source.try_source(TOOLS, alone, _schema_of(name))
+        if reply.calls:
+            reply.calls.check_each()
         raise
-    return _source(turn, Lark(markers), schema)
+    kinds = reply.calls.kinds if reply.calls else {}
+    return {"source": reply.source(is_trial=False), "kinds": kinds, "marks": list(tokens.values())}
 
 
-def _source(turn: Turn, lark: Lark, document: Schema | None) -> str:
-    assert turn.tools is not None
-    calls, reasoning = _calls(lark, turn.tool_format, turn.tools), turn.reasoning
-    answer = _answer(lark, turn, calls, ANY_TEXT, document)
-    if reasoning is None:
-        return lark.source(answer)
-    space = r"/\s{1,2}/?" if turn.tools.is_required else ""
-    rest = f"{lark.up_to(lark.terminal(ANY_TEXT), reasoning.closing)} {space} {answer}"
-    if turn.is_reasoning:
-        return lark.source(rest)
-    unreasoned = _answer(lark, turn, calls, _not_starting(lark, ANY_TEXT, reasoning.opening), document)
-    return lark.source(f"{lark.sequence(reasoning.opening)} {rest} | {unreasoned}")
+class _Reply:
+    def __init__(self, turn: Turn, markers: Markers, constraint: Constraint) -> None:
+        self._turn, self._markers, self._lark = turn, markers, Lark()
+        self.calls = Calls(turn, self._lark, markers) if turn.tools else None
+        self._must_call = bool(turn.tools and turn.tools.is_required)
+        self._is_free = constraint is None and not self._must_call  # whether the reply may end anywhere in its text
+        self._free = self._lark.terminal(ANY_TEXT)
+        self._own_grammar, self._constrained = None, None
+        if constraint is not None and constraint[0] == "json_schema":
+            self._constrained = parameter_grammar.document(self._lark, constraint[1])
+        elif constraint is not None:
+            self._own_grammar, self._constrained = parameter_grammar.as_lark(*constraint), f"@{_ANSWER}"
+        self._start = self._messages() if turn.has_headers else self._blocks()
 
+    def source(self, is_trial: bool) -> str:
+        grammars = [{"lark_grammar": self._lark.source(self._start, is_trial)}]
+        grammars += [{"name": _ANSWER, "lark_grammar": self._own_grammar}] if self._own_grammar else []
+        return json.dumps({"grammars": grammars})
 
-def _answer(lark: Lark, turn: Turn, calls: str, free: str, document: Schema | None) -> str:
-    assert turn.tools is not None
-    form = turn.tool_format
-    has_prefix = lark.starts_with_token(form.optional_prefix)
-    at_once = f"{lark.sequence(form.optional_prefix) + '?' if has_prefix else ''} {lark.sequence(form.opening)} {calls}"
-    if turn.tools.is_required:
-        return lark.rule(at_once)
-    if document is not None:
-        return lark.rule(f"{at_once} | {json_value(document)}")
-    if form.at_start:
-        return lark.rule(f"{at_once} | {lark.terminal(_not_starting(lark, free, form.opening))}")
-    text = lark.terminal(free)
-    return lark.rule(f"{lark.up_to(text, form.opening)} {calls} | {text}")
+    def _blocks(self) -> str:
+        """The reasoning, if there is any, lies between two marks, and the answer follows it."""
+        turn, markers = self._turn, self._markers
+        if turn.reasoning is None:
+            return self._answer()
+        gap = "" if turn.keeps_space or self._constrained is None else f"/{SPACE}/"
+        thinking = [f"{self._up_to(self._free, markers.exact(turn.reasoning.closing))} {gap} {self._answer()}"]
+        for syntax, begun in turn.interruptions(markers):
+            assert self.calls is not None
+            thinking.append(f"{self._up_to(self._free, begun)} {self.calls.after(syntax, begun)}")
+        thinking += [self._free] * self._is_free
+        if turn.is_reasoning:
+            return either(thinking)
+        opening = (MAY_SPACE,) * (not turn.keeps_space) + markers.exact(turn.reasoning.opening)
+        pieces = markers.pieces(opening, ANY_SPACE if self._is_free else SPACE)
+        is_text = markers.exact(turn.reasoning.opening)[0] not in markers.tokens
+        unreasoned = self._answer(*[f"({pieces[0]} {ANY_TEXT})"] * is_text)
+        return f"{' '.join(pieces)} {either(thinking)} | {unreasoned}"
 
+    def _messages(self) -> str:
+        """The reasoning, a preamble, and the answer or a call are each a message with a header."""
+        form, markers = self._turn.reasoning, self._markers
+        assert form is not None
+        ways = [self.calls.at_once()] if self.calls else []
+        for header in () if self._must_call else form.answers:
+            ways.append(f"{' '.join(markers.pieces(markers.elastic(header), SPACE))} {self._constrained or self._free}")
+        rest, closed = self._lark.rule(either(ways)), self._up_to(self._free, markers.exact(form.closing))
 
-def _not_starting(lark: Lark, free: str, opening: str) -> str:
-    return free if lark.starts_with_token(opening) else f"{free} & ~({literal(opening)} {ANY_TEXT})"
+        def block(then: str) -> str:
+            return either([f"{closed} {then}", *[self._free] * self._is_free])
 
+        if form.preamble and self._constrained is None:
+            rest = self._lark.rule(f"{markers.expression(form.preamble)} {block(rest)} | {rest}")
+        return block(rest) if self._turn.is_reasoning else f"{markers.expression(form.opening)} {block(rest)} | {rest}"
 
-def _calls(lark: Lark, form: ToolFormat, choice: ToolChoice) -> str:
-    """Return the rule for a reply's tool calls, from just after the format's opening marker."""
-    before_id, has_id, after_id = form.middle.partition(ID)
-    identity = f"/{ID_PATTERN}/ {lark.sequence(after_id)}" if has_id else ""
-    each = [
-        f"{lark.sequence(name + before_id)} {identity} {_arguments(lark, form, name, schema)}"
-        for name, schema in choice.schemas.items()
-    ]
-    call = lark.rule(f"({' | '.join(each)}) {lark.sequence(form.tail)}")
-    more = ""
-    if choice.is_parallel and form.between is not None:
-        between = lark.sequence(form.between)
-        more = f"({between} {lark.sequence(form.head)} {call})*"
-        if form.between.isspace():  # a model writes whitespace before stopping too, so that must not force a call
-            more += f" {between}?"
-    first = lark.sequence((form.before + form.head).removeprefix(form.opening))
-    return lark.rule(f"{first} {call} {more} {lark.sequence(form.after)}")
+    def _answer(self, *beginnings: str) -> str:
+        """Return the rule for the text and the calls. Free text cannot start with one of `beginnings`."""
+        ways = [self.calls.at_once()] if self.calls else []
+        if not self._is_free:
+            return self._lark.rule(either(ways if self._must_call else [*ways, str(self._constrained)]))
+        assert self.calls is not None
+        form = self._turn.tool_format
+        if form.at_start:
+            bare, heads = self.calls.bare()
+            ways, beginnings = bare, (*beginnings, *heads)
+        free = self._lark.terminal(" & ~".join([ANY_TEXT, *beginnings]))
+        if not form.at_start:
+            openings = [(syntax, self._markers.exact(syntax.opening.strip())) for syntax in form.syntaxes]
+            ways = [f"{self._up_to(free, begun)} {self.calls.after(syntax, begun)}" for syntax, begun in openings]
+        if (prefix := self._markers.marked(form.optional_prefix)) in self._markers.tokens:
+            before = f"/{SPACE}/" if form.at_start else free
+            ways.append(f"{before} <[{self._markers.tokens[prefix]}]> {self.calls.at_once(has_prefix=False)}")
+        return self._lark.rule(either([*ways, free]))
 
-
-def _arguments(lark: Lark, form: ToolFormat, name: str, schema: Schema) -> str:
-    if not form.quote:
-        return lark.rule(json_value(schema))
-    try:
-        return Rules(lark, schema, form.quote).value(schema)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-        raise grammar_source.invalid(TOOLS, first_line(error), _schema_of(name)) from None
-
-
-def _schema_of(name: str) -> str:
-    return f"the schema of the tool {name}"
+    def _up_to(self, free: str, end: Atoms) -> str:
+        """Return the expression for the terminal `free` up to and including the first `end`."""
+        first, *rest = self._markers.pieces(end, ANY_SPACE)
+        begun = f"{free} {first}" if end[0] in self._markers.tokens else self._lark.rule(f"{free} {first}", "[lazy]")
+        return " ".join([begun, *rest])

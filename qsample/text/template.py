@@ -1,25 +1,53 @@
 """Render a checkpoint's chat template. It is someone else's code, so it runs in Jinja's sandbox, in another process."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.text import confined
+from qsample.textfile import read_text
 
 
 def render(source: str, variables: dict[str, Any], limit: int) -> str:
     """Render a template with `variables`, which are plain data. The result is cut just past `limit` characters."""
     try:
         return str(confined.call(_render, source, variables, limit))
-    except confined.Exceeded:
-        raise QsampleError(f"the chat template needs more than {confined.LIMITS}", field="messages") from None
+    except confined.Exceeded as limits:
+        raise QsampleError(f"the chat template needs more than {limits}", field="messages") from None
+
+
+def read(path: str | os.PathLike[str]) -> str:
+    """Read a template of the user's: Jinja, or JSON with the key `chat_template`, as in a tokenizer_config.json."""
+    if not isinstance(path, str | os.PathLike):
+        raise ParameterError(f"chat_template must be the path of a file, got {path!r:.60}", field="chat_template")
+    source = read_text(Path(path))
+    try:
+        if Path(path).suffix.lower() == ".json":
+            source = msgspec.json.decode(source, type=_Configuration).chat_template
+        if not source.strip():
+            raise ValueError("the chat template is empty")
+        confined.call(_check, source)
+    except confined.Exceeded as limits:
+        raise QsampleError(f"{path}: the chat template needs more than {limits}") from None
+    except (ValueError, QsampleError) as error:
+        raise QsampleError(f"{path}: {error}", field="chat_template") from None
+    return source
+
+
+class _Configuration(msgspec.Struct):
+    chat_template: str
 
 
 class _GenerationTag(Extension):
@@ -76,10 +104,21 @@ def _compiled(source: str) -> jinja2.Template:
     return sandbox.from_string(source)
 
 
+def _check(source: str) -> None:
+    with _explained():
+        _compiled(source)
+
+
 def _render(source: str, variables: dict[str, Any], limit: int) -> str:
     given = {"add_generation_prompt": True, "tools": None, "documents": None} | variables
-    try:
+    with _explained():
         return _compiled(source).render(given)[: limit + 1]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except (QsampleError, MemoryError):
         raise
     except jinja2.TemplateSyntaxError as error:

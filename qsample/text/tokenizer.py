@@ -22,6 +22,7 @@ class Tokenizer:
         self.max_characters = min(CHARACTERS_PER_TOKEN * self._context, MAX_CHARACTERS)  # the longest prompt
         added = self._core.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
+        self.added = frozenset(token.content for token in added.values())
         self.special_ids = frozenset(self.special.values())
         # Decoded before an output, so that a decoder which strips the first space of a text leaves the output's alone.
         self.lead_in = self.encode_plain("a")

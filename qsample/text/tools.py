@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from qsample.errors import ParameterError
 
 MAX_TOOLS = 128
-_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+NAME_PATTERN = "[A-Za-z0-9_.-]{1,128}"
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_OTHER_TYPES = ("array", "string", "number", "integer", "boolean", "null")
 _CHOICES = 'tool_choice must be "none", "auto", "required", a function to call, or allowed_tools'
 
 Schema = dict[str, Any]
@@ -20,10 +21,11 @@ class ToolChoice(NamedTuple):
     schemas: dict[str, Schema]  # the schema of each tool's arguments, by the tool's name
     is_required: bool
     is_parallel: bool
+    strict: list[str]  # the tools whose schemas must be enforced whole, or refused
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]]:
-    """Check tools and return them in the shape that templates take. A bare function counts as a tool."""
+    """Check tools and return them in one shape. A bare function counts as a tool."""
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise ParameterError(f"tools must be a list of at most {MAX_TOOLS} functions", field="tools")
     functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
@@ -54,7 +56,31 @@ def read_choice(tools: list[dict[str, Any]], choice: Any, is_parallel: Any) -> T
         raise ParameterError("tool_choice requires a call, and there are no tools", field="tool_choice")
     if mode == "none" or not names:
         return None
-    return ToolChoice({name: schemas[name] for name in names}, mode == "required", is_parallel)
+    strict = [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
+    return ToolChoice({name: schemas[name] for name in names}, mode == "required", is_parallel, strict)
+
+
+def without_strict(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the tools as the model is shown them."""
+    functions = ({key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def outline_of(parameters: Schema) -> Schema:
+    """Return a schema with only the names and the types of the arguments, for when the whole is too complex."""
+    listed = parameters.get("properties")
+    if not isinstance(listed, dict):
+        return {}
+    types = {
+        name: {"type": each["type"]} if isinstance(each, dict) and "type" in each else {}
+        for name, each in listed.items()
+    }
+    return _enforced({"properties": types, "required": parameters.get("required", [])})
+
+
+def is_of_an_object(parameters: Any) -> bool:
+    """Whether this can be the schema of a function's arguments. A type that JSON does not have is let pass."""
+    return isinstance(parameters, dict) and parameters.get("type") not in _OTHER_TYPES
 
 
 def _function(tool: Any, where: str) -> dict[str, Any]:
@@ -63,14 +89,14 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise ParameterError(f'{where} must be {{"type": "function", "function": {{"name": ...}}}}', field="tools")
     name, description, parameters = (function.get(key) for key in ("name", "description", "parameters"))
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         message = f"{where} needs a name of 1 to 128 letters, digits, dots, dashes and underscores, got {name!r:.60}"
         raise ParameterError(message, field="tools")
     if not isinstance(description, str | None):
         raise ParameterError(f"the description of {where} must be a string", field="tools")
-    if not (parameters is None or (isinstance(parameters, dict) and parameters.get("type", "object") == "object")):
+    if not (parameters is None or is_of_an_object(parameters)):
         raise ParameterError(f"the parameters of {where} must be the JSON schema of an object", field="tools")
-    shown = {key: value for key, value in function.items() if key not in ("type", "strict") and value is not None}
+    shown = {key: value for key, value in function.items() if key != "type" and value is not None}
     return shown | {"description": description or "", "parameters": parameters or {"type": "object", "properties": {}}}
 
 

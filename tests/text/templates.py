@@ -32,6 +32,24 @@ _HERMES = {"call": f"<tool_call>\n{_JSON}\n</tool_call>", "between": "\n"}
 _NO_THINKING = "{{ '<think></think>' if enable_thinking is false }}"
 _GEMMA = "<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>"
 _FUNCTION_GEMMA = "<start_function_call>call:{{ f.name }}{{ value(f.arguments) }}<end_function_call>"
+_XML = "<tool_call>\n<function={{ f.name }}>\n{% for key, x in f.arguments | items %}<parameter={{ key }}>\n"
+_XML += (
+    "{{ x | tojson if x is iterable and x is not string else x }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+_PYTHON = "{{ f.name }}({% for key, x in f.arguments | items %}{{ key }}={{ x | pprint }}{{ ', ' if not loop.last }}{% endfor %})"
+_ONE_SYSTEM = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('one system message') }}{% endfor %}"
+_LISTS_TOOLS = "{% for t in tools or [] %}{{ t.function.description }}{% endfor %}"
+_TEXT_ONLY = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}<turn>assistant\n\n"
+_HARMONY = (
+    _LISTS_TOOLS
+    + "{% for m in messages %}<|start|>{{ m.role }}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "{{ raise_exception('not both') if m.content and m.thinking }}"
+    "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+    " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}{{ eos_token }}"
+    "{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+_LFM2 = ["<|tool_call_start|>", "<|tool_call_end|>"]
 # By name: the template, and its special tokens.
 FORMATS = {
     "hermes": (_template(**_HERMES), []),
@@ -53,7 +71,21 @@ FORMATS = {
         ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     ),
     "function-gemma": (_template(_FUNCTION_GEMMA, start=_VALUE.replace("Q", "<escape>")), []),
+    "qwen3.5": (_template(_XML, between="\n", start=_ONE_SYSTEM, prompt=_NO_THINKING), []),
+    "lfm2.5": (_template(_PYTHON, f"{_LFM2[0]}[", ", ", f"]{_LFM2[1]}"), _LFM2),
+    "harmony": (_HARMONY, ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]),
+    # These four write no calls. The first two show tools.
+    "lfm2": (_LISTS_TOOLS + _TEXT_ONLY, _LFM2),
+    "smollm3": (_LISTS_TOOLS + "{{ '<tool_call>\n{\"name\": ...' if tools }}" + _TEXT_ONLY, []),
+    "smollm2": ("{# named SmolLM, trained by Hugging Face #}" + _TEXT_ONLY, []),
     "generic": (TEMPLATE, []),
+}
+# For a format whose own template writes no calls: one that writes them as its model does.
+WRITERS = {
+    "lfm2": FORMATS["lfm2.5"][0],
+    "smollm3": FORMATS["hermes"][0],
+    "smollm2": _template(_JSON, "<tool_call>[", ", ", "]</tool_call>"),
+    "generic": FORMATS["hermes"][0],
 }
 
 

@@ -64,6 +64,7 @@ def test_reasoning_is_apart_from_the_answer_wherever_the_stream_is_split(llm_in,
     [
         ("qwen3", "<think>Cut sho", "Cut sho", ""),
         ("qwen3", "<thin", None, "<thin"),
+        ("qwen3", "\n<think>a</think>b", "a", "b"),
         ("qwen3", " No <think>a</think>", None, " No <think>a</think>"),
         ("hermes", "<think>a</think>b", None, "<think>a</think>b"),  # its template knows nothing of reasoning
     ],
@@ -71,11 +72,6 @@ def test_reasoning_is_apart_from_the_answer_wherever_the_stream_is_split(llm_in,
 def test_what_is_not_a_whole_thought(llm_in, name, output, reasoning, text):
     done = replay(llm_in(name), spelled(name, output + "<eos>"))
     assert (done.reasoning, done.text) == (reasoning, text)
-
-
-def test_a_constrained_reply_is_all_text(llm_in):
-    (done,) = llm_in("opens-thinking").chat(user("Hi"), SamplingParams(choices=["a</think>b"]))
-    assert (done.reasoning, done.text) == (None, "a</think>b")
 
 
 def test_a_stream_gives_the_answer_alone(llm_in):

@@ -13,7 +13,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from qsample import LLM, SamplingParams
 from qsample.cli import main
-from qsample.text.grammar_source import GrammarError, try_parameter
+from qsample.text.grammar_source import GrammarError
+from qsample.text.parameter_grammar import tried
 from tests.checkpoints import SPECIAL
 from tests.runtime.test_speculation import drafting
 from tests.triton.test_repository import asked
@@ -38,7 +39,7 @@ RECURSION = '\nunused ::= "(" unused ")" | ""'  # any recursion changes how the 
 
 
 def matched(grammar, texts):
-    start = LLMatcher(BYTES, try_parameter("grammar", grammar), log_level=0)
+    start = LLMatcher(BYTES, tried("grammar", grammar)["source"], log_level=0)
 
     def fits(text):
         matcher = start.deep_copy()
@@ -173,7 +174,7 @@ def test_a_grammar_reads_no_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for grammar in ("%import .words.WORD\nstart: WORD", f'start: %json {{"$ref": "{schema.as_uri()}"}}'):
         with pytest.raises(GrammarError, match="grammar is not valid: line 1"):
-            try_parameter("grammar", grammar)
+            tried("grammar", grammar)
 
 
 def test_the_command_takes_text_or_a_file(bundle, tmp_path):

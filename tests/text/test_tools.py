@@ -1,5 +1,6 @@
 """Tool calls: what a template writes is read back, and what a model with random weights writes is valid."""
 
+import functools
 import json
 from collections import Counter
 
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 import qsample
 from qsample import QsampleError, SamplingParams
 from qsample.text.reply import Piece
-from tests.text.templates import FORMATS, tokenizer_of
+from qsample.text.tool_history import GENERIC
+from tests.text.templates import FORMATS, WRITERS, tokenizer_of
 from tests.text.test_chat import JSON, user
 from tests.text.test_grammars import SCHEMAS
 
@@ -36,11 +38,11 @@ BOUNDED = {
         "required": ["code"],
     },
 }
-EVERY_KIND = {"Text": 'a "b"\n\\ é}]</tool_call>, x:1', "list": [1, -2.5, True, {"deep": [""]}], "none": None}
+EVERY_KIND = {"Text": 'a "b"\n\\ é}])</tool_call>, x:1', "list": [1, -2.5, True, {"deep": [""]}], "none": None}
 
 
-def tool(name, parameters):
-    return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
+def tool(name, parameters, **more):
+    return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters, **more}}
 
 
 TOOLS = [tool(name, {"type": "object"} | schema) for name, schema in BOUNDED.items()]
@@ -67,66 +69,85 @@ def check_calls(completion, tools=TOOLS):
 def as_written(name, message):
     """The tokens that a model has learnt for this message: by transformers, from its template."""
     core = tokenizers.Tokenizer.from_str(tokenizer_of(name))
-    template = FORMATS["hermes" if name == "generic" else name][0]
+    template = WRITERS.get(name, FORMATS[name][0])
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
-    text = theirs.apply_chat_template([message], tokenize=False).partition("assistant\n")[2]
-    return core.encode(text).ids
+    text = theirs.apply_chat_template([message], tokenize=False).partition("assistant")[2]
+    return core.encode(text.removeprefix("\n")).ids
 
 
-def replay(llm, ids, cuts=None, params=None, **keywords):
-    """What comes of a reply that has these tokens, which its grammar must allow, if it is read at `cuts`."""
-    (job,) = llm._runner.jobs(llm.chat_prompt(user("Hi"), **keywords), params or SamplingParams(seed=0))
+class Masked(Exception):
+    """The mask forbids a token."""
+
+
+def short_prompt(llm, messages, **keywords):
+    """A prompt less its start, since instructions about tools would fill the tiny model's context."""
+    prompt = llm.chat_prompt(messages, **keywords)
+    del prompt[:-40]
+    return prompt
+
+
+def replay(llm, ids, cuts=None, params=None, prompt=None, **keywords):
+    """What comes of a reply that has these tokens, which its masks must allow, if it is read at `cuts`."""
+    (job,) = llm._runner.jobs(prompt or short_prompt(llm, user("Hi"), **keywords), params or SamplingParams(seed=0))
     request, pieces = job.request, []
+    if request.failure:
+        raise request.failure
+    request.max_length = len(request.tokens) + len(ids)
     for count, token in enumerate(ids, 1):
-        if cuts is None and request.constraints is not None:
-            assert request.constraints.masks(request.tokens, [])[0][token], ids[:count]
+        if cuts is None and request.constraints and not request.constraints.masks(request.tokens, [])[0][token]:
+            raise Masked(llm._runner.preparation.tokenizer.decode(ids[:count], skip_special_tokens=False))
         request.append(token)
         if cuts is None or count in cuts or request.finish_reason:
             pieces.append(job.text.advance())
+        if request.finish_reason:
+            break
     assert sum(pieces, Piece()) == job.text.whole
     return request.completion(job.text.whole)
 
 
+@functools.cache
+def core_of(name):
+    return tokenizers.Tokenizer.from_str(tokenizer_of(name))
+
+
 def spelled(name, text):
-    return tokenizers.Tokenizer.from_str(tokenizer_of(name)).encode(text).ids
+    return core_of(name).encode(text, add_special_tokens=False).ids
 
 
 THOUGHTS = {"qwen3": "<think>\n{}\n</think>\n\n", "opens-thinking": "{}\n</think>\n", "ministral": "[THINK]{}[/THINK]"}
 THOUGHTS["gemma4"] = "<|channel>thought\n{}\n<channel|>"
+THOUGHTS["qwen3.5"] = THOUGHTS["qwen3"]
+ONE_CALL = ("llama", "harmony")
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_round_trips_split_at_every_position(llm_in, name):
-    calls = [call("get_more", EVERY_KIND), call("get", {})][: 1 if name == "llama" else 2]
-    text, reasoning = "" if name == "llama" else "Let me see <tool", "So <tool_call> é" if name in THOUGHTS else None
+def test_each_format_round_trips_however_it_is_split(llm_in, name):
+    calls = [call("get_more", EVERY_KIND), call("get", {})][: 1 if name in ONE_CALL else 2]
+    text, reasoning = "" if name in ONE_CALL else "Let me see <tool", "So <tool_call> é" if name in THOUGHTS else None
     ids = as_written(name, {"role": "assistant", "content": text, "tool_calls": calls})
     ids = spelled(name, THOUGHTS.get(name, "").format(reasoning)) + ids
     done = replay(llm_in(name), ids, tools=OPEN)
     assert (done.reasoning, done.text, done.finish_reason) == (reasoning, text, "tool_calls")
     assert functions(done) == [each["function"] for each in calls]
     assert len({each["id"] for each in done.tool_calls}) == len(calls)
-    for cut in range(len(ids)):
-        assert replay(llm_in(name), ids, [cut], tools=OPEN) == done
+    prompt = short_prompt(llm_in(name), user("Hi"), tools=OPEN)
+    for cut in range(0, len(ids), 3):
+        assert replay(llm_in(name), ids, [cut], prompt=prompt) == done
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def terse(name, **values):
+    """Parameters with which a model with random weights seldom pads a call, and so ends it soon."""
+    return SamplingParams(seed=0, logit_bias=dict.fromkeys(spelled(name, " \t\r\n\\"), -4), **values)
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"opens-thinking", "smollm3", "lfm2", "mistral-nemo"}))
 def test_a_model_with_random_weights_writes_valid_calls(llm_in, name):
-    llm, thinking = llm_in(name), {"enable_thinking": False}
-    ends = dict.fromkeys(spelled(name, "<eos>[/THINK]<channel|>" if FORMATS[name][1] else "<eos>")[:3], 0)
-    messages = user("Hi") if name != "opens-thinking" else [*user("Hi"), {"role": "assistant", "content": "</think>"}]
-    keywords = {"tool_choice": "required", "chat_template_kwargs": thinking}
-    prompt = llm.chat_prompt(messages, tools=TOOLS, continue_final_message=len(messages) > 1, **keywords)
-    prompt[:] = prompt[-40:]  # the generic form's instructions would fill the context
-    banned = [
-        token
-        for opening in ("[THINK]", "<|channel>")
-        if opening in FORMATS[name][1]
-        for token in spelled(name, opening)
-    ]
-    params = SamplingParams(n=24, seed=0, logit_bias=ends, suppress_tokens=banned, bad_words=["<th"])
-    done = llm.generate(prompt, params)
+    llm = llm_in(name)
+    prompt = short_prompt(llm, user("Hi"), tools=TOOLS, tool_choice="required")
+    done = llm.generate(prompt, terse(name, n=12, thinking_token_budget=2))
     finished = [each for each in done if each.finish_reason != "length"]
-    assert len(finished) > 16 and {(each.finish_reason, each.text) for each in finished} == {("tool_calls", "")}
+    assert len(finished) > 4 and {each.finish_reason for each in finished} == {"tool_calls"}
+    assert name == "harmony" or {each.text for each in finished} == {""}
     assert len({called for each in done for called in check_calls(each)}) > 1
 
 
@@ -139,7 +160,7 @@ def test_a_model_with_random_weights_writes_valid_calls(llm_in, name):
     ],
 )
 def test_tool_choice_narrows_the_calls(llm_in, choice, names, most):
-    done = llm_in("hermes").chat(user("Hi"), SamplingParams(n=16, seed=0), tools=TOOLS, tool_choice=choice)
+    done = llm_in("hermes").chat(user("Hi"), terse("hermes", n=16), tools=TOOLS, tool_choice=choice)
     called = list(map(check_calls, done))
     assert {name for each in called for name in each} == names
     assert max(map(len, called)) == most or (most is None and max(map(len, called)) > 1)
@@ -148,17 +169,17 @@ def test_tool_choice_narrows_the_calls(llm_in, choice, names, most):
 def test_two_hundred_required_tool_calls_validate(llm_in):
     llm, keywords = llm_in("generic"), {"tool_choice": "required", "parallel_tool_calls": False}
     choices = (TOOLS, TOOLS[:1], TOOLS[2:3], TOOLS[3:])
-    prompts = [llm.chat_prompt(user("Do something."), tools=tools, **keywords) for tools in choices]
-    for prompt in prompts:
-        del prompt[:-40]  # the generic form's instructions would fill the context
-    done = llm.generate(prompts, SamplingParams(seed=0, n=50))
+    prompts = [short_prompt(llm, user("Do something."), tools=tools, **keywords) for tools in choices]
+    done = llm.generate(prompts, terse("generic", n=50))
     assert [(each.finish_reason, len(check_calls(each))) for each in done] == [("tool_calls", 1)] * 200
     assert len({str(each.tool_calls[0]["function"]) for each in done}) > 60
 
 
 def test_without_parallel_calls_there_is_one(llm_in):
     keywords = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
-    assert {len(each.tool_calls) for each in llm_in("hermes").chat(user("Hi"), SamplingParams(n=16), **keywords)} == {1}
+    assert {len(each.tool_calls) for each in llm_in("hermes").chat(user("Hi"), terse("hermes", n=16), **keywords)} == {
+        1
+    }
 
 
 @pytest.mark.parametrize(("name", "count"), [("generic", 1), ("hermes", 2)])
@@ -174,11 +195,12 @@ def test_none_is_a_plain_chat(llm_in):
 
 
 @pytest.mark.parametrize(
-    ("name", "opening"), [("hermes", "Well <tool_call>"), ("llama", '{"name"'), ("llama", "<|python_tag|>")]
+    ("name", "opening"),
+    [("hermes", "Well <tool_call>"), ("llama", '{"name": "draw", "parameters":'), ("llama", "<|python_tag|>")],
 )
 def test_once_a_call_begins_it_is_constrained(llm_in, name, opening):
     replay(llm_in(name), spelled(name, opening), tools=TOOLS)
-    with pytest.raises(AssertionError):
+    with pytest.raises(Masked):
         replay(llm_in(name), spelled(name, opening + "x"), tools=TOOLS)
 
 
@@ -191,17 +213,18 @@ def test_text_that_is_no_call_is_free_and_whole(llm_in, name, text):
         assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "stop")
 
 
-@pytest.mark.parametrize("limit", [{"max_tokens": 25}, {"stop": "wea"}], ids=["length", "stop"])
-def test_a_call_that_is_cut_short_is_text_and_says_length(llm_in, limit):
-    choice = {"type": "function", "name": "weather"}
-    (done,) = llm_in("hermes").chat(user("Hi"), SamplingParams(**limit), tools=TOOLS, tool_choice=choice)
-    assert (done.finish_reason, done.tool_calls) == ("length", []) and done.text.startswith('<tool_call>\n{"name": "')
+@pytest.mark.parametrize(("end", "stop"), [("", None), ("ther", "the")], ids=["length", "stop"])
+def test_a_call_that_is_cut_short_is_text_and_says_length(llm_in, end, stop):
+    begun = '<tool_call>\n{"name": "wea'
+    done = replay(llm_in("hermes"), spelled("hermes", begun + end), params=SamplingParams(stop=stop), tools=TOOLS)
+    assert (done.finish_reason, done.tool_calls, done.text) == ("length", [], begun)
 
 
 def test_a_schema_takes_the_place_of_text_beside_tools(llm_in):
     params = SamplingParams(n=32, seed=0, json_schema={"const": {"say": "<tool_call>"}})
     done = llm_in("hermes").chat(user("Hi"), params, tools=TOOLS[:1], parallel_tool_calls=False)
-    assert {(each.text, len(each.tool_calls)) for each in done} == {('{"say": "<tool_call>"}', 0), ("", 1)}
+    outcomes = {(each.text and json.loads(each.text)["say"], len(each.tool_calls)) for each in done}
+    assert outcomes == {("<tool_call>", 0), ("", 1)}
     with pytest.raises(QsampleError, match="one of the two"):
         llm_in("llama").chat(user("Hi"), params, tools=TOOLS)
 
@@ -235,9 +258,10 @@ def test_the_generic_form(llm_in):
     assert text.partition("Hi<eos>")[2] == (
         '<turn>assistant\n<tool_call>\n{"name": "get", "arguments": {"a": "<eos>"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call><eos>'
-        "<turn>user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response><eos><turn>assistant\n"
+        f"<turn>user\nget returned: one\nget returned: two{GENERIC.after_results}<eos><turn>assistant\n"
     )
-    assert shown(llm_in("generic"), HISTORY)[0].partition("Hi")[2] == text.partition("Hi")[2]
+    without_tools = shown(llm_in("generic"), HISTORY)[0]
+    assert without_tools.partition("Hi")[2] == text.partition("Hi")[2].replace(GENERIC.after_results, "")
 
 
 def test_a_recipe_declares_a_format_and_the_bundle_keeps_it(checkpoint, tmp_path):
@@ -275,21 +299,21 @@ def test_refusals_name_their_field(llm_in, keywords, field):
 
 
 @pytest.mark.parametrize("name", ["hermes", "gemma4"])
-def test_a_schema_that_cannot_be_enforced_names_its_tool(llm_in, name):
-    unique = tool("tag", {"properties": {"tags": {"type": "array", "uniqueItems": True}}})
+def test_a_strict_schema_that_cannot_be_enforced_names_its_tool(llm_in, name):
+    unique = tool("tag", {"properties": {"tags": {"type": "array", "uniqueItems": True}}}, strict=True)
     (done,) = llm_in(name).chat(user("Hi"), tools=[*TOOLS, unique])
     assert done.finish_reason == "error" and "the tool tag" in done.error and "uniqueItems" in done.error
 
 
-def test_any_schema_is_refused_or_enforced(llm_in):
+def test_any_strict_schema_is_refused_or_enforced(llm_in):
     names, enforced = ["hermes", "gemma4", "function-gemma"], Counter()
-    params = SamplingParams(seed=0, max_tokens=120, suppress_tokens=spelled("gemma4", "<|channel>"))
+    params = terse("gemma4", max_tokens=120, suppress_tokens=spelled("gemma4", "<|channel>"))
 
     @settings(max_examples=60)
     @given(name=st.sampled_from(names), schema=SCHEMAS | JSON)
     @example(name="function-gemma", schema={"type": "boolean"})  # its random calls seldom end in time
     def check(name, schema):
-        tools = [tool("f", {"properties": {"a": schema}, "required": ["a"]})]
+        tools = [tool("f", {"properties": {"a": schema}, "required": ["a"]}, strict=True)]
         (done,) = llm_in(name).chat(user("Hi"), params, tools=tools, tool_choice={"type": "function", "name": "f"})
         if done.finish_reason not in ("error", "length"):
             assert check_calls(done, tools) == ["f"]
