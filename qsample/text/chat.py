@@ -18,7 +18,7 @@ from qsample.text.messages import Message, plain_data, read_messages, text_of
 from qsample.text.rendering import Renderer, Variables
 from qsample.text.tokenizer import Tokenizer
 from qsample.text.tool_history import GENERIC, ToolSupport
-from qsample.text.tools import read_choice, read_tools, without_strict
+from qsample.text.tools import in_outline, read_choice, read_tools, without_strict
 from qsample.text.turn import ChatPrompt, Turn
 
 
@@ -70,7 +70,15 @@ class Chat:
             variables["tools"] = without_strict(tools) if choice else None
 
         add_markup = partial(self._with_markup, support)
-        text, ids = self._renderer.encode(source, variables | {"messages": messages}, continues, add_markup)
+        variables["messages"] = messages
+        try:
+            text, ids = self._renderer.encode(source, variables, continues, add_markup)
+        except QsampleError as error:
+            if isinstance(error, ParameterError) or not choice:
+                raise
+            # Some templates fail on a schema, as gpt-oss's does on an enum whose default is a number.
+            variables["tools"] = without_strict(list(map(in_outline, tools)))
+            text, ids = self._renderer.encode(source, variables, continues, add_markup)
         turn = Turn(choice, support.format if support else GENERIC, continues=continues)
         return ChatPrompt(ids, turn.after(text, self.reasoning, text_of(messages[-1]) * continues), conversation)
 
@@ -79,7 +87,9 @@ class Chat:
         if support is None or support.writes_calls:
             return variables
         messages, tools = variables["messages"], variables["tools"] or []
-        if tools or not support.shows_calls or support.format != GENERIC:
+        if not tools and support.format.prompt:
+            messages = messages if support.shows_calls else tool_history.as_plain_conversation(messages)
+        else:
             has_own_prompt = support.format.prompt not in ("", tool_history.generic_prompt(support.format))
             messages = tool_history.written(messages, tools, support, has_own_prompt and self._system_support.first)
         return variables | {"messages": messages} | ({"tools": None} if support.format.prompt else {})

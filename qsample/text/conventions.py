@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
+from qsample.bundle.reply_formats import ARGUMENTS, NAME, ReasoningFormat, ToolFormat
 from qsample.errors import QsampleError
 from qsample.text.call_reading import CallPattern
 from qsample.text.markup import Markers
@@ -89,7 +89,10 @@ def tool_support(render: Render, source: str, added_tokens: Collection[str], for
 
 
 def _has_call(text: str, form: ToolFormat) -> bool:
-    pattern, opening = CallPattern(form, form.before, Markers({})), form.opening.strip()
+    """Whether the text has the sample call. A template may write more after the arguments, such as Mistral's id."""
+    begun, _, rest = form.call.partition(ARGUMENTS)
+    syntax = replace(form, call=begun + ARGUMENTS) if form.notation == "json" and NAME not in rest else form
+    pattern, opening = CallPattern(syntax, form.before, Markers({})), form.opening.strip()
     found = (pattern.read(text, at, {}) for at in range(len(text)) if text.startswith(opening, at))
     return any(call and call[0] == "find_place" and "".join(call[1].split()) == '{"place":"Lyon"}' for call in found)
 

@@ -1,5 +1,6 @@
 """Follow a grammar token by token, with llguidance."""
 
+import copy
 import importlib.util
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +18,7 @@ from qsample.text.call_grammar import TOOLS
 from qsample.text.grammar_source import GrammarError, as_text, gist, new_matcher, tried_source
 from qsample.text.notations.plain import Kinds
 from qsample.text.spelling import Spelling
-from qsample.text.tools import Schema, outline_of
+from qsample.text.tools import Schema, outline_of, without_patterns
 from qsample.text.turn import Turn
 
 _GRAMMARS = "json_schema, regex, choices, grammar and tools"
@@ -33,12 +34,19 @@ class Grammar:
     def __init__(self, matcher: Any, vocabulary: "_Vocabulary", field: str, tried: Mapping[str, Any]) -> None:
         """`tried` is what the grammar's trial gave."""
         self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
-        self._tried, self._marks = tried, tried.get("marks", [])
+        self._marks = tried.get("marks", [])
+        self._spare: Grammar | None = None
+        self._tokens: list[int] = []  # the output so far, if there is a spare
         self.kinds: Mapping[str, Kinds] = tried.get("kinds", {})  # what a reader needs to know of each tool's schema
 
     def allowed(self) -> np.ndarray:
         started = time.thread_time()
         bits, size = self._matcher.compute_bitmask(), len(self._vocabulary.tokens)
+        if self._matcher.is_error() and self._spare is not None:
+            self._matcher, self._spare = self._spare._matcher.deep_copy(), None
+            for token in self._tokens:
+                self._matcher.consume_token(token)
+            return self.allowed()
         if self._matcher.is_error():
             raise self._stuck(gist(self._matcher.get_error()))
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
@@ -62,9 +70,19 @@ class Grammar:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # a failure shows in the next `allowed`
+        if self._spare is not None:
+            self._tokens.append(token)
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._field, self._tried)
+        twin = copy.copy(self)
+        twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
+        return twin
+
+    def with_spare(self, spare: "Grammar") -> "Grammar":
+        """Return this grammar, with a looser one that takes over if it proves too complex during an output."""
+        twin = copy.copy(self)
+        twin._spare = spare
+        return twin
 
     def can_begin_with(self, text: str) -> bool:
         return self._after(text) is not None
@@ -134,7 +152,11 @@ class Compiler:
             description = reply_grammar.describe(replace(turn, tools=tools), markers, constraint)
             return self._start(TOOLS, reply_grammar.tried, description, tools=len(schemas))
 
-        for loosen in (dict, outline_of):  # a tool that is not strict is enforced less, sooner than refused
+        # A tool that is not strict is enforced less, sooner than refused.
+        with suppress(GrammarError):
+            has_patterns = any(without_patterns(each) != each for name, each in schemas.items() if name not in strict)
+            return loosened(dict).with_spare(loosened(without_patterns)) if has_patterns else loosened(dict)
+        for loosen in (without_patterns, outline_of):
             with suppress(GrammarError):
                 return loosened(loosen)
         return loosened(lambda _: {})

@@ -8,7 +8,8 @@ from qsample.text.grammar_source import matches_something
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '"a" & "b"'  # the body of a terminal that no text fits
-SPACE = r"[ \t\r\n]{0,8}(?:\n[ \t]{0,64})?"  # bounded, or a model could pad its output until the context was full
+# Bounded, or a model could pad its output until the context was full.
+SPACE = r"[ \t\r\n]{0,8}(?:\n(?:[ ]{0,64}|\t{0,16}))?"
 _TOKEN, _TRIAL_TOKEN = re.compile(r"<\[\d+\]>"), "<[256]>"
 _NAME = re.compile(r"\b[Tr]\d+\b")
 

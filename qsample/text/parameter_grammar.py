@@ -64,7 +64,7 @@ def document(lark: Lark, text: str) -> str:
 
 
 def _layout(options: Any) -> Layout:
-    """Return the layout that a schema's `x-guidance` asks for. It may choose the white space, and nothing else."""
+    """Return the layout that a schema's `x-guidance` asks for. It cannot switch enforcement off."""
     marks = {"whitespace_pattern": "", "item_separator": ",", "key_separator": ":"}
     if not isinstance(options, dict) or not options.keys() & {"whitespace_flexible", *marks}:
         return Layout()
@@ -74,7 +74,7 @@ def _layout(options: Any) -> Layout:
     if options.get("whitespace_flexible"):
         return Layout()
     space, comma, colon = (escaped(options.get(key, mark and f"{mark} ")) for key, mark in marks.items())
-    return Layout(space and f"(?:{space})?", comma, colon)
+    return Layout(space and f"(?:{space})?", comma, colon, is_plain=True)
 
 
 def _users_grammar(text: str) -> str:

@@ -103,10 +103,10 @@ def written(
             lines = [
                 _filled(form.result, name=each.get("name", "The function"), result=text_of(each)) for each in group
             ]
-            plain.append({"role": "user", "content": "\n".join(lines) + form.after_results * bool(tools)})
+            plain.append({"role": "user", "content": "\n".join(lines) + form.after_results})
         else:
             plain += group if support.writes_calls else (_with_calls_as_text(each, form) for each in group)
-    if tools and form.prompt:
+    if form.prompt:
         functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = form.before + _filled(form.call, name="NAME", id="123456789", arguments=_example(form)) + form.after
         prompt = _filled(form.prompt, tools=json.dumps(tools, ensure_ascii=False), functions=functions, example=example)
@@ -114,6 +114,26 @@ def written(
             return [{"role": "system", "content": prompt}, *plain]
         parts = [prompt, text_of(plain[0])]
         plain[0] = plain[0] | {"content": "\n\n".join(parts[::-1] if plain[0]["role"] == "system" else parts)}
+    return plain
+
+
+def as_plain_conversation(messages: list[Message]) -> list[Message]:
+    """Make the results a part of what the user said. A model that is shown no tools would imitate earlier calls."""
+    plain: list[Message] = []
+    calls: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool":
+            call = next((each for each in calls if each.get("id") == message.get("tool_call_id")), None)
+            called = str(message.get("name", "A function"))
+            called += f" for {json.dumps(call['function'].get('arguments', {}), ensure_ascii=False)}" if call else ""
+            line = f"{called} returned: {text_of(message)}"
+            earlier = text_of(plain.pop()) if plain and plain[-1]["role"] == "user" else ""
+            content = earlier if line in earlier.split("\n\n") else f"{earlier}\n\n{line}".lstrip()
+            plain.append({"role": "user", "content": content})
+        else:
+            calls = message.get("tool_calls", [])
+            if text_of(message) or not calls:
+                plain.append({key: value for key, value in message.items() if key != "tool_calls"})
     return plain
 
 

@@ -66,13 +66,27 @@ def without_strict(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
+def without_patterns(schema: Any) -> Any:
+    """Return a schema in which every string matches each `pattern`."""
+    if isinstance(schema, list):
+        return list(map(without_patterns, schema))
+    if not isinstance(schema, dict):
+        return schema
+    inner = {key: each if key in ("const", "enum") else without_patterns(each) for key, each in schema.items()}
+    return inner | {"pattern": ""} if isinstance(schema.get("pattern"), str) else inner
+
+
+def in_outline(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool | {"function": tool["function"] | {"parameters": outline_of(tool["function"]["parameters"])}}
+
+
 def outline_of(parameters: Schema) -> Schema:
-    """Return a schema with only the names and the types of the arguments, for when the whole is too complex."""
+    """Return a schema with only the arguments' names, types and descriptions, for when the whole is too complex."""
     listed = parameters.get("properties")
     if not isinstance(listed, dict):
         return {}
     types = {
-        name: {"type": each["type"]} if isinstance(each, dict) and "type" in each else {}
+        name: {key: each[key] for key in ("type", "description") if isinstance(each, dict) and key in each}
         for name, each in listed.items()
     }
     return _enforced({"properties": types, "required": parameters.get("required", [])})

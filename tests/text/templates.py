@@ -36,7 +36,8 @@ _XML = "<tool_call>\n<function={{ f.name }}>\n{% for key, x in f.arguments | ite
 _XML += (
     "{{ x | tojson if x is iterable and x is not string else x }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
-_PYTHON = "{{ f.name }}({% for key, x in f.arguments | items %}{{ key }}={{ x | pprint }}{{ ', ' if not loop.last }}{% endfor %})"
+_PYTHON = "{{ f.name }}({% for key, x in f.arguments | items %}{{ key }}={{ x | pprint }}"
+_PYTHON += "{{ ', ' if not loop.last }}{% endfor %})"
 _ONE_SYSTEM = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('one system message') }}{% endfor %}"
 _LISTS_TOOLS = "{% for t in tools or [] %}{{ t.function.description }}{% endfor %}"
 _TEXT_ONLY = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}<turn>assistant\n\n"
@@ -46,7 +47,8 @@ _HARMONY = (
     "{{ raise_exception('not both') if m.content and m.thinking }}"
     "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
     " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}{{ eos_token }}"
-    "{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 _LFM2 = ["<|tool_call_start|>", "<|tool_call_end|>"]
@@ -57,7 +59,10 @@ FORMATS = {
     "opens-thinking": (_template(**_HERMES, prompt="<think>\n"), []),
     "llama": (_template(_OBJECT.replace("KEY", "parameters")), ["<|python_tag|>"]),
     "mistral-7b": (_template(_JSON + _NINE, "[TOOL_CALLS] [", ", ", "]"), ["[TOOL_CALLS]"]),
-    "mistral-nemo": (_template(_JSON + _NINE, "[TOOL_CALLS][", ", ", "]"), ["[TOOL_CALLS]"]),
+    "mistral-nemo": (
+        _template(_JSON[:-1] + ', "id": "{{ c.id }}"}' + _NINE, "[TOOL_CALLS][", ", ", "]"),
+        ["[TOOL_CALLS]"],
+    ),
     "mistral-small": (
         _template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}" + _NINE),
         ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],

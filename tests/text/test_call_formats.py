@@ -12,7 +12,7 @@ from qsample.bundle import Bundle, write_manifest
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.store.recipe import built_in
 from tests.text import documents
-from tests.text.templates import with_format
+from tests.text.templates import FORMATS, with_format
 from tests.text.test_chat import user
 from tests.text.test_schemas import Judge
 from tests.text.test_tools import HISTORY, OPEN, Masked, call, functions, replay, short_prompt, shown, spelled, tool
@@ -284,6 +284,23 @@ def test_a_tool_that_is_not_strict_has_enforced_what_can_be(llm_in, case):
         said(llm_in, "hermes", text.replace("X", refused), tools=[*TIDE, tool("f", parameters, strict=False)])
     with pytest.raises(QsampleError, match="the schema of the tool f is not valid"):
         said(llm_in, "hermes", "", tools=[*TIDE, tool("f", parameters, strict=True)])
+
+
+def test_a_pattern_that_proves_too_complex_midway_is_dropped_unless_it_is_strict(llm_in):
+    parameters = {"properties": {"port": {"type": "string", "pattern": "^([a-z]{1,20} ?){1,200}$"}}}
+    text = '<tool_call>\n{"name": "tide", "arguments": {"port": "' + "ab" * 60 + '"}}\n</tool_call>'
+    with pytest.raises(QsampleError, match="cannot go on: it is too complex"):
+        said(llm_in, "hermes", text, tools=[tool("tide", parameters, strict=True)])
+    done = said(llm_in, "hermes", text, tools=[tool("tide", parameters)])
+    assert functions(done) == [{"name": "tide", "arguments": {"port": "ab" * 60}}]
+
+
+def test_a_template_that_fails_on_a_schema_is_shown_its_outline(llm_with):
+    shows = "{% for t in tools or [] %}{% for x in t.function.parameters.properties.values() %}"
+    shows += "{{ x.description + x.get('default', '') }}{% endfor %}{% endfor %}"
+    parameters = {"properties": {"days": {"enum": [1, 2], "default": 1, "description": "How long."}}}
+    llm = llm_with(template=shows + FORMATS["hermes"][0])
+    assert "How long." in shown(llm, user("Hi"), tools=[tool("tide", parameters)])[0]
 
 
 def test_a_tool_that_is_too_complex_and_not_strict_keeps_its_names_and_types(llm_in):

@@ -129,7 +129,7 @@ def test_a_budget_counts_from_the_opening_and_leaves_a_short_thought_alone(llm_i
     assert said(llm_in, "qwen3", "<think>abcde</think>No limit here", params=params).text == "No limit here"
     assert said(llm_in, "qwen3", "<think>abc</think>No limit here", params=params).text == "No limit here"
     assert said(llm_in, "hermes", "<think>No reasoning here", params=params).text == "<think>No reasoning here"
-    with pytest.raises(Masked, match="abcdef$"):
+    with pytest.raises(Masked, match=r"abcdef$"):
         said(llm_in, "qwen3", "<think>abcdef", params=params)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections import Counter
 
 import jsonschema
@@ -248,7 +249,7 @@ def shown(llm, *arguments, **keywords):
 
 def test_a_history_in_openais_form_reaches_the_template_in_its_own(llm_in):
     text, ends = shown(llm_in("mistral-nemo"), HISTORY, tools=OPEN)
-    assert '[{"name": "get", "arguments": {"a": "<eos>"}}, {"name": "get", "arguments": {}}]' in text
+    assert re.search(r'{"a": "<eos>"}, "id": "\w{9}"}, {"name": "get", "arguments": {}, "id": "a1b2c3d4e"}]', text)
     assert "<turn>toolget\none" in text and ends == 4
 
 
@@ -260,8 +261,8 @@ def test_the_generic_form(llm_in):
         '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call><eos>'
         f"<turn>user\nget returned: one\nget returned: two{GENERIC.after_results}<eos><turn>assistant\n"
     )
-    without_tools = shown(llm_in("generic"), HISTORY)[0]
-    assert without_tools.partition("Hi")[2] == text.partition("Hi")[2].replace(GENERIC.after_results, "")
+    without_tools = 'Hi\n\nget for {"a": "<eos>"} returned: one\n\nget for {} returned: two<eos><turn>assistant\n'
+    assert shown(llm_in("generic"), HISTORY)[0].endswith(without_tools)
 
 
 def test_a_recipe_declares_a_format_and_the_bundle_keeps_it(checkpoint, tmp_path):

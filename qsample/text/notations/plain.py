@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from qsample.text.lark import SPACE, Lark, escaped, literal
@@ -21,6 +22,9 @@ class Layout(NamedTuple):
     space: str = SPACE
     comma: str = ","
     colon: str = ":"
+    is_plain: bool = (
+        False  # whether to forbid what only leads a model astray: needless escapes, and unlisted keys first
+    )
 
 
 class Json:
@@ -47,7 +51,8 @@ class Json:
         return (text[start:end], end) if isinstance(value, dict) else None
 
     def string(self, lark: Lark, text: Text) -> str:
-        return lark.terminal(rf'"\"" {JSON.terminal(lark, text)} "\""')
+        quoting = replace(JSON, is_plain=self._layout.is_plain)
+        return lark.terminal(rf'"\"" {quoting.terminal(lark, text)} "\""')
 
     def key(self, lark: Lark, text: Text, colon: str) -> str:
         return f"{self.string(lark, text)} {colon}"
@@ -57,7 +62,7 @@ class Json:
 
     def punctuation(self, lark: Lark, marks: str) -> list[str]:
         """Return a terminal for each mark, with the white space that may stand on its inner side."""
-        space, comma, colon = self._layout
+        space, comma, colon, _ = self._layout
         patterns = [{",": comma, ":": colon}.get(mark, escaped(mark)) for mark in marks]
         return [
             lark.terminal(f"/{space * (mark not in '[{')}{pattern}{space * (mark not in ']}')}/")
@@ -71,4 +76,4 @@ class Json:
             value = rules.value(node)
             return value and rules.lark.rule(f"{self.key(rules.lark, keys, colon)} {value}")
 
-        return Members(opening, comma, closing, entry)
+        return Members(opening, comma, closing, entry, self._layout.is_plain)

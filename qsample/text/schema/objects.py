@@ -12,6 +12,7 @@ from qsample.text.schema.texts import ANYTHING, AllOf, Text, Words
 
 # Past this many keys that the schema does not list, the required ones must come, or a model might never find them.
 MAX_EARLY_KEYS = 8
+EARLY_KEYS_UNASKED = 2  # if the schema allows other keys only by not mentioning them, as pydantic's do
 MAX_OVERLAPPING_PATTERNS = 4  # with more `patternProperties`, a key may match only one
 _BITS = 64
 
@@ -23,6 +24,7 @@ class Members(NamedTuple):
     separator: str
     closing: str  # never empty, or llguidance 1.9 would not count the keys before it
     entry: Callable[[Text, Node], str | None]
+    has_required_first: bool = False  # before any key that is not listed
 
 
 def keys_of(schema: Schema, branch: Branch, lark: Lark) -> tuple[dict[str, Node], list[tuple[Text, Node]]]:
@@ -78,7 +80,9 @@ def object_rule(schema: Schema, branch: Branch, lark: Lark, members: Members) ->
 
     memory = _Memory()
     counted = memory.field(max(least, most or 0)) if least or most is not None else None
-    early = memory.field(MAX_EARLY_KEYS) if required and unlisted else None
+    is_asked = any(map(branch.each, ("additionalProperties", "patternProperties")))
+    most_early = 0 if members.has_required_first else MAX_EARLY_KEYS if is_asked else EARLY_KEYS_UNASKED
+    early = memory.field(most_early) if required and unlisted else None
     queue = memory.field(len(required))  # counts the required keys that have no bit, which keep their order
     steps = [(entry, *memory.once()) for entry in required[: memory.room]]
     queued, has_required = required[len(steps) :], [memory.has_all(len(steps))] * bool(steps)
@@ -91,7 +95,7 @@ def object_rule(schema: Schema, branch: Branch, lark: Lark, members: Members) ->
     for entry in optional:
         change, condition = memory.once() if memory.room else ("_", "true")
         ways.append((f"{entry} {count or more}::{change}", [condition, *has_room]))
-    may_wander = [f"or(lt({early}, {MAX_EARLY_KEYS}), {_all(has_required)})"] if early else []
+    may_wander = [f"or(lt({early}, {most_early}), {_all(has_required)})"] if early else []
     change = f"incr({early})" if early else "_"
     ways += [(f"{entry} {count or more}::{change}", may_wander + has_room) for entry in unlisted]
     if not ways:

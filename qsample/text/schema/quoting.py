@@ -19,6 +19,7 @@ class Quoting:
 
     quote: str = ""
     is_python: bool = False  # adds Python's escapes to JSON's, and lets tabs and line breaks stand unescaped
+    is_plain: bool = False  # whether printable ASCII has no escape by its code
 
     def terminal(self, lark: Lark, text: Text) -> str:
         """Return the terminal for what lies between the quotes."""
@@ -57,6 +58,7 @@ def _spellings(quoting: Quoting, ranges: Ranges) -> str:
         controls = [code for code in range(0x20) if not (quoting.is_python and chr(code) in "\t\r\n")]
         short = SHORT_ESCAPES | ({"'": "'"} if quoting.is_python else {})
         escapes = [escaped(letter) for letter, meant in short.items() if holds(plain, ord(meant))]
+        basic = within(basic, 0, 0x1F) + within(basic, 0x7F, 0xFFFF) if quoting.is_plain else basic
         escapes += [f"u{numerals(basic, 4, 16)}"] if basic else []
         escapes += _surrogate_pairs(astral)
         for letter, width in (("x", 2), ("U", 8)) if quoting.is_python else ():
