@@ -57,8 +57,7 @@ class ToolFormat(CallSyntax):
     prompt: str = ""  # the system message. $tools is a JSON list, $functions a line for each, and $example a call
     result: str = "$name returned: $result"  # one line of the user's message that gives the results
     after_results: str = (
-        "\n\nIf this is enough, tell me the answer in a plain sentence that states the result. "
-        "If not, call another function."
+        "\n\nIf this is enough, answer my question in a plain sentence. If not, call the next function."
     )
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ from qsample.text.markup import ID_LENGTH, ID_PATTERN, Markers
 from qsample.text.messages import Message, text_of
 from qsample.text.notations import notation_of
 
+ASK_FOR_THE_ANSWER = "Answer my question with these results."
 _PLACEHOLDER = re.compile(r"\$(name|id|arguments|tools|functions|example|result)")
 
 
@@ -134,6 +135,8 @@ def as_plain_conversation(messages: list[Message]) -> list[Message]:
             calls = message.get("tool_calls", [])
             if text_of(message) or not calls:
                 plain.append({key: value for key, value in message.items() if key != "tool_calls"})
+    if messages[-1]["role"] == "tool":
+        plain[-1]["content"] += f"\n\n{ASK_FOR_THE_ANSWER}"
     return plain
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import qsample
 from qsample import QsampleError, SamplingParams
 from qsample.text.reply import Piece
-from qsample.text.tool_history import GENERIC
+from qsample.text.tool_history import ASK_FOR_THE_ANSWER, GENERIC
 from tests.text.templates import FORMATS, WRITERS, tokenizer_of
 from tests.text.test_chat import JSON, user
 from tests.text.test_grammars import SCHEMAS
@@ -261,8 +261,8 @@ def test_the_generic_form(llm_in):
         '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call><eos>'
         f"<turn>user\nget returned: one\nget returned: two{GENERIC.after_results}<eos><turn>assistant\n"
     )
-    without_tools = 'Hi\n\nget for {"a": "<eos>"} returned: one\n\nget for {} returned: two<eos><turn>assistant\n'
-    assert shown(llm_in("generic"), HISTORY)[0].endswith(without_tools)
+    without_tools = 'Hi\n\nget for {"a": "<eos>"} returned: one\n\nget for {} returned: two\n\n'
+    assert shown(llm_in("generic"), HISTORY)[0].endswith(f"{without_tools}{ASK_FOR_THE_ANSWER}<eos><turn>assistant\n")
 
 
 def test_a_recipe_declares_a_format_and_the_bundle_keeps_it(checkpoint, tmp_path):
