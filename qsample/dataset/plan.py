@@ -113,7 +113,9 @@ def _starts(
             ids = preparation.encode_record(value, templating.is_chat, templating.variables)
             params = updated(base, own) if own else base
             if isinstance(ids, ChatPrompt) and grammar_field(params) is None:
-                ids = ChatPrompt(ids)  # a row's text keeps its reasoning, unless it has a grammar to fit
+                ids = ChatPrompt(
+                    ids, replace(ids.turn, is_one_text=True)
+                )  # only a text with a grammar to fit is parted
             _check(ids, params, bundle)
             if own and (failure := preparation.jobs(ids, replace(params, n=1), slots=1)[0].request.failure):
                 raise failure  # or the job would stop when it came to this record

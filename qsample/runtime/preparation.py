@@ -119,7 +119,7 @@ class Preparation:
         return jobs
 
     def _readers(self, turn: Turn | None, request: Request, grammar: Grammar | None) -> Readers | None:
-        if turn is None or not (turn.tools or turn.reasoning):
+        if turn is None or turn.is_one_text or not (turn.tools or turn.reasoning):
             return None
         markers, reader = Markers(turn.markers(self.needs_tokenizer().special)), None
         if turn.tools and grammar:
@@ -131,7 +131,7 @@ class Preparation:
         if params.thinking_token_budget is None:
             return None
         tokenizer = self.needs_tokenizer("thinking_token_budget")
-        if turn is None or turn == Turn():  # its reasoning stays in the text, and is closed all the same
+        if turn is None:  # its reasoning stays in the text, and is closed all the same
             end = tokenizer.decode(ids[-_END_OF_A_PROMPT:], skip_special_tokens=False)
             turn = Turn() if grammar_field(params) else Turn().after(end, self.chat.reasoning)
         return Budget(params.thinking_token_budget, turn, self.spelling) if turn.reasoning else None
@@ -151,7 +151,9 @@ class Preparation:
             of_text = None if field is None else self.compiler.start(params)
             if turn and turn.reasoning and of_text:
                 turn = _beside(turn, of_text, is_document=field == "json_schema")
-            has_more = turn and (turn.tools or (turn.reasoning and of_text))
+            # A model that writes headers would imitate an earlier call, even when it is shown no tools.
+            had_calls = turn and turn.has_headers and turn.tool_format.at_start and not params.ignore_eos
+            has_more = turn and (turn.tools or (turn.reasoning and of_text) or had_calls)
             return turn, self.compiler.start_reply(turn, params) if turn and has_more else of_text, of_text
         except GrammarError as error:
             for request in requests:
@@ -202,7 +204,9 @@ def _beside(turn: Turn, of_text: Grammar, is_document: bool) -> Turn:
     is_optional = not (turn.is_reasoning or turn.has_headers)
     if is_optional and (turn.has_reasoned or of_text.can_begin_with(turn.reasoning.opening)):
         return replace(turn, reasoning=None)
-    return replace(turn, keeps_space=not is_document and any(map(of_text.can_begin_with, BLANKS)))
+    return (
+        turn if is_document else replace(turn, gap="".join(each for each in BLANKS if not of_text.can_begin_with(each)))
+    )
 
 
 def _formats(generation: Generation) -> Candidates:

@@ -18,7 +18,7 @@ from qsample.text.call_grammar import TOOLS
 from qsample.text.grammar_source import GrammarError, as_text, gist, new_matcher, tried_source
 from qsample.text.notations.plain import Kinds
 from qsample.text.spelling import Spelling
-from qsample.text.tools import Schema, outline_of, without_patterns
+from qsample.text.tools import Schema, outline_of, simplified
 from qsample.text.turn import Turn
 
 _GRAMMARS = "json_schema, regex, choices, grammar and tools"
@@ -140,7 +140,7 @@ class Compiler:
         field, markers = grammar_field(params), turn.markers(self._special)
         constraint = None if field is None else (field, as_text(field, getattr(params, field)))
         if turn.tools is None:
-            return self._start(str(field), reply_grammar.tried, reply_grammar.describe(turn, markers, constraint))
+            return self._start(field or TOOLS, reply_grammar.tried, reply_grammar.describe(turn, markers, constraint))
         schemas, strict = turn.tools.schemas, turn.tools.strict
         as_text(TOOLS, {name: schema for name, schema in schemas.items() if name in strict})
 
@@ -154,9 +154,9 @@ class Compiler:
 
         # A tool that is not strict is enforced less, sooner than refused.
         with suppress(GrammarError):
-            has_patterns = any(without_patterns(each) != each for name, each in schemas.items() if name not in strict)
-            return loosened(dict).with_spare(loosened(without_patterns)) if has_patterns else loosened(dict)
-        for loosen in (without_patterns, outline_of):
+            is_risky = any(simplified(each) != each for name, each in schemas.items() if name not in strict)
+            return loosened(dict).with_spare(loosened(simplified)) if is_risky else loosened(dict)
+        for loosen in (simplified, outline_of):
             with suppress(GrammarError):
                 return loosened(loosen)
         return loosened(lambda _: {})

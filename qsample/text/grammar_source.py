@@ -21,6 +21,7 @@ _ADVICE = {
     **dict.fromkeys(("limits.", "too many expressions"), _TOO_COMPLEX),
 }
 _MOST_CHOICES = 1 << 14  # at one place in the grammar of a schema or of tools. llguidance's own limit is 2,000
+_FUEL = 600_000  # for one of its masks: three times llguidance's own, since every character has several spellings
 _PLACE = re.compile(r"^(?:at )?(\d+)\(\d+\): ")  # a line and a column of Lark
 _QUOTED_LINES = re.compile(r"\n +\d+ \| ")
 NO_TOKENS = "a grammar describes text, and cannot name a token. Put text in double quotes."
@@ -56,7 +57,11 @@ def tried_source(name: str, trial: Callable[..., dict[str, Any]], *arguments: st
 def new_matcher(name: str, tokens: Any, source: str, what: str = "") -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = None if name == "grammar" else LLParserLimits(max_items_in_row=_MOST_CHOICES)
+    limits = (
+        None
+        if name in ("grammar", "regex", "choices")
+        else LLParserLimits(max_items_in_row=_MOST_CHOICES, step_lexer_fuel=_FUEL)
+    )
     matcher = LLMatcher(tokens, source, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some limits are met only here
     if matcher.is_error():

@@ -37,6 +37,7 @@ class Output:
         self._tokenizer, self._request = tokenizer, request
         self._markers, self._thoughts, self._reader = readers or Readers(Markers({}), None, None)
         self._stops = None if self._thoughts else self._new_stops()  # they apply to the answer alone
+        self._end = self._thoughts.end if self._thoughts else ""  # the mark that ends the answer
         self._trimmer = None if request.params.json_schema is None else Trimmer()
         self.is_eager = bool(self._stops or readers)
         self.whole = Piece()  # all that `advance` has returned
@@ -57,11 +58,14 @@ class Output:
 
     def advance(self) -> Piece:
         """Return the output that has become safe to show, and finish the request if a stop string has appeared."""
-        request, reader, is_cut = self._request, self._reader, False
-        piece = Piece() if self._thoughts is None else self._think(self._thoughts)
+        request, reader, thoughts = self._request, self._reader, self._thoughts
+        piece = Piece() if thoughts is None else self._think(thoughts)
+        is_cut = thoughts is not None and thoughts.is_closed_by(request.params.stop or ())
         if self._thoughts is None:
             is_cut = self._settle()
             text = self._release()
+            if self._end and self._end in text:
+                text, request.finish_reason = text.partition(self._end)[0], "stop"
             piece += Piece(text) if reader is None else reader.feed(text, is_last=bool(request.finish_reason))
             if reader is not None and reader.has_ended:
                 request.finish_reason = "stop"

@@ -47,13 +47,8 @@ class Reader:
     ) -> None:
         """`key` seeds the calls' ids. With `is_document`, the text is JSON, which calls replace and never follow."""
         assert turn.tools is not None
-        self._tools, self._form, self._markers, self._kinds, self._key = (
-            turn.tools,
-            turn.tool_format,
-            markers,
-            kinds,
-            key,
-        )
+        self._tools, self._form = turn.tools, turn.tool_format
+        self._markers, self._kinds, self._key = markers, kinds, key
         self._prefix = markers.marked(self._form.optional_prefix)
         self._only_at_start = is_document or self._form.at_start
         openings = [
@@ -79,9 +74,10 @@ class Reader:
 
     def feed(self, text: str, is_last: bool) -> Piece:
         self._held += text
+        may_end = any(pattern.may_end_in(text) for _, pattern in self._patterns)
         text = "" if self._is_calling else self._read_text(is_last)
         calls: list[Call] = []
-        while self._is_calling and not self.has_ended and (call := self._read_call()):
+        while self._is_calling and may_end and not self.has_ended and (call := self._read_call()):
             calls.append(call)
         rest = self._unfinished_call() if is_last and self._is_calling and not self.has_ended else ""
         return Piece(text + rest, "", tuple(calls), rest if self._calls else "")

@@ -8,8 +8,8 @@ import msgspec
 
 from qsample.text import grammar_source, parameter_grammar
 from qsample.text.call_grammar import TOOLS, Calls
-from qsample.text.lark import ANY_TEXT, SPACE, Lark, either
-from qsample.text.markup import ANY_SPACE, MAY_SPACE, Atoms, Markers
+from qsample.text.lark import ANY_TEXT, SPACE, Lark, either, escaped
+from qsample.text.markup import ANY_SPACE, BLANKS, MAY_SPACE, Atoms, Markers
 from qsample.text.turn import Turn
 
 _ANSWER = "answer"  # the name of a user's own grammar within a reply's
@@ -27,7 +27,9 @@ def tried(description: str) -> dict[str, Any]:
     described, tokens, constraint = json.loads(description)
     reply = _Reply(msgspec.convert(described, Turn), Markers(tokens), constraint)
     try:
-        grammar_source.try_source(TOOLS if reply.calls else constraint[0], reply.source(is_trial=True))
+        grammar_source.try_source(
+            TOOLS if reply.calls or not constraint else constraint[0], reply.source(is_trial=True)
+        )
     except grammar_source.GrammarError:
         if reply.calls:
             reply.calls.check_each()
@@ -60,7 +62,7 @@ class _Reply:
         turn, markers = self._turn, self._markers
         if turn.reasoning is None:
             return self._answer()
-        gap = "" if turn.keeps_space or self._constrained is None else f"/{SPACE}/"
+        gap = f"/[{escaped(turn.gap)}]{{0,8}}/" if turn.gap and self._constrained else ""
         thinking = [f"{self._up_to(self._free, markers.exact(turn.reasoning.closing))} {gap} {self._answer()}"]
         for syntax, begun in turn.interruptions(markers):
             assert self.calls is not None
@@ -68,7 +70,7 @@ class _Reply:
         thinking += [self._free] * self._is_free
         if turn.is_reasoning:
             return either(thinking)
-        opening = (MAY_SPACE,) * (not turn.keeps_space) + markers.exact(turn.reasoning.opening)
+        opening = (MAY_SPACE,) * (turn.gap == BLANKS) + markers.exact(turn.reasoning.opening)
         pieces = markers.pieces(opening, ANY_SPACE if self._is_free else SPACE)
         is_text = markers.exact(turn.reasoning.opening)[0] not in markers.tokens
         unreasoned = self._answer(*[f"({pieces[0]} {ANY_TEXT})"] * is_text)

@@ -35,7 +35,10 @@ def read(path: str | os.PathLike[str]) -> str:
     source = read_text(Path(path))
     try:
         if Path(path).suffix.lower() == ".json":
-            source = msgspec.json.decode(source, type=_Configuration).chat_template
+            given = msgspec.json.decode(source, type=_Configuration).chat_template
+            source = (
+                given if isinstance(given, str) else "".join(each.template for each in given if each.name == "default")
+            )
         if not source.strip():
             raise ValueError("the chat template is empty")
         confined.call(_check, source)
@@ -46,8 +49,13 @@ def read(path: str | os.PathLike[str]) -> str:
     return source
 
 
+class _Named(msgspec.Struct):
+    name: str
+    template: str
+
+
 class _Configuration(msgspec.Struct):
-    chat_template: str
+    chat_template: str | list[_Named]
 
 
 class _GenerationTag(Extension):

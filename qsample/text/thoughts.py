@@ -29,8 +29,10 @@ class Thoughts:
         self._calls = [sign_of(until(first_call(syntax, markers), NAME, ID, ARGUMENTS)) for syntax in syntaxes]
         self._stage = _Stage.REASONING if turn.is_reasoning else _Stage.START
         self._strips = not turn.continues  # whether to drop leading space
+        self._is_answering = False  # whether an answer's header has been read
+        self.end = self._closing[0] if self._answers and self._closing[0] in markers.tokens else ""  # of an answer
         self.held = ""  # what is not yet known to be reasoning. Once that has ended, the start of the answer
-        self._was_closed = False
+        self._was_closed = self._has_preamble = False
 
     @property
     def is_reasoning(self) -> bool:
@@ -49,11 +51,12 @@ class Thoughts:
             if stage in read:
                 read[stage] += self._read_block(is_last)
             elif stage is _Stage.GAP:
-                self.held = self.held.lstrip(BLANKS)
+                self.held = self.held.lstrip(self._turn.gap)
                 self._stage = _Stage.ENDED if self.held or is_last else stage
             else:
                 (self._read_header if self._answers else self._begin)(is_last)
-        return read[_Stage.REASONING], read[_Stage.PREAMBLE]
+        self._has_preamble = self._has_preamble or bool(read[_Stage.PREAMBLE])
+        return read[_Stage.REASONING], read[_Stage.PREAMBLE] + "\n\n" * (self._has_preamble and self._is_answering)
 
     def is_closed_by(self, stops: Iterable[str]) -> bool:
         """Whether the reasoning has ended with one of these stop strings, by which a caller asks for nothing more."""
@@ -87,6 +90,7 @@ class Thoughts:
             self._enter(_Stage.ENDED, text)
         elif header := next(filter(text.startswith, known), None):
             self._enter(known[header], text.removeprefix(header))
+            self._is_answering = self.has_ended
         elif is_header and end in text:
             self._enter(_Stage.ENDED, text.partition(end)[2])
         elif is_header or any(header.startswith(text) for header in known):
@@ -100,7 +104,7 @@ class Thoughts:
         self._strips = self._strips and not taken
         if end is self._ends[0]:
             self._was_closed = True
-            after = _Stage.START if self._answers else _Stage.ENDED if self._turn.keeps_space else _Stage.GAP
+            after = _Stage.START if self._answers else _Stage.GAP
             self._enter(after, self.held.removeprefix(self._closing))
         elif end is not None:
             self._stage = _Stage.ENDED

@@ -15,7 +15,7 @@ from qsample.text.markup import ID_LENGTH, ID_PATTERN, Markers
 from qsample.text.messages import Message, text_of
 from qsample.text.notations import notation_of
 
-ASK_FOR_THE_ANSWER = "Answer my question with these results."
+ASK_FOR_THE_ANSWER = "Using only these results, write the answer in a plain sentence."
 _PLACEHOLDER = re.compile(r"\$(name|id|arguments|tools|functions|example|result)")
 
 

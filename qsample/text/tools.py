@@ -9,6 +9,7 @@ from qsample.errors import ParameterError
 MAX_TOOLS = 128
 NAME_PATTERN = "[A-Za-z0-9_.-]{1,128}"
 _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_LARGEST_SIMPLE_UNION = 32
 _OTHER_TYPES = ("array", "string", "number", "integer", "boolean", "null")
 _CHOICES = 'tool_choice must be "none", "auto", "required", a function to call, or allowed_tools'
 
@@ -66,13 +67,16 @@ def without_strict(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def without_patterns(schema: Any) -> Any:
-    """Return a schema in which every string matches each `pattern`."""
+def simplified(schema: Any) -> Any:
+    """Return a schema that allows all that this one does, less what can prove too complex during an output."""
     if isinstance(schema, list):
-        return list(map(without_patterns, schema))
+        return list(map(simplified, schema))
     if not isinstance(schema, dict):
         return schema
-    inner = {key: each if key in ("const", "enum") else without_patterns(each) for key, each in schema.items()}
+    inner = {key: each if key in ("const", "enum") else simplified(each) for key, each in schema.items()}
+    for key in ("anyOf", "oneOf"):
+        if isinstance(inner.get(key), list) and len(inner[key]) > _LARGEST_SIMPLE_UNION:
+            inner[key] = [{}]
     return inner | {"pattern": ""} if isinstance(schema.get("pattern"), str) else inner
 
 
@@ -86,10 +90,16 @@ def outline_of(parameters: Schema) -> Schema:
     if not isinstance(listed, dict):
         return {}
     types = {
-        name: {key: each[key] for key in ("type", "description") if isinstance(each, dict) and key in each}
+        name: {
+            key: each[key]
+            for key in ("type", "description")
+            if isinstance(each, dict) and isinstance(each.get(key), str)
+        }
         for name, each in listed.items()
     }
-    return _enforced({"properties": types, "required": parameters.get("required", [])})
+    required = parameters.get("required")
+    names = [name for name in types if isinstance(required, list) and name in required]
+    return _enforced({"properties": types, "required": names})
 
 
 def is_of_an_object(parameters: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from qsample.bundle.reply_formats import ARGUMENTS, ID, NAME, CallSyntax, ReasoningFormat, ToolFormat
-from qsample.text.markup import Atoms, Markers, until
+from qsample.text.markup import BLANKS, Atoms, Markers, until
 from qsample.text.tool_history import GENERIC
 from qsample.text.tools import ToolChoice
 
@@ -17,7 +17,8 @@ class Turn:
     is_reasoning: bool = False  # whether the prompt ends inside the reasoning
     has_reasoned: bool = False  # whether it ends just after the reasoning, as when thinking is turned off
     continues: bool = False  # whether the reply continues a message that the prompt began
-    keeps_space: bool = False  # whether white space after the reasoning is part of the answer
+    gap: str = BLANKS  # the characters after the reasoning that are no part of the answer
+    is_one_text: bool = False  # whether the reasoning stays in the text
 
     @property
     def has_headers(self) -> bool:

@@ -5,6 +5,7 @@ import re
 import sys
 
 import pexpect
+import pyarrow.parquet
 from click.testing import CliRunner
 
 from qsample import SamplingParams
@@ -89,3 +90,31 @@ def test_generate_reports_its_pace_and_a_full_context(bundle):
     assert "The context of 640 tokens ended the output" in errors("--prompt", "a" * 630)
     assert "ended 2 of the 2 outputs" in errors("--prompt", "a" * 630, "-n", "2")
     assert "expected a JSON object" in errors("--prompt", "a", "--chat-template-kwargs", "[]")
+
+
+def test_a_template_from_a_file_shapes_the_prompt_of_each_command(bundle, llm, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ bos_token }}Q: {{ messages[-1].content }} A:")
+    (tmp_path / "prompts.txt").write_text("Hi")
+    common = ["--model", str(bundle("llama")), "--chat-template", str(tmp_path / "own.jinja"), "--temperature", "0"]
+    common += ["--regex", LETTERS["regex"]]
+    (expected,) = llm.generate(
+        llm._runner.preparation.tokenizer.encode_plain("<bos>Q: Hi A:"),
+        SamplingParams(temperature=0, regex=LETTERS["regex"]),
+    )
+    assert expected.text != llm.chat([user("Hi")], SamplingParams(temperature=0, regex=LETTERS["regex"]))[0].text
+    for command in (["chat"], ["generate", "--chat", "--prompt", "Hi"]):
+        assert CliRunner().invoke(main, command + common, input="Hi\n").stdout.strip() == expected.text
+    flags = ["--chat", "--input", str(tmp_path / "prompts.txt"), "-o", str(tmp_path / "rows")]
+    assert CliRunner().invoke(main, ["dataset", *flags, *common]).exit_code == 0
+    (shard,) = (tmp_path / "rows").rglob("*.parquet")
+    assert pyarrow.parquet.read_table(shard)["text"].to_pylist() == [expected.text]
+
+
+def test_a_datasets_row_keeps_its_reasoning_within_the_budget(bundle, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ messages[-1].content }}<think>")
+    (tmp_path / "prompts.txt").write_text("Hi")
+    flags = ["--model", bundle("llama"), "--chat", "--chat-template", tmp_path / "own.jinja", "-o", tmp_path / "rows"]
+    flags += ["--input", tmp_path / "prompts.txt", "--thinking-token-budget", 0, "--max-tokens", 8]
+    assert CliRunner().invoke(main, ["dataset", *map(str, flags)]).exit_code == 0
+    (shard,) = (tmp_path / "rows").rglob("*.parquet")
+    assert pyarrow.parquet.read_table(shard)["text"].to_pylist() == ["</think>"]

@@ -157,6 +157,24 @@ def report(solve):
         outcomes[outcome] += 1
         click.echo(f"{outcome:13}{question} {answer!r}")
     click.echo(dict(outcomes))
+    return outcomes
+
+
+def check_the_weather(client):
+    """SmolLM2-1.7B makes as many calls as a question needs, in one turn, and then answers."""
+    tool = described("get_time")
+    tool["function"] |= {"name": "get_weather", "description": "Get the current weather in a city."}
+    asked = {"What's the weather in Oslo right now?": ["Oslo"], "Weather in Paris and in Rome?": ["Paris", "Rome"]}
+    for question, cities in (asked | {"Say hello.": []}).items():
+        messages, common = [{"role": "user", "content": question}], {"model": NAME, "tools": [tool], "temperature": 0}
+        reply = client.chat.completions.create(messages=messages, **common).choices[0].message
+        calls = reply.tool_calls or []
+        assert [json.loads(call.function.arguments)["city"] for call in calls] == cities, reply
+        if calls:
+            messages += [reply, *({"role": "tool", "tool_call_id": call.id, "content": "Rain, 8 C"} for call in calls)]
+            reply = client.chat.completions.create(messages=messages, **common).choices[0].message
+            assert not reply.tool_calls and "8" in reply.content, reply
+        assert not MARKUP.search(reply.content), reply
 
 
 @click.command()
@@ -170,7 +188,9 @@ def main(model, reference):
     else:
         with serving(model) as server:
             client = official_client(server)
-            report(lambda question, tools: through_the_server(client, question, tools))
+            check_the_weather(client)
+            outcomes = report(lambda question, tools: through_the_server(client, question, tools))
+            assert not outcomes["loops"] and not outcomes["shows markup"]
 
 
 if __name__ == "__main__":

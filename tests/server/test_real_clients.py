@@ -7,11 +7,14 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion
 
+from qsample.bundle import Bundle
+from qsample.runtime.preparation import Preparation
 from qsample.server.responses_request import ResponsesRequest
 from qsample.text.reply import Call
 from tests.server.process import NAME
 from tests.server.test_agents import whole_and_streamed
 from tests.server.test_client import HELLO, valid
+from tests.text.templates import FORMATS
 
 CODE = r'^"[a-c]\d\n$'  # with characters that JSON escapes
 NOTE = {"type": "custom", "name": "note", "format": {"type": "grammar", "syntax": "regex", "definition": CODE}}
@@ -213,3 +216,18 @@ def test_truncation_keeps_instructions_and_each_results_call(seen):
     assert kept(said("user", "Old"), rules, task, *steps) == ["Rule", "Task", "b", "b", "c", "c"]
     interrupted = [said("user", long), call("a"), said("user", "Wait"), result("a"), said("assistant", "Low")]
     assert kept(*interrupted, task) == ["Task"]
+
+
+def test_only_a_strict_tool_fails_a_request_for_its_schema(client):
+    tags = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    fields = {"model": NAME, "input": "Hi", "max_output_tokens": 2}
+    assert client.responses.create(tools=[TIDE | {"parameters": tags, "strict": False}], **fields).status != "failed"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        client.responses.create(tools=[TIDE | {"parameters": tags, "strict": True}], **fields)
+
+
+def test_instructions_and_a_developers_message_reach_a_template_that_takes_one(bundle):
+    preparation = Preparation(Bundle(bundle("llama")), FORMATS["qwen3.5"][0])
+    fields = {"model": NAME, "instructions": "Be brief.", "input": [said("developer", "Read only."), *HELLO]}
+    (prompt,) = ResponsesRequest.read(fields).encode(preparation, 640)
+    assert "system\nBe brief.\n\nRead only.user" in preparation.tokenizer.decode(prompt)

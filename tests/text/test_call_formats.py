@@ -159,6 +159,12 @@ def test_the_schema_says_what_an_xml_value_is(llm_in, schema, written, value):
         (f"{ANALYSIS}<|channel|>final<|message|>Four.", {"tools": TIDE}, ("Look.", "Four.", [])),
         (f"{ANALYSIS}{ANALYSIS}<|channel|>other<|message|>Four.", {}, ("Look.Look.", "Four.", [])),
         ("<|channel|>final<|message|>Four.", {}, (None, "Four.", [])),
+        (f"<|channel|>final<|message|>Four.<|end|><|start|>assistant{ANALYSIS}", {}, (None, "Four.", [])),
+        (
+            "<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Four.",
+            {},
+            (None, "So.\n\nFour.", []),
+        ),
         (f"{ANALYSIS}<|channel|>fin", {}, ("Look.", "", [])),
         (
             f"{ANALYSIS}<|channel|>commentary<|message|>A moment.<|end|><|start|>assistant"
@@ -176,6 +182,19 @@ def test_the_schema_says_what_an_xml_value_is(llm_in, schema, written, value):
 def test_channels_keep_reasoning_text_and_calls_apart(llm_in, text, keywords, expected):
     done = said(llm_in, "harmony", text, **keywords)
     assert (done.reasoning, done.text, functions(done)) == expected
+
+
+def test_with_its_tools_hidden_gpt_oss_cannot_imitate_an_earlier_call(llm_in):
+    prompt = llm_in("harmony").chat_prompt(HISTORY, tools=OPEN, tool_choice="none")
+    assert said(llm_in, "harmony", f"{ANALYSIS}<|channel|>final<|message|>Four.", prompt=prompt).text == "Four."
+    with pytest.raises(Masked):
+        said(llm_in, "harmony", " to=functions.get", prompt=prompt)
+
+
+@pytest.mark.parametrize("value", ["\nBrest\n", "Brest\n", "\nBrest", "Brest"])
+def test_either_line_break_around_an_xml_string_may_be_left_out(llm_in, value):
+    tools = [tool("tide", {"properties": {"port": {"type": "string", "minLength": 5, "maxLength": 5}}})]
+    assert functions(said(llm_in, "qwen3.5", XML.replace("\nBrest\n", value), tools=tools)) == [BREST]
 
 
 def test_a_template_that_takes_one_call_a_message_gets_them_all(llm_in):
@@ -287,7 +306,7 @@ def test_a_tool_that_is_not_strict_has_enforced_what_can_be(llm_in, case):
 
 
 def test_a_pattern_that_proves_too_complex_midway_is_dropped_unless_it_is_strict(llm_in):
-    parameters = {"properties": {"port": {"type": "string", "pattern": "^([a-z]{1,20} ?){1,200}$"}}}
+    parameters = {"properties": {"port": {"type": "string", "pattern": "^([a-z]{1,60} ?){1,600}$"}}}
     text = '<tool_call>\n{"name": "tide", "arguments": {"port": "' + "ab" * 60 + '"}}\n</tool_call>'
     with pytest.raises(QsampleError, match="cannot go on: it is too complex"):
         said(llm_in, "hermes", text, tools=[tool("tide", parameters, strict=True)])

@@ -50,6 +50,9 @@ def test_the_closing_as_a_stop_string_asks_for_the_reasoning_alone(llm_in):
     ids = spelled("qwen3", "<think>Hm.</think>Four.")
     done = replay(llm_in("qwen3"), ids, params=SamplingParams(stop="</think>"))
     assert (done.reasoning, done.text, done.finish_reason, done.token_ids) == ("Hm.", "", "stop", ids[:-5])
+    assert (
+        replay(llm_in("qwen3"), ids, params=SamplingParams(stop="</think>", json_schema={})).finish_reason == "length"
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "opens-thinking", "gemma4", "harmony"])
@@ -77,7 +80,7 @@ def test_a_grammar_holds_the_answer_after_the_reasoning(llm_in, name, grammar):
     [
         ("qwen3", "4", r"\d", (None, "4")),
         ("qwen3", "<think>a</think>b", "<think>.</think>.", (None, "<think>a</think>b")),
-        ("opens-thinking", "a</think> b", " b", ("a", " b")),
+        ("opens-thinking", "a</think>\n\n b", " b", ("a", " b")),
     ],
 )
 def test_whatever_a_grammar_can_begin_with_is_its_own(llm_in, name, text, pattern, expected):
@@ -146,7 +149,8 @@ def test_a_template_from_a_file_replaces_the_bundles(bundle, tmp_path):
     source = FORMATS["opens-thinking"][0]
     (tmp_path / "own.jinja").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": source, "eos_token": "<eos>"}))
-    for name in ("own.jinja", "tokenizer_config.json"):
+    (tmp_path / "named.json").write_text(json.dumps({"chat_template": [{"name": "default", "template": source}]}))
+    for name in ("own.jinja", "tokenizer_config.json", "named.json"):
         llm = LLM(bundle("llama"), chat_template=tmp_path / name)
         done = replay(llm, spelled("hermes", f"Hm.</think>{CALL}<eos>"), tools=TIDE)
         assert (done.reasoning, functions(done)) == ("Hm.", [BREST])

@@ -105,11 +105,18 @@ EARLY = ", ".join(f'"x{index}": 0' for index in range(MAX_EARLY_KEYS))
         ({"minimum": 1, "exclusiveMinimum": True, "type": "integer"}, ["2"], ["1"]),
         ({"type": "number", "multipleOf": 0.25, "maximum": 2}, ["0.75", "1.5", "1.50", "2", "2.0"], ["0.3", "2.25"]),
         ({"multipleOf": 0.01}, ["1.5", "-0.070", "3"], ["0.001", "1."]),
+        ({"enum": [0.5, 1]}, ["1", "1.0", "5e-1"], ["1.5"]),
         ({"multipleOf": 3}, ["9", "-12.0"], ["10", "9.5"]),
         ({"pattern": r"^\p{Lu}\p{Ll}+\s(?i:ok)$"}, [r'"\u00c9lan\u00a0OK"', '"Émile oK"'], ['"élan ok"', '"Élanok"']),
         ({"pattern": r"^[\w-]+\x{e9}\uD83D\uDE00$"}, ['"a-_é😀"'], ['"éé😀"']),
         ({"pattern": "(^a$)|(?:^b|c)d"}, ['"a"', '"bde"', '"ecd"'], ['"ae"', '"ebd"']),
         ({"pattern": "^(?:^a$|b)$"}, ['"a"', '"b"'], ['"ba"', '"bb"']),
+        ({"pattern": r"^[+-\d]+$", "maxLength": 2**32}, ['"-5"'], ['","']),
+        (
+            {"items": {"$id": "#/items", "items": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"const": 1}}},
+            ["[[1]]"],
+            ["[[2]]"],
+        ),
         ({"format": "uri"}, [r'"https:\/\/u@[::1]:80\/a%20b?c#d"', '"mailto:a@b"'], ['"a b"', '"/a"', '"a:%2"']),
         ({"format": "email"}, ['"a.b+c@d-e.f"'], ['"a"', '"a..b@c"', '"a@-b"']),
         ({"format": "date-time"}, ['"2024-02-29T23:59:59.5+01:00"'], ['"2024-02-29T24:00:00Z"', '"2024-02-29"']),
@@ -142,6 +149,15 @@ EARLY = ", ".join(f'"x{index}": 0' for index in range(MAX_EARLY_KEYS))
 def test_what_the_random_schemas_do_not_reach(schema, admitted, refused):
     start = mask_of(schema)
     assert [text for text in admitted + refused if admits(start, text)] == admitted
+
+
+def test_references_to_one_union_share_its_rule():
+    def size(count):
+        sides = {side: {"$ref": "#"} for side in ("left", "right")}
+        kinds = [{"properties": {"op": {"const": index}} | sides, "required": ["op"]} for index in range(count)]
+        return len(tried("json_schema", json.dumps({"anyOf": kinds}))["source"])
+
+    assert size(20) < 2 * size(10)
 
 
 def parses(reader, text):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import qsample
 from qsample import QsampleError, SamplingParams
+from qsample.text.chat import ChatOptions
 from qsample.text.reply import Piece
 from qsample.text.tool_history import ASK_FOR_THE_ANSWER, GENERIC
 from tests.text.templates import FORMATS, WRITERS, tokenizer_of
@@ -270,6 +271,10 @@ def test_a_recipe_declares_a_format_and_the_bundle_keeps_it(checkpoint, tmp_path
     folder = qsample.export(checkpoint("scripted"), tmp_path / "b", recipe=tmp_path / "r.toml", target="portable")
     (form,) = json.loads((folder / "qsample.json").read_text())["generation"]["tool_formats"]
     assert (form["call"], form["between"]) == ("@$name $arguments", None)
+    assert (
+        qsample.LLM(folder)._runner.preparation.chat.encode(user("Hi"), ChatOptions(OPEN)).turn.tool_format.opening
+        == "@"
+    )
     for wrong, reason in [('call = "x"\nopening = "x"', r"must hold \$name"), ("cal = 1", "did you mean 'call'")]:
         (tmp_path / "r.toml").write_text(f"[[tool_formats]]\n{wrong}")
         with pytest.raises(QsampleError, match=reason):

@@ -81,7 +81,9 @@ class Xml(Python):
         for text in strings:
             body = inner = RAW.terminal(lark, text)
             if text != ANYTHING:
-                body = rf'("\n" {inner} "\n" | {inner} & ~/\n(?s:.*)|(?s:.*)\n/)'
+                first, last = r"~/\n(?s:.*)/", r"~/(?s:.*)\n/"  # the reader takes one line break off each end
+                with_first = rf'"\n" {inner} "\n" | "\n" ({inner} & {last})'
+                body = rf'({with_first} | ({inner} & {first}) "\n" | {inner} & {first} & {last})'
             ways.append(lark.terminal(f"({' & '.join([body, *unlike])}) {closing}"))
         for each in others:
             ways.append((lark.terminal if each.isupper() else lark.rule)(f"/{SPACE}/ {each} /{SPACE}/ {closing}"))

@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 KINDS = {"null": type(None), "boolean": bool, "integer": int, "number": float, "string": str}
 KINDS |= {"array": list, "object": dict}
 MAX_BRANCHES = 4096
+_ENDLESS = 1 << 30  # no output has this many of anything
 _DEEPEST_PROOF = 3  # how far into two objects to look for what tells them apart
 _UNENFORCED = {"not", "if", "contains", "uniqueItems", "propertyNames", "$dynamicRef", "$recursiveRef"}
 _UNENFORCED |= {"dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems", "unevaluatedProperties"}
+_ONLY_A_REFERENCE = {"$ref", "title", "description", "default", "examples"}
 _NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _ABOUT_ONE_TYPE = {*_NUMBERS, *_COUNTS, "pattern", "format", "items", "prefixItems", "required", "properties"}
@@ -28,7 +30,7 @@ class Part(NamedTuple):
     resolver: Any
 
     def inner(self, schema: Any) -> "Part":
-        if isinstance(schema, dict) and isinstance(schema.get("$id"), str):
+        if isinstance(schema, dict) and isinstance(schema.get("$id"), str) and not schema["$id"].startswith("#"):
             from referencing.jsonschema import DRAFT202012
 
             return Part(schema, self.resolver.in_subresource(DRAFT202012.create_resource(schema)))
@@ -49,7 +51,9 @@ class Branch(NamedTuple):
         return [part.schema[keyword] for part in self.parts if keyword in part.schema]
 
     def counts(self, least: str, most: str) -> tuple[int, int | None]:
-        return int(max([0, *self.each(least)])), min(map(int, self.each(most)), default=None)
+        return int(max([0, *self.each(least)])), min(
+            (int(each) for each in self.each(most) if each < _ENDLESS), default=None
+        )
 
     @property
     def is_unconstrained(self) -> bool:
@@ -81,6 +85,13 @@ class Schema:
         except (ValueError, TypeError, AttributeError, ArithmeticError):
             if self._is_strict:
                 raise
+
+    def target(self, part: Part) -> Part:
+        """Return the schema that a part refers to, if it does nothing else, so that all such parts share one rule."""
+        if isinstance(part.schema, dict) and "$ref" in part.schema and part.schema.keys() <= _ONLY_A_REFERENCE:
+            with suppress(ValueError, TypeError, AttributeError):  # `branches` will meet it again
+                return _resolved(part, part.schema["$ref"])
+        return part
 
     def branches(self, node: Node, depth: int = 0) -> list[Branch]:
         found = [Branch((), frozenset(KINDS), None)]
@@ -166,7 +177,7 @@ def _check_keyword(keyword: str, value: Any) -> None:
     elif keyword == "type":
         is_well_formed = all(each in [*KINDS] for each in (value if isinstance(value, list) else [value]))
     elif keyword in _COUNTS:
-        is_well_formed = is_well_formed and 0 <= value < 2**31
+        is_well_formed = is_well_formed and 0 <= value < (math.inf if keyword.startswith("max") else _ENDLESS)
     elif keyword in _NUMBERS:
         is_well_formed = is_well_formed and math.isfinite(value) and (keyword, value) != ("multipleOf", 0)
     if not is_well_formed:

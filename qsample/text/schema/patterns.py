@@ -117,6 +117,7 @@ def _for_regex(written: str) -> str:
         return f"\\U{int(code[1], 16):08x}" if code else _CLASSES.get(found[0], found[0])
 
     written = {"[^]": r"[\s\S]"}.get(written, written)
+    written = re.sub(r"(\\.)|-(?=\\[dDwW])", lambda found: found[1] or r"\-", written)  # such a hyphen begins no range
     return re.sub(_ESCAPE, escape, re.sub(_PAIR, pair, f"[{written}]" if written in _CLASSES else written))
 
 

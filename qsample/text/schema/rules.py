@@ -28,7 +28,9 @@ class Rules:
 
     def value(self, node: Node) -> str | None:
         """Return the rule for the values that fit, or None if none does."""
-        node = tuple({id(part.schema): part for part in node if part.schema not in (True, {})}.values())
+        node = tuple(
+            {id(part.schema): part for part in map(self.schema.target, node) if part.schema not in (True, {})}.values()
+        )
         key = frozenset(id(part.schema) for part in node)
         if key not in self._values:
             name = self.lark.reserve()

@@ -54,7 +54,7 @@ def numbers_of(schema: Schema, branch: Branch, lark: Lark) -> list[str]:
     if branch.values is not None:
         values = [each for each in branch.values if kind_of(each) in ("integer", "number")]
         return [
-            numbers.exactly(lark, _decimal(value), is_integer or isinstance(value, int))
+            numbers.exactly(lark, _decimal(value), is_integer or float(value) != value)
             for value in values
             if least <= _exact(value) <= most and not any(_exact(value) % factor for factor in factors)
         ]
