@@ -1,5 +1,7 @@
 """One real checkpoint, end to end."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -76,7 +78,8 @@ def test_a_special_tokens_name_is_text_in_a_grammar_and_can_stop_the_output(real
     params = [SamplingParams(choices=[name]), SamplingParams(json_schema={"const": name})]
     params.append(SamplingParams(logit_bias={1: 100}, stop=["<|im_start|>"], max_tokens=9))
     done = real.generate(["Hi"] * 3, params)
-    assert [(each.text, each.finish_reason) for each in done] == [(name, "stop"), (f'"{name}"', "stop"), ("", "stop")]
+    assert [done[0].text, json.loads(done[1].text), done[2].text] == [name, name, ""]
+    assert {each.finish_reason for each in done} == {"stop"}
     assert done[2].token_ids == [1]
 
 

@@ -13,7 +13,7 @@ from tests.server.load import CHAT, TEXT, events
 from tests.server.process import NAME, official_client, serving
 from tests.server.test_client import HELLO, valid
 from tests.text.templates import with_format
-from tests.text.test_tools import TOOLS
+from tests.text.test_tools import TOOLS, spelled
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 RESPONSES = "/v1/responses"
@@ -127,7 +127,9 @@ def test_a_call_and_then_one_that_is_cut_short_come_in_that_order(agent, library
     params = SamplingParams(seed=0, n=8, bad_words=["<th"])
     done = max(library.chat(HELLO, params, tools=TOOLS, tool_choice="required"), key=lambda each: len(each.tool_calls))
     call = {"tools": FLAT_TOOLS, "tool_choice": "required", "extra_body": {"seed": done.seed, "bad_words": ["<th"]}}
-    reply = whole_and_streamed(agent, input="Hello", max_output_tokens=len(done.token_ids) - 4, **call)
+    (end_of_a_tag,) = spelled("qwen3", ">")
+    before_the_last = len(done.token_ids) - 1 - done.token_ids[::-1].index(end_of_a_tag)
+    reply = whole_and_streamed(agent, input="Hello", max_output_tokens=before_the_last, **call)
     assert [item.type for item in reply.output] == ["function_call"] * (len(done.tool_calls) - 1) + ["message"]
     assert len(reply.output) > 1
 

@@ -29,12 +29,14 @@ def test_a_tool_and_then_parse_over_several_turns(real):
     message = real.chat.completions.parse(messages=messages, tool_choice="required", **common).choices[0].message
     assert message.tool_calls[0].function.parsed_arguments.city == "Paris"
     messages += [message, *({"role": "tool", "tool_call_id": c.id, "content": "Sunny"} for c in message.tool_calls)]
+    usages = []
     for city in ("Rome", "Oslo"):
         messages.append({"role": "user", "content": f"And in {city}?"})
         reply = real.chat.completions.parse(messages=messages, response_format=Weather, tool_choice="none", **common)
         assert isinstance(reply.choices[0].message.parsed, Weather)
         messages.append(reply.choices[0].message)
-    assert reply.usage.prompt_tokens_details.cached_tokens > 100
+        usages.append(reply.usage)
+    assert usages[1].prompt_tokens_details.cached_tokens >= usages[0].prompt_tokens
 
 
 def test_responses(real):
