@@ -1,9 +1,9 @@
 """The grammar of a reply's tool calls, in each syntax of a format."""
 
-from qsample.bundle.reply_formats import ARGUMENTS, ID, NAME, CallSyntax
+from qsample.bundle.reply_formats import ARGUMENTS, CallSyntax
 from qsample.text import grammar_source
 from qsample.text.lark import ANY_TEXT, SPACE, Lark, either, escaped
-from qsample.text.markup import ANY_SPACE, MAY_SPACE, Atoms, Markers, until
+from qsample.text.markup import ANY_SPACE, MAY_SPACE, Atoms, Markers, lead_of, single_spaced, until
 from qsample.text.notations import notation_of
 from qsample.text.notations.plain import Json, Kinds
 from qsample.text.schema.branches import Schema
@@ -28,7 +28,7 @@ class Calls:
         for syntax in self._form.syntaxes:
             opening = self._markers.exact(syntax.opening.strip())
             if self._form.at_start:  # one opening may begin another, and llguidance follows only the longer
-                opening = until(first_call(syntax, self._markers), NAME, ID, ARGUMENTS)
+                opening = lead_of(first_call(syntax, self._markers))
             ways.append(self._lark.rule(f"{self._written((MAY_SPACE, *opening))} {self.after(syntax, opening)}"))
         if has_prefix and len(prefix) == 1 and prefix[0] in self._markers.tokens:
             return self._lark.rule(f"({self._written((MAY_SPACE, *prefix))})? {either(ways)}")
@@ -37,7 +37,7 @@ class Calls:
     def after(self, syntax: CallSyntax, begun: Atoms) -> str:
         """Return the expression for the calls in this syntax, once their first atoms have been written."""
         atoms = first_call(syntax, self._markers)
-        lead = until(atoms, NAME, ID, ARGUMENTS)
+        lead = lead_of(atoms)
         calls = f"{self._written(lead[len(begun) :])} {self._any_tool(syntax, atoms[len(lead) :])} {self._rest(syntax)}"
         if syntax is self._form and self._form.may_be_empty and not self._tools.is_required:
             empty = self._markers.elastic(syntax.before + syntax.after, syntax.opening)
@@ -70,7 +70,7 @@ class Calls:
         more = ""
         if self._tools.is_parallel and syntax.between is not None:
             atoms = self._markers.elastic(syntax.between + syntax.call)
-            lead = until(atoms, NAME, ID, ARGUMENTS)
+            lead = lead_of(atoms)
             more = f"({self._written((MAY_SPACE, *lead))} {self._any_tool(syntax, atoms[len(lead) :])})*"
         return self._lark.rule(f"{more} {self._written((MAY_SPACE, *self._markers.elastic(syntax.after + ' ')))}")
 
@@ -102,8 +102,7 @@ class Calls:
         raise grammar_source.invalid(TOOLS, reason, _schema_of(name))
 
     def _written(self, atoms: Atoms) -> str:
-        once = tuple(atom for at, atom in enumerate(atoms) if not (at and atom == atoms[at - 1] == MAY_SPACE))
-        return " ".join(self._markers.pieces(once, SPACE))
+        return " ".join(self._markers.pieces(single_spaced(atoms), SPACE))
 
 
 def _schema_of(name: str) -> str:

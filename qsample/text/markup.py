@@ -63,7 +63,7 @@ class Markers:
                 atoms += [MAY_SPACE, atom, MAY_SPACE]
             else:
                 atoms.append(atom)
-        return tuple(atom for at, atom in enumerate(atoms) if not (at and atom == atoms[at - 1] == MAY_SPACE))
+        return single_spaced(atoms)
 
     def expression(self, text: str) -> str:
         """Return the Lark for exactly this text."""
@@ -80,6 +80,15 @@ class Markers:
             else:
                 pieces.append(f"/{''.join(patterns[atom] if len(atom) > 1 else escaped(atom) for atom in run)}/")
         return pieces
+
+
+def single_spaced(atoms: Sequence[str]) -> Atoms:
+    return tuple(atom for at, atom in enumerate(atoms) if not (at and atom == atoms[at - 1] == MAY_SPACE))
+
+
+def lead_of(atoms: Atoms) -> Atoms:
+    """Return what a call begins with, whichever tool it is for."""
+    return until(atoms, NAME, ID, ARGUMENTS)
 
 
 def until(atoms: Atoms, *placeholders: str) -> Atoms:

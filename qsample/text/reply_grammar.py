@@ -94,8 +94,8 @@ class _Reply:
 
     def _answer(self, *beginnings: str) -> str:
         """Return the rule for the text and the calls. Free text cannot start with one of `beginnings`."""
-        ways = [self.calls.at_once()] if self.calls else []
         if not self._is_free:
+            ways = [self.calls.at_once()] if self.calls else []
             return self._lark.rule(either(ways if self._must_call else [*ways, str(self._constrained)]))
         assert self.calls is not None
         form = self._turn.tool_format

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from qsample.bundle.reply_formats import ARGUMENTS, ID, NAME
-from qsample.text.markup import BLANKS, Markers, cut_at, sign_of, until
+from qsample.text.markup import BLANKS, Markers, cut_at, lead_of, sign_of
 from qsample.text.turn import Turn, first_call
 
 
@@ -26,7 +25,7 @@ class Thoughts:
         self._preamble, self._answers = markers.marked(form.preamble), list(map(markers.marked, form.answers))
         self._ends = [sign_of(tuple(self._closing)), *(sign_of(atoms) for _, atoms in turn.interruptions(markers))]
         syntaxes = turn.tool_format.syntaxes if turn.tools and form.answers else ()
-        self._calls = [sign_of(until(first_call(syntax, markers), NAME, ID, ARGUMENTS)) for syntax in syntaxes]
+        self._calls = [sign_of(lead_of(first_call(syntax, markers))) for syntax in syntaxes]
         self._stage = _Stage.REASONING if turn.is_reasoning else _Stage.START
         self._strips = not turn.continues  # whether to drop leading space
         self._is_answering = False  # whether an answer's header has been read

@@ -98,7 +98,8 @@ def written(
     messages: list[Message], tools: list[dict[str, Any]], support: ToolSupport, has_system: bool
 ) -> list[Message]:
     """Write as text what the template would not: the calls, their results, and the prompt that shows `tools`."""
-    form, plain = support.format, []
+    form = support.format
+    plain: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results and not support.writes_results:
             lines = [
@@ -106,7 +107,7 @@ def written(
             ]
             plain.append({"role": "user", "content": "\n".join(lines) + form.after_results})
         else:
-            plain += group if support.writes_calls else (_with_calls_as_text(each, form) for each in group)
+            plain += (_with_calls_as_text(each, form) for each in group)
     if form.prompt:
         functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = form.before + _filled(form.call, name="NAME", id="123456789", arguments=_example(form)) + form.after

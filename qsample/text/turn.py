@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from qsample.bundle.reply_formats import ARGUMENTS, ID, NAME, CallSyntax, ReasoningFormat, ToolFormat
-from qsample.text.markup import BLANKS, Atoms, Markers, until
+from qsample.bundle.reply_formats import CallSyntax, ReasoningFormat, ToolFormat
+from qsample.text.markup import BLANKS, Atoms, Markers, lead_of
 from qsample.text.tool_history import GENERIC
 from qsample.text.tools import ToolChoice
 
@@ -56,7 +56,7 @@ class Turn:
         found = []
         for syntax in self.tool_format.syntaxes if self.tools and not self.tool_format.at_start else ():
             opening = markers.exact(syntax.opening.strip())
-            lead = until(first_call(syntax, markers), NAME, ID, ARGUMENTS)
+            lead = lead_of(first_call(syntax, markers))
             found.append((syntax, opening if opening[0] in markers.tokens else lead))
         return found
 
