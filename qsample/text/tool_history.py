@@ -164,13 +164,19 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     """Give each call a message of its own, followed by its result. Such a template refuses more, or drops them."""
     split: list[Message] = []
     waiting: list[dict[str, Any]] = []  # the calls that have yet to be written
-    for message in messages:
+
+    def take(result: Message | None = None) -> dict[str, Any]:
+        """Take the call that a result answers, since results may come in any order. With no id, take the first."""
+        ids, wanted = [call.get("id") for call in waiting], (result or {}).get("tool_call_id")
+        return waiting.pop(ids.index(wanted) if wanted in ids else 0)
+
+    for index, message in enumerate(messages):
         if message["role"] == "tool" and waiting and split[-1]["role"] == "tool":
-            split.append({"role": "assistant", "content": "", "tool_calls": [waiting.pop(0)]})
+            split.append({"role": "assistant", "content": "", "tool_calls": [take(message)]})
         elif message["role"] != "tool":
             split += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting)
             waiting = list(message.get("tool_calls", []))
-            message = message | {"tool_calls": [waiting.pop(0)]} if waiting else message
+            message = message | {"tool_calls": [take(*messages[index + 1 : index + 2])]} if waiting else message
         split.append(message)
     return split + [{"role": "assistant", "content": "", "tool_calls": [call]} for call in waiting]
 

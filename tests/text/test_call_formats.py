@@ -197,6 +197,12 @@ def test_either_line_break_around_an_xml_string_may_be_left_out(llm_in, value):
     assert functions(said(llm_in, "qwen3.5", XML.replace("\nBrest\n", value), tools=tools)) == [BREST]
 
 
+def test_results_in_another_order_stay_with_their_own_calls(llm_in):
+    text, _ = shown(llm_in("harmony"), [*HISTORY[:2], HISTORY[3], HISTORY[2]], tools=OPEN)
+    order = [text.index(part) for part in ("<|message|>{}", "two", '{"a": ', "one")]
+    assert order == sorted(order)
+
+
 def test_a_template_that_takes_one_call_a_message_gets_them_all(llm_in):
     history = [HISTORY[0], HISTORY[1] | {"content": "A moment.", "reasoning": "Look."}, *HISTORY[2:]]
     text, _ = shown(llm_in("harmony"), history, tools=OPEN)
