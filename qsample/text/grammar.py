@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,32 +26,64 @@ _MODULES = ("llguidance", "referencing", "regex")
 # The CPU time for one mask of a `grammar`. llguidance's limits let an ambiguous one hold up the batch for far longer.
 MASK_SECONDS = 0.1
 _NOT_TEXT = b"\xff"  # how llguidance's spelling of a special token begins
+_TOKENS_A_MASK = 256  # when an output is read again. Only a mask gives llguidance's lexer new fuel
+
+
+class _Compiled:
+    """The source of one grammar's matchers.
+
+    Even a deep copy of a matcher shares its lexer, which makes masks quicker. But once any copy exceeds one of the
+    lexer's limits, or all of them do together, every copy fails for good.
+    """
+
+    def __init__(self, new: Callable[[], Any]) -> None:
+        self._new, self._shared = new, new()
+
+    def start(self) -> Any:
+        self._shared = shared = self._shared or self._new()
+        return shared.deep_copy()
+
+    def start_alone(self, tokens: list[int]) -> Any:
+        """Give up the shared lexer, which has failed. Return a matcher with one of its own, that has read `tokens`."""
+        self._shared, matcher = None, self._new()
+        for begin in range(0, len(tokens), _TOKENS_A_MASK):
+            matcher.compute_bitmask()
+            matcher.consume_tokens(tokens[begin : begin + _TOKENS_A_MASK])
+        return matcher
+
+
+def _has_failed_lexer(matcher: Any) -> bool:
+    return bool(matcher.get_error().startswith("lexer error"))
 
 
 class Grammar:
     """One output's position in a grammar, which says what tokens may come next."""
 
-    def __init__(self, matcher: Any, vocabulary: "_Vocabulary", field: str, tried: Mapping[str, Any]) -> None:
+    def __init__(self, compiled: _Compiled, vocabulary: "_Vocabulary", field: str, tried: Mapping[str, Any]) -> None:
         """`tried` is what the grammar's trial gave."""
-        self._matcher, self._vocabulary, self._field = matcher, vocabulary, field
+        self._compiled, self._vocabulary, self._field = compiled, vocabulary, field
+        self._matcher: Any = None  # only a copy has one
         self._marks = tried.get("marks", [])
         self._spare: Grammar | None = None
-        self._tokens: list[int] = []  # the output so far, if there is a spare
+        self._tokens: list[int] = []  # the output so far
         self.kinds: Mapping[str, Kinds] = tried.get("kinds", {})  # what a reader needs to know of each tool's schema
 
     def allowed(self) -> np.ndarray:
-        started = time.thread_time()
-        bits, size = self._matcher.compute_bitmask(), len(self._vocabulary.tokens)
+        bits, seconds = self._bits()
+        if _has_failed_lexer(self._matcher):  # perhaps through another output
+            self._matcher = self._compiled.start_alone(self._tokens)
+            bits, seconds = self._bits()
         if self._matcher.is_error() and self._spare is not None:
-            self._matcher, self._spare = self._spare._matcher.deep_copy(), None
-            for token in self._tokens:
-                self._matcher.consume_token(token)
+            self._compiled, self._spare = self._spare._compiled, None
+            self._matcher = self._compiled.start()
+            self._matcher.consume_tokens(self._tokens)
             return self.allowed()
         if self._matcher.is_error():
             raise self._stuck(gist(self._matcher.get_error()))
+        size = len(self._vocabulary.tokens)
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
         if self._field == "grammar":
-            if time.thread_time() - started > MASK_SECONDS:
+            if seconds > MASK_SECONDS:
                 raise self._stuck(f"it needs more than {MASK_SECONDS} seconds for one token. Make it less ambiguous.")
             # Lark's `~` matches any bytes, even those of a special token. Then it matches more than a reply's marks.
             if not self._marks or mask[self._other_tokens].any():
@@ -60,6 +92,11 @@ class Grammar:
             if not mask.any():
                 raise self._stuck(gist("NoExtension"))
         return mask
+
+    def _bits(self) -> tuple[bytes, float]:
+        """The next mask, and the CPU time that it took."""
+        started = time.thread_time()
+        return self._matcher.compute_bitmask(), time.thread_time() - started
 
     @cached_property
     def _other_tokens(self) -> np.ndarray:
@@ -70,12 +107,12 @@ class Grammar:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # a failure shows in the next `allowed`
-        if self._spare is not None:
-            self._tokens.append(token)
+        self._tokens.append(token)
 
     def copy(self) -> "Grammar":
         twin = copy.copy(self)
-        twin._matcher, twin._tokens = self._matcher.deep_copy(), list(self._tokens)
+        twin._matcher = self._compiled.start() if self._matcher is None else self._matcher.deep_copy()
+        twin._tokens = list(self._tokens)
         return twin
 
     def with_spare(self, spare: "Grammar") -> "Grammar":
@@ -92,8 +129,13 @@ class Grammar:
         return matcher is not None and matcher.is_accepting()
 
     def _after(self, text: str) -> Any:
-        matcher, ids = self._matcher.deep_copy(), self._vocabulary(text)
-        return matcher if self._vocabulary.spell(ids) == text.encode() and matcher.consume_tokens(ids) else None
+        matcher, ids = self._compiled.start(), self._vocabulary(text)
+        if self._vocabulary.spell(ids) != text.encode():
+            return None
+        matcher.consume_tokens(ids)
+        if _has_failed_lexer(matcher):
+            matcher = self._compiled.start_alone(ids)
+        return None if matcher.is_error() else matcher
 
 
 class _Vocabulary:
@@ -131,7 +173,7 @@ class Compiler:
         self._outcome = lru_cache(32)(self._compile)
 
     def start(self, params: SamplingParams) -> Grammar:
-        """Return the grammar of `params` at its start. Requests share it, so copy it before advancing it."""
+        """Return the grammar of `params` at its start. Requests share it, so only a copy can be followed."""
         name = str(grammar_field(params))
         return self._start(name, parameter_grammar.tried, name, as_text(name, getattr(params, name)))
 
@@ -171,8 +213,8 @@ class Compiler:
         """Return the grammar or the reason that it failed, so that failures, which can be slow, are cached too."""
         try:
             tried = tried_source(name, trial, *arguments, tools=tools)
-            matcher = new_matcher(name, self._tokens, tried["source"])
-            grammar = Grammar(matcher, self._vocabulary, name, tried)
+            compiled = _Compiled(partial(new_matcher, name, self._tokens, tried["source"]))
+            grammar = Grammar(compiled, self._vocabulary, name, tried)
             if name == "grammar":  # one that is too slow from the start fails here, and not once for each sample
                 grammar.copy().allowed()
             return grammar

@@ -18,6 +18,8 @@ CHAIN = {
     "$ref": "#/$defs/0",
     "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1250)} | {"1250": {}},
 }
+# It compiles, but the mask after its first letter exceeds a limit of the lexer. No output can end before that mask.
+TANGLE = "a?" * 2000 + "a{20}"
 
 
 def constrained(llm, seed=0, **values):
@@ -66,7 +68,7 @@ def test_a_stop_that_cuts_the_grammar_short_is_not_reported_as_its_end(llm):
         ({"json_schema": CHAIN}, "too complex"),
         ({"json_schema": {"type": "integer", "multipleOf": 999983}}, "too complex"),
         ({"regex": "a?" * 30000}, "too complex"),
-        ({"regex": "a?" * 2000}, "too complex"),
+        ({"regex": TANGLE}, "cannot go on: it is too complex"),
         ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json_schema": {"x-guidance": {"item_separator": "x"}}}, "could break the JSON"),
         (
@@ -80,6 +82,19 @@ def test_what_cannot_be_enforced_within_the_limits_is_refused_alone(llm, grammar
     refused, beside = llm.generate(["a", "a"], [SamplingParams(**grammar), SamplingParams(choices=["ok"])])
     assert (refused.finish_reason, beside.text) == ("error", "ok")
     assert reason in refused.error
+
+
+def test_an_output_that_exceeds_a_limit_harms_no_other_of_the_same_grammar(llm):
+    pattern = f"o[0-9]{{300}}|x[0-9]{{280}}{TANGLE}"
+    easy, hard = (
+        SamplingParams(regex=pattern, seed=0, max_tokens=400, logit_bias={token: 100})
+        for token in llm._runner.preparation.tokenizer.encode_plain("ox")
+    )
+    (alone,) = llm.generate("a", easy)
+    assert re.fullmatch("o[0-9]{300}", alone.text)
+    together = llm.generate(["a"] * 12, [easy, hard] * 6)  # more than there are slots
+    assert [done.finish_reason for done in together] == ["stop", "error"] * 6
+    assert {done.text for done in (*together[::2], *llm.generate("a", easy))} == {alone.text}
 
 
 SMALL = st.integers(-2, 3)
