@@ -46,12 +46,15 @@ class Options:
 
     target: tuple[str, ...] = _option(
         (),
-        "What to write a graph for. Repeatable.  [default: portable and onnxruntime]",
+        "What to write a graph for. Repeatable.  [default: onnxruntime, and portable if the source is unquantized]",
         scope=SAMPLER,
         choices=TARGETS,
         repeatable=True,
     )
     revision: str | None = _option(None, "A branch, tag or commit of a hub model.", metavar="TEXT", stored=False)
+    base: str | None = _option(
+        None, "The base of an adapter, in place of the one that it names.", metavar="MODEL", stored=False
+    )
     recipe: str | None = _option(None, "A recipe of your own, over the built-in one.", metavar="FILE", stored=False)
     dtype: str | None = _option(
         None,
@@ -60,6 +63,7 @@ class Options:
         changes_tokens=True,
     )
     quantize: str | None = _option(None, "Store the weights in fewer bits.", choices=QUANTIZATIONS, changes_tokens=True)
+    dequantize: bool = _option(False, "Widen a quantized checkpoint's weights to floats.")
     sparsity: str | None = _option(
         None, "Zero two weights of every four. It harms small models.", choices=("2:4",), changes_tokens=True
     )
@@ -72,6 +76,7 @@ class Options:
     coarse_head: bool = _option(
         False, "With --quantize: a 4-bit head, whose best logits are rescored.", changes_tokens=True
     )
+    text_only: bool = _option(False, "Leave out the vision tower, and the graphs' inputs for images.")
     max_top_k: int = _option(
         512, "The largest top_k that a request may ask for.", scope=ATTACH, span=(1, MAX_TOP_K), changes_tokens=True
     )
@@ -113,6 +118,11 @@ class Options:
         """The targets that were asked for, or else the default ones."""
         is_static = self.batch_size or self.prefill_length
         return self.target or ((PORTABLE,) if is_static else (PORTABLE, ONNXRUNTIME))
+
+    @property
+    def keeps_integers(self) -> bool:
+        """Whether a quantized checkpoint's own integers can go into the bundle."""
+        return not (self.dequantize or self.sparsity) and self.opset >= 21
 
     @property
     def decode_length(self) -> int:

@@ -23,6 +23,9 @@ MASKS = "num_masks"
 STEP_STATUS = "step_status"  # the input by which a dense graph learns which rows are PENDING
 TARGET_IDS = "target_ids"  # the input of a scoring graph that is not one of the step's tensors
 FEATURES, NO_SPEECH = "features", "no_speech_prob"  # a speech encoder's input, and an output of a speech step
+PREVIOUS_HIDDEN = "previous_hidden"  # the input by which a multi-token-prediction head learns the model's state
+PIXELS, IMAGE_EMBEDDINGS, IMAGE_REMAINING = "pixels", "image_embeddings", "image_remaining"
+BY_TOKEN = (PREVIOUS_HIDDEN, IMAGE_EMBEDDINGS, IMAGE_REMAINING)  # the inputs with a row of floats for each token
 STAGE_INPUT, STAGE_OUTPUT = "stage_input", "stage_output"  # the hidden state between two stages of a split model
 COLLECTIVE = "DistCollective"  # the operator by which a stage's shards exchange a tensor
 
@@ -125,6 +128,11 @@ class Signature:
     @property
     def has_hidden_states(self) -> bool:
         return any(port.name == "hidden_states" for port in self.outputs)
+
+    @property
+    def token_widths(self) -> dict[str, int]:
+        """The width of each input that has a row for each token."""
+        return {port.name: int(port.shape[2]) for port in self.inputs if port.name in BY_TOKEN}
 
     @property
     def is_recurrent(self) -> bool:
@@ -230,9 +238,25 @@ def scorer_signature(vocab: int) -> Signature:
 def with_hidden_states(model: Signature, width: int, *, as_input: bool) -> Signature:
     """Add the hidden states that a multi-token-prediction head needs. The head also takes them, `as_input`."""
     shape = (BATCH, SEQUENCE, width)
-    given = Port("previous_hidden", "float32", shape, "The hidden state that predicted each of `input_ids`.", 0)
+    given = Port(PREVIOUS_HIDDEN, "float32", shape, "The hidden state that predicted each of `input_ids`.", 0)
     made = Port("hidden_states", "float32", shape, "The last hidden state at each of `input_ids`.")
     return Signature((*model.inputs, *[given] * as_input), model.state, (*model.outputs, made))
+
+
+def with_images(model: Signature, width: int) -> Signature:
+    remaining = "For a token of an image's tile, how many are left of that tile, itself included. 0 for text."
+    inputs = (
+        Port(IMAGE_EMBEDDINGS, "float32", (BATCH, SEQUENCE, width), "The encoder's output for an image's tokens.", 0),
+        Port(IMAGE_REMAINING, "float32", (BATCH, SEQUENCE, 1), remaining, 0),
+    )
+    return replace(model, inputs=(*model.inputs, *inputs))
+
+
+def vision_signature(edge: int, tokens: int, width: int) -> Signature:
+    """The signature of the graph that encodes one tile of an image."""
+    given = Port(PIXELS, "uint8", (1, edge, edge, 3), "A tile in RGB, row by row.", 0)
+    made = Port(IMAGE_EMBEDDINGS, "float32", (1, tokens, width), "What takes the place of its tokens' embeddings.")
+    return Signature((given,), (), (made,))
 
 
 def stage_signature(model: Signature, kept: Container[str], width: int) -> Signature:

@@ -19,6 +19,8 @@ class Support(NamedTuple):
     opsets: tuple[int, ...] = (24, 18)
     state: tuple[Role, ...] = (Role.CACHE, Role.RECURRENT, Role.FIXED)  # the kinds of state that its models may have
     max_chunk: int = MAX_CHUNK  # the most tokens that one slot may bring to a step
+    takes_images: bool = False  # if not, a model's vision tower is left out
+    zero_points: bool = True  # whether it takes the zero points and negative scales of a quantized checkpoint
 
 
 _NO_LOOP = {"return_probs": "has no Loop, which the whole distribution needs"}
@@ -27,13 +29,14 @@ _ANY_SHAPE = "captures each shape as it comes"
 
 # Each target also has a folder of its name in exporter/targets.
 SUPPORT = {
-    "portable": Support("onnxruntime", {}),
-    "onnxruntime": Support("onnxruntime", {}),
+    "portable": Support("onnxruntime", {}, takes_images=True),
+    "onnxruntime": Support("onnxruntime", {}, takes_images=True),
     "tensorrt": Support(
         "tensorrt",
         _NO_LOOP | {"coarse_head": "would hold a coarse head beside the 8-bit one"},
         dtypes=("float16", "bfloat16", "float32"),  # attention is fused in the first two
         opsets=(24,),
+        zero_points=False,
     ),
     "cuda": Support(
         "onnxruntime-cuda",
@@ -61,5 +64,6 @@ SUPPORT = {
         quantizations=("int8", "int4"),
         opsets=(24,),
         state=(Role.CACHE,),  # a scan needs float32, and onnxruntime-qnn 2.7 silently gets a convolution wrong
+        zero_points=False,
     ),
 }

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 import qsample
 from qsample.exporter import trace
 from tests import checkpoints, traces
+from tests.images import models as vision_models
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -84,6 +85,15 @@ def once_a_run(shared, kind, build):
 
 
 @pytest.fixture(scope="session")
+def adapters(shared, checkpoint):
+    """The folders of four adapters for the tiny Llama, by name."""
+    from tests.adapters import SETTINGS, save_adapter
+
+    make = once_a_run(shared, "adapter", lambda name, to: save_adapter(checkpoint("llama"), to, **SETTINGS[name]))
+    return {name: make(name) for name in SETTINGS}
+
+
+@pytest.fixture(scope="session")
 def sampler_bundle(shared):
     return once_a_run(shared, "sampler", qsample.export_sampler)
 
@@ -98,6 +108,18 @@ def bundle(shared, checkpoint):
     """Each tiny model is exported once a run. Copy it before changing it."""
     return once_a_run(
         shared, "bundle", lambda name, *rest, **options: qsample.export(checkpoint(name), *rest, **options)
+    )
+
+
+@pytest.fixture(scope="session")
+def vision_checkpoint(shared):
+    return once_a_run(shared, "vision-checkpoint", vision_models.save)
+
+
+@pytest.fixture(scope="session")
+def vision_bundle(shared, vision_checkpoint):
+    return once_a_run(
+        shared, "vision", lambda name, *rest, **options: qsample.export(vision_checkpoint(name), *rest, **options)
     )
 
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from qsample.options import OPTIONS
 from qsample.params import BUILT_IN
 from qsample.processing import Processing
-from qsample.signature import Cache, Role, model_signature, sampler_signature, with_hidden_states
+from qsample.signature import Cache, Role, model_signature, sampler_signature, with_hidden_states, with_images
 from qsample.support import SUPPORT
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +47,7 @@ def support_matrix():
             rows[f"`--{keyword.replace('_', '-')}`"] = [answer[keyword not in target.lacks] for target in targets]
     for role, kind in KINDS_OF_MODEL.items():
         rows[kind] = [answer[role in target.state] for target in targets]
+    rows["Images"] = [answer[target.takes_images] for target in targets]
     header = [table_row("Target", *(f"`{name}`" for name in SUPPORT)), "|---" * (1 + len(SUPPORT)) + "|"]
     return "\n".join([*header, *(table_row(label, *cells) for label, cells in rows.items())])
 
@@ -78,6 +79,12 @@ def test_the_speculation_page_names_what_it_adds_to_the_graph():
     page = (DOCS / "guide/speculation.md").read_text(encoding="utf-8")
     for port in (*added.inputs, *added.outputs[5:]):
         assert port.name in plain or table_row(f"`{port.name}`", port.dtype, ", ".join(map(str, port.shape))) in page
+
+
+def test_the_page_on_images_gives_the_inputs_that_they_add():
+    lines = (DOCS / "guide/images.md").read_text(encoding="utf-8").splitlines()
+    for port in with_images(sampler_signature("V"), "H").inputs[-2:]:
+        assert table_row(f"`{port.name}`", port.dtype, ", ".join(map(str, port.shape)), port.doc) in lines
 
 
 def test_the_graph_page_gives_every_input_and_output_as_the_signature_does():

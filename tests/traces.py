@@ -34,7 +34,12 @@ def _key(owner, weights, *arguments):
     if look_up := vars(owner.model.get_input_embeddings()).get("forward"):  # a shard's trace has its share of the ids
         config["share"] = getclosurevars(getclosurevars(look_up).nonlocals["wrapper"]).nonlocals["own"]
     shapes = [(name, x.shape, x.dtype) for name, x in weights.items()]
-    return xxhash.xxh3_128_hexdigest(repr([config, modules, shapes, owner.max_context, *arguments]).encode()) + ".onnx"
+    return (
+        xxhash.xxh3_128_hexdigest(
+            repr([config, modules, shapes, getattr(owner, "max_context", None), *arguments]).encode()
+        )
+        + ".onnx"
+    )
 
 
 def _with_weights(model, weights):

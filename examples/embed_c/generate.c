@@ -49,13 +49,14 @@ static const cJSON *find_port(const char *group, const char *name) {
 }
 
 /* Bind a new tensor for one slot, filled with `fill`, and return its data. The binding keeps it alive until the name
- * is bound again. A dynamic last axis gets the size `width`. */
+ * is bound again. Any dynamic axis but the first gets the size `width`. */
 static void *bind_port(const cJSON *port, bool is_input, int width, double fill) {
     int64_t shape[MAX_RANK], count = 1;
     size_t rank = 0;
     const cJSON *axis;
     cJSON_ArrayForEach(axis, GET(port, "shape")) {
-        count *= shape[rank++] = cJSON_IsNumber(axis) ? axis->valueint : axis->next ? 1 : width;
+        int length = cJSON_IsNumber(axis) ? axis->valueint : rank ? width : 1;
+        count *= shape[rank++] = length;
     }
     const char *name = GET(port, "name")->valuestring, *dtype = GET(port, "dtype")->valuestring;
     bool is_float = !strcmp(dtype, "float32"), is_int = !strcmp(dtype, "int32");
@@ -155,6 +156,10 @@ int main(int argc, char **argv) {
     for (int fed = 0; !stopped && length < end;) {
         int count = length - fed < max_chunk ? length - fed : max_chunk;
         memcpy(feed("input_ids", count, 0), ids + fed, count * sizeof *ids);
+        if (cJSON_IsObject(GET(manifest, "vision"))) { /* every token is text */
+            feed("image_embeddings", count, 0);
+            feed("image_remaining", count, 0);
+        }
         feed("num_tokens", 1, count);
         feed("start_position", 1, fed);
         feed("reset", 1, fed == 0);

@@ -6,8 +6,10 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from itertools import chain
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from qsample import kernels
 from qsample.backends import forks
 from qsample.backends.caching import Caching
 from qsample.errors import ParameterError, QsampleError
@@ -19,6 +21,7 @@ from qsample.support import SUPPORT
 if TYPE_CHECKING:
     import numpy as np
 
+    from qsample.backends.adapters import Adapter
     from qsample.backends.state import Backend
     from qsample.bundle import Bundle
 
@@ -26,6 +29,7 @@ NATIVE_CUDA = "native-cuda"
 WITH_PROGRAMS = ("native", NATIVE_CUDA)  # the back ends that run a bundle's program
 ON_NVIDIA = (NATIVE_CUDA, "tensorrt", "onnxruntime-cuda", "onnxruntime-tensorrt", "torch-cuda")
 MAX_SLOTS = 1 << 16
+MERGE_INSTEAD = "`qsample export --model ADAPTER` merges an adapter into a bundle of its own."
 Arrays = Mapping[str, "np.ndarray"]
 Step = Callable[[Arrays], Arrays]
 _CLASSES = {
@@ -67,6 +71,7 @@ class Setup(NamedTuple):
     group: Group | None = None
     cache: Caching = Caching()
     memory_share: float = 0.7  # of the free memory, for a paged cache whose size was not chosen
+    adapters: Mapping[str, "Adapter"] = MappingProxyType({})  # by name, for a back end that runs a program
 
 
 def backend_class(name: str) -> type["Backend"]:
@@ -90,6 +95,24 @@ def resolve(name: str, bundle: "Bundle", slots: int = 1) -> str:
 def runs_program(name: str, bundle: "Bundle", slots: int = 1) -> bool:
     """Whether this back end would run the bundle's program, and so have a paged cache."""
     return bundle.manifest.program is not None and resolve(name, bundle, slots) in WITH_PROGRAMS
+
+
+def resolve_for_adapters(name: str, bundle: "Bundle", slots: int) -> str:
+    """A back end that will run the bundle's program, which `name` must allow."""
+    if runs_program(name, bundle, slots):
+        return name
+    if name == "auto" and bundle.manifest.program is not None and kernels.library() is not None:
+        return NATIVE_CUDA if backend_class(NATIVE_CUDA).can_run(bundle, slots) else NATIVE
+    if bundle.manifest.program is None:
+        reason = f"{bundle.path} has no program for them"
+    else:
+        reason = kernels.NOT_BUILT if name == "auto" else f"this is {name}"
+    raise without_adapters(reason)
+
+
+def without_adapters(reason: str) -> ParameterError:
+    message = f"only the native and native-cuda back ends take adapters, and {reason}. {MERGE_INSTEAD}"
+    return ParameterError(message, field="adapters", code="unsupported_parameter")
 
 
 def as_opened(bundle: "Bundle", cache: Caching, name: str, slots: int) -> "Bundle":

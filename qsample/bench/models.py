@@ -72,7 +72,7 @@ _find = cache(find)  # each call asks the hub
 class Model:
     name: str
     precision: str
-    checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone
+    checkpoint: str | None  # what `find` takes; None for a bundle whose source is gone or quantized
     revision: str | None = None
     bundle: Path | None = None  # set if the user named a bundle
 
@@ -86,15 +86,15 @@ class Model:
 
     def find(self) -> Checkpoint:
         if self.checkpoint is None:
-            raise QsampleError("the checkpoint that the bundle was exported from cannot be found")
+            raise QsampleError("the checkpoint that the bundle was exported from cannot be found, or is quantized")
         return _find(random_checkpoint(self.name) if self.random else self.checkpoint, revision=self.revision)
 
 
 def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
     """The model that `--model` names, once for each precision. A bundle has only its own precision."""
     if not is_bundle(name):
-        if name not in SHAPES:
-            find(name)
+        if name not in SHAPES and ((named := find(name)).gguf or named.is_quantized):
+            raise QsampleError(f"{name} has a precision of its own. Export it, and give the benchmark its bundle.")
         return [Model(name, precision, name) for precision in precisions]
     bundle = Bundle(name).of_kind("model")
     options, source = bundle.manifest.options, bundle.manifest.source
@@ -103,7 +103,8 @@ def resolve(name: str, precisions: tuple[str, ...]) -> list[Model]:
         found = find_source(source)
     except QsampleError:
         found = None
-    checkpoint, revision = (found.name, found.revision) if found else (None, None)
+    is_plain = found and not (found.gguf or found.is_quantized)  # the other engines' models are built from floats
+    checkpoint, revision = (found.name, found.revision) if found and is_plain else (None, None)
     return [Model(str(bundle.path), precision, checkpoint, revision, bundle.path)]
 
 

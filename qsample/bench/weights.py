@@ -9,13 +9,14 @@ import onnx_ir as ir
 from safetensors import safe_open
 
 from qsample.backends import WITH_PROGRAMS, on_cpu
-from qsample.backends.native_cuda.weights import narrowest
+from qsample.backends.narrowing import narrowest
 from qsample.bench.backends import target_of
 from qsample.bundle import Bundle
 from qsample.exporter.editing import inputs, size
 from qsample.options import NATIVE, PORTABLE
 from qsample.store.sources import find_source
 
+_PARTS = ("weight", "scales", "zeros")  # of a matrix in a chain
 _READERS = ("MatMul", "FusedMatMul", "MatMulNBits", "Gemm", "Transpose", "DequantizeLinear", "Cast")
 
 
@@ -35,10 +36,10 @@ def _in_chains(bundle: Bundle) -> int:
     for chain in ir.load(bundle.graph(NATIVE)).graph:
         given = {name: attribute.value for name, attribute in chain.attributes.items()}
         linears = [step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "linear"]
-        places = [given.get(f"{step}.{part}") for step in linears for part in ("weight", "scales")]
+        places = [given.get(f"{step}.{part}") for step in linears for part in _PARTS]
         for step in (step for step in range(given.get("steps", 0)) if given[f"{step}.kind"] == "experts"):
             chosen = range(_experts_a_token(chain, given, step))
-            places += [given.get(f"{step}.{part}.{expert}") for expert in chosen for part in ("weight", "scales")]
+            places += [given.get(f"{step}.{part}.{expert}") for expert in chosen for part in _PARTS]
         read = [chain.inputs[place] for place in places if place is not None]
         total += sum(_as_kept(value.const_value.numpy()) for value in read if value and value.const_value)
     return total

@@ -11,7 +11,7 @@ import xxhash
 from packaging.version import InvalidVersion, Version
 
 from qsample.bundle.graph_files import external_files, input_shapes
-from qsample.bundle.manifest import FORMAT_VERSION, MANIFEST, STEP, File, Manifest, checksum
+from qsample.bundle.manifest import FORMAT_VERSION, MANIFEST, STEP, VISION, File, Manifest, checksum
 from qsample.bundle.reading import NewerFormat, read_manifest
 from qsample.errors import QsampleError, first_line
 from qsample.options import PORTABLE
@@ -159,13 +159,13 @@ class Bundle:
         usable = [name for name in steps if needs[name] <= found]
         if not usable:
             raise QsampleError(f"{self.path} needs {runtime.name} {min(needs.values())} or later, and this is {found}")
-        return self._runnable(min(usable, key=lambda name: len(details[name].requires)))
+        return self.runnable(min(usable, key=lambda name: len(details[name].requires)))
 
     def best_graphs(self, runtime: Runtime) -> dict[str, Runnable]:
-        """The best step graph for `runtime` and the other graphs of the same target, keyed by purpose."""
-        details = self.manifest.graph_details
+        """The best step graph for `runtime` and the others of its target that a back end runs, keyed by purpose."""
+        details = {name: graph for name, graph in self.manifest.graph_details.items() if graph.purpose != VISION}
         target = details[self.best_graph(runtime).name].target
-        return {graph.purpose: self._runnable(name) for name, graph in details.items() if graph.target == target}
+        return {graph.purpose: self.runnable(name) for name, graph in details.items() if graph.target == target}
 
     def graph(self, name: str = PORTABLE) -> Path:
         """A graph's file, once it and the files that it reads have been checked."""
@@ -196,7 +196,7 @@ class Bundle:
         except ValueError as error:
             raise self.damaged(f"{graph.name}: {first_line(error)}") from error
 
-    def _runnable(self, name: str) -> Runnable:
+    def runnable(self, name: str) -> Runnable:
         """A graph and its signature, checked against each other because back ends allocate state by the signature."""
         path, signature = self.graph(name), self.manifest.graph_details[name].signature
         with self._reading(path):

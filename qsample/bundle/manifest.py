@@ -10,6 +10,7 @@ import xxhash
 
 from qsample.bundle.reply_formats import ReasoningFormat, ToolFormat
 from qsample.bundle.speech import Speech
+from qsample.bundle.vision import Vision
 from qsample.options import PORTABLE, Options, stored
 from qsample.processing import Processing
 from qsample.signature import Port, Signature
@@ -23,6 +24,7 @@ DECODE = "decode"  # a step of one token and its drafts, beside a STEP whose seq
 DENSE = "dense"  # the rows that a STEP without control flow left pending
 SCORE = "score"  # the log-probabilities of a prompt's own tokens, from tensors inside a STEP
 ENCODER = "encoder"  # from a window of audio to one slot's fixed state
+VISION = "vision"  # from a tile of an image to the embeddings of its tokens
 PROCESSORS = "processors"  # the name of the graph that holds the user's processors alone. It is of no target
 
 
@@ -33,6 +35,18 @@ class Source:
     architecture: str
     license: str | None
     folder_key: str | None = None  # lets the machine that exported a checkpoint's folder find it again
+    base: "Source | None" = None  # of an adapter, if the export was given one in place of the adapter's own
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What became of the weights of a quantized checkpoint."""
+
+    scheme: str  # how the checkpoint stored them
+    kept: int  # matrices that have exactly the checkpoint's weights, as integers or FP8 with their scales
+    rounded: int  # matrices that the export rounded. Those that are neither are floats
+    rounded_to: str | None  # the coarsest rounding that the export did, as a mode of `quantize`
+    is_symmetric: bool  # whether no matrix has zero points or a negative scale
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ class Generation:
     reasoning_formats: tuple[ReasoningFormat, ...] = ()
     has_only_own_formats: bool = False  # earlier exports listed their family's built-in formats too
     do_sample: bool | None = None  # whether transformers would sample from the checkpoint, if that is known
+    chat_bos: int | None = None  # the id that goes before a chat's prompt, unless the template has written it
 
 
 @dataclass(frozen=True)
@@ -87,6 +102,8 @@ class Manifest:
     graph_details: dict[str, Graph] = field(default_factory=dict)  # by the graph's name
     own_inputs: tuple[Port, ...] = ()  # an attached model's inputs, beside those in `signature`
     speech: Speech | None = None
+    vision: Vision | None = None
+    weights: Weights | None = None
     ranks: tuple[str, ...] = ()  # the `fingerprint` of each rank of a split model. The ranks hold all its graphs
     program: ProgramDetails | None = None
     unfused: str | None = None  # why a model has no program, if that is for one of its layers

@@ -30,6 +30,15 @@ class Input(msgspec.Struct, omit_defaults=True):
     stored: Stored | None = None  # None for one of the graph's inputs, or for `logits`
 
 
+class Module(msgspec.Struct):
+    """A module of the source model, whose weight is some rows of an operation's matrix."""
+
+    name: str  # its path in transformers' text model
+    operation: int  # an index into `operations`
+    first_row: int
+    rows: int
+
+
 class Program(msgspec.Struct):
     version: int
     inputs: list[Input]
@@ -37,6 +46,7 @@ class Program(msgspec.Struct):
     outputs: list[str]
     sampler_inputs: list[Input]
     sampler: Settings
+    modules: list[Module] = []  # those that an adapter can change
 
 
 def read_program(bundle: Bundle) -> tuple[Program, dict[str, np.ndarray]]:

@@ -10,7 +10,7 @@ from qsample.bundle.manifest import FORMAT_VERSION, PROCESSORS, Manifest, key_ch
 from qsample.options import CACHE_TYPES, MAX_CONTEXT, NATIVE
 from qsample.params import BUILT_IN, NAMES, SamplingParams
 from qsample.processing import TOKEN_STATE, WITHOUT_A_CONTEXT
-from qsample.signature import MAX_CHUNK, Role
+from qsample.signature import IMAGE_EMBEDDINGS, MAX_CHUNK, Role
 
 GENERATION = "generation"  # the only key with a checksum that no graph depends on, so a user may edit it
 
@@ -60,6 +60,8 @@ def _check_consistent(manifest: Manifest) -> None:
     SamplingParams(**manifest.generation.defaults)
     if (manifest.kind == "speech") != (manifest.speech is not None):
         raise ValueError("speech goes with the kind of that name")
+    if (IMAGE_EMBEDDINGS in manifest.signature.token_widths) != (manifest.vision is not None):
+        raise ValueError(f"vision goes with the input {IMAGE_EMBEDDINGS}")
     processing = manifest.processing
     if not (set(processing.built_in) <= BUILT_IN.keys() and 0 <= processing.window <= WITHOUT_A_CONTEXT):
         raise ValueError("processing has a built-in processor or a window that this qsample does not")

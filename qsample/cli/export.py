@@ -15,7 +15,7 @@ _then_compile = click.option("--compile", "then_compile", is_flag=True, help="Th
 
 
 @click.command()
-@click.option("--model", required=True, help="An alias (smollm2, gemma), a hub id or a checkpoint folder.")
+@click.option("--model", required=True, help="An alias (smollm2, gemma), a hub id, a checkpoint folder or a GGUF file.")
 @click.option("-o", "--output", metavar="DIR", help="The bundle to write.  [default: ./NAME-qsample]")
 @export_flags()
 @_then_compile

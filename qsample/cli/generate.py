@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qsample.cli import options, pace
+from qsample.cli import adapters, options, pace
 from qsample.cli.export_flags import on_demand
 from qsample.cli.prompt_file import read_records
-from qsample.cli.sampling import every_parameter
+from qsample.cli.sampling import FLAGS, every_parameter
 from qsample.errors import QsampleError, at
-from qsample.params import PARAMETERS, SamplingParams, updated
+from qsample.params import SamplingParams, updated
 from qsample.text.prompts import Record
 
 if TYPE_CHECKING:
@@ -27,11 +27,13 @@ if TYPE_CHECKING:
 @options.column
 @options.parameters
 @click.option("--chat", is_flag=True, help="Send each text prompt as a user's message, through the chat template.")
+@options.images
 @options.chat_template
 @options.template_kwargs
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a completion, in input order.")
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.engine
+@adapters.option("A LoRA adapter's folder or hub id. Repeatable, if a column of --input named adapter chooses.")
 @every_parameter
 @on_demand
 def generate(
@@ -41,6 +43,7 @@ def generate(
     column: str | None,
     parameters: list[str] | None,
     chat: bool,
+    images: list[dict[str, Any]],
     chat_template_kwargs: Any,
     as_json: bool,
     slots: int | None,
@@ -51,12 +54,13 @@ def generate(
         raise click.UsageError("give exactly one of --prompt and --input")
     if (column or parameters is not None) and not path:
         raise click.UsageError(f"{'--column' if column else '--parameters'} needs --input")
-    of_flags = SamplingParams(**{name: settings.pop(name) for name in PARAMETERS})  # the rest are for the Runner
+    of_flags = SamplingParams(**{name: settings.pop(name) for name in FLAGS})  # the rest are for the Runner
     records = [Record("", prompt, {})] if path is None else read_records(path, column, parameters)
     params = []
     for record in records:
         with at(record.where):
             params.append(updated(of_flags, record.parameters))
+    params = adapters.choose(params, settings["adapters"])
     count = sum(own.n for own in params)
 
     from qsample.runtime.llm import Stream
@@ -69,7 +73,10 @@ def generate(
     jobs, places = [], []
     for (where, value, _), own in zip(records, params, strict=True):
         with at(where):
-            jobs += runner.jobs(runner.preparation.encode_record(value, chat, chat_template_kwargs), own)
+            if images and not isinstance(value, str):
+                raise QsampleError("--image goes with prompts that are text, and not with messages or token ids")
+            prompted = [options.user_message(value, images)] if images else value
+            jobs += runner.jobs(runner.preparation.encode_record(prompted, chat, chat_template_kwargs), own)
             places += [where] * own.n
     if not as_json:
         runner.preparation.needs_tokenizer()

@@ -1,9 +1,10 @@
 """Options that several commands share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import click
@@ -37,6 +38,19 @@ def _parameter_names(_context: click.Context, _option: click.Parameter, text: st
     return list(filter(None, map(parameter_of, columns)))
 
 
+def read_images(paths: Sequence[str]) -> list[dict[str, Any]]:
+    """Image files as parts of a message. They are read at once, so that a bad one shows before a model is loaded."""
+    if not paths:
+        return []
+    from qsample.images.picture import read_picture
+
+    return [{"type": "image", "image": read_picture(Path(path), path, "image")} for path in paths]
+
+
+def user_message(text: str, images: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
 parameters = click.option(
     "--parameters",
     metavar="NAME,...|none",
@@ -46,6 +60,14 @@ parameters = click.option(
 chat_template = click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's.")
 template_kwargs = click.option(
     "--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."
+)
+images = click.option(
+    "--image",
+    "images",
+    metavar="FILE",
+    multiple=True,
+    callback=lambda _context, _option, paths: read_images(paths),
+    help="A PNG, JPEG or WebP file to put before the user's text, for a model that takes images. Repeatable.",
 )
 model = click.option(
     "--model",

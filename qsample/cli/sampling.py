@@ -70,7 +70,8 @@ def _flag(name: str) -> Decorator:
     return click.option(f"--{flag}/--no-{flag}" if parameter.default is True else f"--{flag}", *short, name, **settings)
 
 
-distribution = together(*(_flag(name) for name in PARAMETERS if name not in _NOT_OF_THE_DISTRIBUTION))
-of_one_text = together(*(_flag(name) for name in PARAMETERS if name not in _BEYOND_ONE_TEXT))
+FLAGS = [name for name in PARAMETERS if name != "adapter"]  # that one also loads, so adapters.py has it
+distribution = together(*(_flag(name) for name in FLAGS if name not in _NOT_OF_THE_DISTRIBUTION))
+of_one_text = together(*(_flag(name) for name in FLAGS if name not in _BEYOND_ONE_TEXT))
 of_speech = together(*map(_flag, SPEECH_NAMES))
-every_parameter = together(*map(_flag, PARAMETERS))
+every_parameter = together(*map(_flag, FLAGS))

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from qsample.cli import options
+from qsample.cli import adapters, options
 from qsample.cli.export_flags import on_demand
 from qsample.errors import QsampleError
-from qsample.server.limits import MAX_AUDIO_BYTES, Limits
+from qsample.server.limits import MAX_MEDIA_BYTES, Limits
 
 
 @click.command()
@@ -20,6 +20,7 @@ from qsample.server.limits import MAX_AUDIO_BYTES, Limits
 @click.option("--slots", type=int, help="Requests to run at once.  [default: 8]")
 @options.chat_template
 @options.engine
+@adapters.option("A LoRA adapter's folder or hub id, which requests ask for as the model NAME. Repeatable.")
 @options.share_prefixes
 @click.option("--no-prefix-cache", is_flag=True, help="Reuse no prompt at all.")
 @click.option(
@@ -32,7 +33,7 @@ from qsample.server.limits import MAX_AUDIO_BYTES, Limits
 @click.option(
     "--max-body-bytes",
     type=click.IntRange(1),
-    help=f"A larger request gets a 413.  [default: {Limits.max_body_bytes}, or {MAX_AUDIO_BYTES} for a speech model]",
+    help=f"A larger request gets a 413.  [default: {Limits.max_body_bytes}, or {MAX_MEDIA_BYTES} for audio or images]",
 )
 @on_demand
 def serve(
@@ -50,6 +51,8 @@ def serve(
     """Serve a model with OpenAI's API. SIGTERM or Ctrl-C lets running requests finish."""
     if share_prefixes and no_prefix_cache:
         raise click.UsageError("give at most one of --share-prefixes and --no-prefix-cache")
+    if (name := served_name or model) in settings["adapters"]:
+        raise click.UsageError(f"the model itself is called {name!r}, so an adapter needs another name")
     if api_key is not None and not (api_key and all("!" <= character <= "~" for character in api_key)):
         raise QsampleError("the API key must be one or more printable ASCII characters, with no spaces")
     try:
@@ -65,7 +68,6 @@ def serve(
         if not loopback and api_key is None:
             warnings.warn(f"anyone who can reach {host} can use this server; set QSAMPLE_API_KEY", stacklevel=1)
         runner = Runner(model, prefix_cache=not no_prefix_cache, kinds=(*TEXT, SPEECH), **settings)
-        usual = Limits.max_body_bytes if runner.manifest.speech is None else MAX_AUDIO_BYTES
-        name = served_name or model
+        usual = MAX_MEDIA_BYTES if runner.manifest.speech or runner.manifest.vision else Limits.max_body_bytes
         app = make_app(runner, name, Limits(max_queue, max_body_bytes or usual, share_prefixes), api_key, loopback)
         listener.run(app, socket, ready=lambda: click.echo(f"Serving {name} at {listener.url(socket)}/v1"))

@@ -27,12 +27,13 @@ def verify(model: str, as_json: bool, kv_cache: str | None, export_options: dict
     from qsample.bundle import SPEECH
     from qsample.runtime.runner import TEXT, bundle_for
 
+    base = export_options.pop("base", None) if arguments["checkpoint"] else None  # it is then that of --source
     bundle = bundle_for(model, arguments["backend"], export_options, kinds=(*TEXT, SPEECH))
 
     from qsample.verify import checks
 
     report = checks.verify(
-        bundle, **arguments, cache=Caching(export_options.get("max_context"), kv_cache), progress=True
+        bundle, **arguments, base=base, cache=Caching(export_options.get("max_context"), kv_cache), progress=True
     )
     click.echo(report.as_json() if as_json else report.as_table())
     raise SystemExit(0 if report.passed else 1)

@@ -21,6 +21,7 @@ _HARMLESS = (
 _NEUTRAL = {"subfolder": ""} | dict.fromkeys(("force_download", "load_in_8bit", "load_in_4bit"), 0)
 _ADVICE = {
     **dict.fromkeys(("load_in_8bit", "load_in_4bit", "quantization_config"), ': use quantize="int8" or "int4"'),
+    "adapters": ": generate could not choose one. Use LLM, or give the adapter itself as the model",
     "cache_dir": ": set HF_HUB_CACHE and QSAMPLE_CACHE",
     **dict.fromkeys(("subfolder", "force_download", "config", "state_dict", "max_memory", "gguf_file"), ""),
 }

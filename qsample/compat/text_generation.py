@@ -41,7 +41,7 @@ def pipeline(
         model = AutoModelForCausalLM.from_pretrained(model, **keywords)
     elif unused := keywords.keys() - {"device_map", "trust_remote_code"}:
         raise ParameterError(f"{min(unused)} cannot apply to a model that is already loaded")
-    if tokenizer is None and model._checkpoint is None:
+    if tokenizer is None and (model._checkpoint is None or model._checkpoint.gguf):
         tokenizer = bundle_tokenizer(model._bundle)
     elif tokenizer is None and model._checkpoint:
         tokenizer = AutoTokenizer.from_pretrained(model._checkpoint.tokenizer_folder or model._checkpoint.folder)

@@ -34,7 +34,7 @@ from qsample.text.prompts import Record
 from qsample.text.turn import ChatPrompt
 
 MAX_SEED = 2**62  # so that every sample's seed fits the int64 column
-_NOT_IN_A_ROW = ("logprobs", "prompt_logprobs", "num_beams")
+_NOT_IN_A_ROW = ("logprobs", "prompt_logprobs", "num_beams", "adapter")
 
 
 class Start(NamedTuple):
@@ -112,10 +112,10 @@ def _starts(
                     raise QsampleError(f"a dataset does not take {name}. Name the columns to take with --parameters.")
             ids = preparation.encode_record(value, templating.is_chat, templating.variables)
             params = updated(base, own) if own else base
-            if isinstance(ids, ChatPrompt) and grammar_field(params) is None:
-                ids = ChatPrompt(
-                    ids, replace(ids.turn, is_one_text=True)
-                )  # only a text with a grammar to fit is parted
+            if isinstance(ids, ChatPrompt) and ids.pictures:
+                raise QsampleError("a dataset does not take images")
+            if isinstance(ids, ChatPrompt) and grammar_field(params) is None:  # only a text with a grammar is parted
+                ids = ChatPrompt(ids, replace(ids.turn, is_one_text=True))
             _check(ids, params, bundle)
             if own and (failure := preparation.jobs(ids, replace(params, n=1), slots=1)[0].request.failure):
                 raise failure  # or the job would stop when it came to this record
@@ -150,11 +150,14 @@ def describe_model(bundle: Bundle) -> Settings:
     manifest, source = bundle.manifest, bundle.manifest.source
     assert source is not None
     found: Settings = {"model": source.model, "revision": source.revision}
-    if source.revision is None:  # a folder: its path is private and may change, and only its weights identify it
+    # A folder's path is private and may change, and an adapter may be given any base. Only the weights identify those.
+    if source.revision is None or source.base:
         checksums = " ".join(_checksums_of_weights(rank.manifest) for rank in bundle.ranks)
         digest = xxhash.xxh3_64_hexdigest(checksums.encode())
         found = {"model": Path(source.model).name, "revision": f"weights {digest}"}
     found |= with_retired_options(identity(manifest.options), manifest) | {"max_context": manifest.max_context}
+    if weights := manifest.weights:
+        found["weights"] = f"{weights.scheme}: {weights.kept} matrices kept, {weights.rounded} rounded"
     if manifest.program and manifest.program.kv_cache != UNRECORDED_CACHE:
         found["kv_cache"] = manifest.program.kv_cache
     if manifest.processing.own:

@@ -48,6 +48,9 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         flat = [i for each in given for i in (each if isinstance(each, list | tuple) else [each])]
         return list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < config.vocab_size))
 
+    # llama.cpp and a multimodal model's processor add BOS to a chat, so their templates may leave it out.
+    adds_bos = tokenizer is not None and (checkpoint.gguf or checkpoint.read_json("config.json").get("vision_config"))
+    chat_bos = tokenizer.bos_token_id if adds_bos and tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else None
     special = {} if tokenizer is None else tokenizer.special_tokens_map
     return Generation(
         defaults,
@@ -58,6 +61,7 @@ def generation(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> Generatio
         checkpoint.recipe.reasoning_formats,
         has_only_own_formats=True,
         do_sample=None if checkpoint.recipe.defaults else stated.get("do_sample") is True,
+        chat_bos=chat_bos,
     )
 
 
@@ -75,6 +79,8 @@ def write_license(checkpoint: Checkpoint, folder: Path) -> Source:
     if (card := checkpoint.folder / "README.md").is_file():
         (folder / "SOURCE_MODEL_CARD.md").write_bytes(_without_paths(card, checkpoint))
         stated = re.search(r"^license: *[\"']?([\w.+-]+)", card.read_text("utf-8", "replace"), re.MULTILINE)
+    if stated is None and checkpoint.gguf is not None:
+        stated = re.fullmatch(r"([\w.+-]+)", str(checkpoint.gguf.metadata.get("general.license", "")))
     return source_of(checkpoint, stated[1] if stated else None)
 
 

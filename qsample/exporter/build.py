@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from qsample.exporter import assets, graphs, self_test, source
 from qsample.exporter.architecture import is_recurrent
 from qsample.exporter.cache_type import Prediction, choose_cache_type, predict, prose_ids
 from qsample.exporter.check import check
+from qsample.exporter.checkpoints.keeping import Keeper, precision
+from qsample.exporter.checkpoints.schemes import open_weights
 from qsample.exporter.destination import new_bundle
 from qsample.exporter.modules import make_sampler
 from qsample.exporter.processors import with_traced_processors
@@ -30,6 +33,8 @@ from qsample.exporter.stages import check_stages
 from qsample.exporter.targets import check_state, targets_of
 from qsample.exporter.targets.native.program.writing import Contexts
 from qsample.exporter.trace import trace_decoder, trace_encoder
+from qsample.exporter.vision.encoder import convert_tower, forward_with_image
+from qsample.exporter.vision.planning import plan_vision
 from qsample.nn import SamplingLM
 from qsample.nn.lm import context_limit, longest_context
 from qsample.nn.mtp import MtpHead
@@ -49,7 +54,8 @@ def build_model(checkpoint: Checkpoint, output: Path, options: Options, text: st
     """Export a checkpoint as a bundle at `output`. `text` is what to calibrate on, if the user brought it."""
     with source.quiet():
         export = _Export(checkpoint, options, text)
-        count = 4 + bool(options.quantize or options.sparsity) + bool(options.calibration and text is None)
+        converts = options.quantize or options.sparsity or export.keeper
+        count = 4 + bool(converts) + bool(options.calibration and text is None)
         with new_bundle(output) as folder, stages("export", count, progress) as stage:
             written = export.write(folder, stage)
             stage("comparing with the source model")
@@ -65,7 +71,10 @@ class _Export:
     def __init__(self, checkpoint: Checkpoint, options: Options, text: str | None) -> None:
         """Refuse whatever can be refused without loading the weights."""
         config = source.load_config(checkpoint)
-        self.checkpoint = checkpoint
+        self.checkpoint, self.stored = checkpoint, open_weights(checkpoint)
+        self.keeper = None
+        if self.stored and checkpoint.is_quantized:
+            self.keeper = Keeper(self.stored, options, checkpoint.adapter is not None)
         asked = options.max_context or checkpoint.recipe.max_context
         self.context = context_limit(config, asked)
         longest = longest_context(config, self.context)
@@ -90,6 +99,7 @@ class _Export:
         check_int("speculative_tokens", options.speculative_tokens, 0, self.chunk - 1)
 
         self.tokenizer = source.load_tokenizer(checkpoint)
+        self.plan = plan_vision(checkpoint, options, self.tokenizer, self.context)
         self.generation = assets.generation(checkpoint, config, self.tokenizer)
         self.vocab = self.num_valid = config.vocab_size
         if self.tokenizer is not None and not checkpoint.is_speech:  # whose timestamps need no spelling
@@ -108,32 +118,52 @@ class _Export:
         """Write the model's bundle and any MTP head's. Returns each one's folder, with what it should compute."""
         options, ids = self.options, self.calibration
         stage("loading the checkpoint")
-        model = source.load_model(self.checkpoint, str(options.dtype))
-        head = source.load_mtp(model) if options.speculative_tokens else None
+        whole = source.load_whole(self.checkpoint, str(options.dtype), self.stored)
+        model, whole = source.decoder_of(whole, self.checkpoint), whole if self.plan else None
+        head = source.load_mtp(model, self.stored is not None) if options.speculative_tokens else None
         if options.calibration and ids is None:
             stage("sampling calibration text")
             ids = calibration.from_model(model, self.tokenizer, self.num_valid, self.context)
         if self.tokenizer is not None:
             assets.write_tokenizer(self.tokenizer, folder)
-        written = {folder: self._convert(model, folder, options, ids, stage, hidden_states=head is not None)}
+        written = {folder: self._convert(model, folder, options, ids, stage, whole, hidden_states=head is not None)}
         if head is not None:
             (folder / MTP).mkdir()
             own = replace(options, speculative_tokens=0, return_probs=False, calibration=None, processors=())
             own = replace(own, pipeline_parallel=1, tensor_parallel=1)
-            written[folder / MTP] = self._convert(head, folder / MTP, own, None, lambda _: None, hidden_states=True)
+            written[folder / MTP] = self._convert(
+                head, folder / MTP, own, None, lambda _: None, None, hidden_states=True
+            )
         return written
 
     def _convert(
-        self, model: Any, folder: Path, options: Options, ids: Tensor | None, stage: Stage, *, hidden_states: bool
+        self,
+        model: Any,
+        folder: Path,
+        options: Options,
+        ids: Tensor | None,
+        stage: Stage,
+        whole: Any,
+        *,
+        hidden_states: bool,
     ) -> Expected:
+        """`whole` is the model with its vision tower, if that is exported too."""
         quantized: Table = {}
-        if options.quantize or options.sparsity:
-            stage("quantizing" if options.quantize else "pruning")
-            quantized = quantize(model, options, ids)
+        if options.quantize or options.sparsity or self.keeper:
+            stage("quantizing" if options.quantize else "pruning" if options.sparsity else "converting the weights")
+            quantized = quantize(model, options, ids, self.keeper.keep if self.keeper else None)
+        weights = self.keeper.report(quantized) if self.keeper else None
+        if weights:  # from here on, the option says what the bundle holds
+            options = replace(options, quantize=precision(list(quantized.values())))
 
         stage("tracing the model")
         text = prose_ids(self.tokenizer, self.num_valid) if options.quantize else []
-        expected = expectation(model, self.num_valid, self.context, not self.checkpoint.recipe.model_types, text=text)
+        expect = partial(expectation, model, self.num_valid, self.context, not self.checkpoint.recipe.model_types)
+        if self.plan is None or whole is None:
+            vision, tower, expected = None, None, expect(text=text)
+        else:
+            vision, (tower, image) = self.plan.vision, convert_tower(whole, self.plan, self.options)
+            expected = expect(text=text, forward=partial(forward_with_image, whole, image))._replace(image=image)
         if options.quantize and self.contexts and NATIVE in targets_of(options) and not isinstance(model, MtpHead):
             self.prediction = predict(model, text, self.num_valid, self.context)
         sampler = make_sampler(self.vocab, self.num_valid, options, self.context)
@@ -142,7 +172,7 @@ class _Export:
             with model.hearing_nothing() if speech else nullcontext():
                 write_self_test(folder, self_test.for_model(model, sampler, self.context, self.chunk))
         if speech is None:
-            lm = SamplingLM(model, sampler, max_context=self.context, hidden_states=hidden_states)
+            lm = SamplingLM(model, sampler, max_context=self.context, hidden_states=hidden_states, vision=vision)
         else:
             lm = SpeechLM(model, sampler, max_context=self.context)
         manifest = Manifest(
@@ -157,6 +187,8 @@ class _Export:
             source=assets.write_license(self.checkpoint, folder),
             generation=self.generation,
             speech=speech,
+            vision=vision,
+            weights=weights,
             processing=sampler.processing,
         )
         if options.ranks > 1:
@@ -164,6 +196,7 @@ class _Export:
             manifest = write_ranks(folder, manifest, model, sampler, quantized)
         else:
             decoder, encoder = _traced(lm, quantized, options.opset)
+            encoder = encoder if tower is None else tower
             stage("writing the bundle")
             manifest = graphs.write_graphs(folder, manifest, decoder, sampler, lm.signature, encoder, self.contexts)
         write_manifest(folder, manifest)

@@ -10,20 +10,23 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qsample.backends import Arrays, Setup
-from qsample.bundle import MTP, Bundle, Manifest, checksum
-from qsample.bundle.manifest import DENSE, PROCESSORS, graph_file
+from qsample.backends import Setup
+from qsample.backends.onnxruntime.vision import TileEncoder
+from qsample.bundle import MTP, Bundle, checksum
+from qsample.bundle.manifest import DENSE, PROCESSORS, VISION, graph_file
 from qsample.bundle.program import PROGRAM
 from qsample.errors import QsampleError, first_line
 from qsample.exporter.passes import apply
 from qsample.exporter.processors.tracing import Traced
-from qsample.exporter.reference import Expected, eager_sampler, play_probe
+from qsample.exporter.reference import IMAGE_SPAN, Expected, ExpectedImage, eager_sampler, play_probe
 from qsample.exporter.targets import targets_of
 from qsample.exporter.targets.target import Target
 from qsample.params import PARAMETERS, SamplingParams
 from qsample.runtime.batch import Batch
+from qsample.runtime.padded_runs import ByToken
 from qsample.runtime.request import Request
 from qsample.runtime.self_test import passes_self_test
+from qsample.signature import IMAGE_EMBEDDINGS, IMAGE_REMAINING
 
 # Root-mean-square error of the top log-probabilities, over the spread of the logits. A wrong graph scores 1 or more.
 EXACT, ROUNDED = 2e-4, 0.1
@@ -51,12 +54,14 @@ def check(bundle: Bundle, expected: Expected, processors: Sequence[Any] = ()) ->
             with _only(bundle, name, target) as alone:
                 if file != PROGRAM:
                     alone.manifest = replace(alone.manifest, program=None)
-                errors, of_scoring, wrong_tokens = _compare(alone, expected, target.checked_on, settings)
+                errors, of_others, wrong_tokens = _compare(alone, expected, target.checked_on, settings)
+                if expected.image is not None and file != PROGRAM:
+                    of_others.append(_encoder_error(alone, expected.image, target.checked_on))
         except Exception as failure:
             raise QsampleError(f"the exported {file} does not run on the CPU: {first_line(failure)}") from failure
         # Weights that are rounded again differ from the source's by enough to send a token to another expert.
         typical = np.median if target.rounds_again and options.quantize in ("int8", "int4") else np.mean
-        error = float(np.sqrt(np.max([typical(errors), *of_scoring])))
+        error = float(np.sqrt(np.max([typical(errors), *of_others])))
         limit = EXACT if options.dtype == "float32" and options.quantize is None else ROUNDED
         if not error <= limit:
             raise QsampleError(
@@ -87,7 +92,7 @@ def _only_in_folder(bundle: Bundle, target_name: str, target: Target, cleanup: E
         if graph.target != target_name:
             continue
         graphs[name], details[name] = manifest.graphs[name], replace(graph, requires={target.checked_on: "0"})
-        if passes and graph.purpose != DENSE:
+        if passes and graph.purpose not in (DENSE, VISION):
             model, for_cpu = ir.load(bundle.graph(name)), bundle.path / f"check.{name}.onnx"
             apply(passes, model)
             cleanup.callback(for_cpu.unlink, missing_ok=True)
@@ -122,9 +127,10 @@ def _compare(
     errors, of_scoring, start = [], [], 0
     for end in [*range(manifest.max_chunk, compared[0], manifest.max_chunk), *compared]:
         wanted, chunks = logprobs[:, max(0, end - compared[0])], ids[:, start:end].tolist()
-        given = _model_inputs(manifest, chunks) if is_model else {"logits": np.ascontiguousarray(wanted[:, None])}
+        given = {} if is_model else {"logits": np.ascontiguousarray(wanted[:, None])}
+        images = _image_inputs(expected.image, end) if expected.image and not start else {}
         is_scored = batch.backend.can_score and end == compared[0]
-        outputs = batch.run(range(rows), chunks, given, targets=chunks if is_scored else None)
+        outputs = batch.run(range(rows), chunks, given, by_token=images, targets=chunks if is_scored else None)
         drawn = eager.run(range(rows), chunks, {"logits": outputs["logits"][:, :1]} if is_model else given)
         wrong_tokens += int(np.count_nonzero(outputs["tokens"][:, :1] != drawn["tokens"]))
         if end in compared:
@@ -140,10 +146,17 @@ def _compare(
     return by_position, [float(np.square(each / spread).mean()) for each in of_scoring], wrong_tokens
 
 
-def _model_inputs(manifest: Manifest, chunks: list[list[int]]) -> Arrays:
-    """Zeros for the hidden states that an MTP head is given."""
-    ports = [port for port in manifest.signature.inputs if port.name == "previous_hidden"]
-    return {port.name: np.zeros((len(chunks), len(chunks[0]), int(port.shape[2])), np.float32) for port in ports}
+def _image_inputs(image: ExpectedImage, length: int) -> ByToken:
+    """The inputs that put part of a tile in the first row's first chunk, which has this length."""
+    embeddings, remaining = (np.zeros((length, width), np.float32) for width in (image.embeddings.shape[1], 1))
+    embeddings[IMAGE_SPAN], remaining[IMAGE_SPAN, 0] = image.in_span, np.arange(len(image.in_span), 0, -1)
+    return {0: {IMAGE_EMBEDDINGS: embeddings, IMAGE_REMAINING: remaining}}
+
+
+def _encoder_error(bundle: Bundle, image: ExpectedImage, backend: str) -> float:
+    """The mean squared error of a tile's embeddings, over their variance."""
+    found = TileEncoder(backend, bundle, Setup(1, torch.get_num_threads(), low_memory=True))(image.tile)
+    return float(np.square(found - image.embeddings).mean() / (image.embeddings.var() + 1e-12))
 
 
 def _differences(ids: np.ndarray, found: np.ndarray, *, wanted: np.ndarray) -> np.ndarray:

@@ -9,7 +9,18 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qsample.bundle import RANK, Manifest
-from qsample.bundle.manifest import DECODE, DENSE, ENCODER, PROCESSORS, SCORE, STEP, Graph, graph_file, graph_name
+from qsample.bundle.manifest import (
+    DECODE,
+    DENSE,
+    ENCODER,
+    PROCESSORS,
+    SCORE,
+    STEP,
+    VISION,
+    Graph,
+    graph_file,
+    graph_name,
+)
 from qsample.errors import ParameterError, QsampleError
 from qsample.exporter.editing import size
 from qsample.exporter.passes import Pass, apply
@@ -27,7 +38,7 @@ from qsample.exporter.passes.structure.transposes import keep_tokens_first
 from qsample.exporter.passes.structure.unpicked import after_picks, drop_unread_inputs, name_unpicked
 from qsample.exporter.passes.weights.coarse_head import coarsen_head
 from qsample.exporter.passes.weights.linears import mark_linears, pack_linears
-from qsample.exporter.passes.weights.quantized import mark_quantized, quantized_weights
+from qsample.exporter.passes.weights.quantized import ORIGIN, mark_quantized, quantized_weights
 from qsample.exporter.processors.tracing import Traced, name_by_place, put_in_place
 from qsample.exporter.quantize.model import Table
 from qsample.exporter.recorder import record
@@ -42,6 +53,7 @@ from qsample.options import Options
 from qsample.signature import (
     BATCH,
     BIASES,
+    IMAGE_EMBEDDINGS,
     MASKS,
     POSITIONS,
     SEQUENCE,
@@ -50,6 +62,7 @@ from qsample.signature import (
     Port,
     Signature,
     encoder_signature,
+    vision_signature,
 )
 
 STATIC_LIST = 32  # entries of logit_bias, and of stop_token_ids, where every shape is static
@@ -64,7 +77,12 @@ def prepare(decoder: ir.Model, quantized: Table) -> ir.Model:
 
 
 def prepare_encoder(encoder: ir.Model, quantized: Table) -> ir.Model:
-    apply([mark_linears, tidy, partial(mark_quantized, table=quantized)], encoder)
+    """The same for an encoder. It may leave some of `quantized` unused, as LLaVA does its tower's last layer."""
+    apply([mark_linears, tidy], encoder)
+    used = {value.meta.get(ORIGIN) for value in encoder.graph.initializers.values()}
+    apply(
+        [partial(mark_quantized, table={origin: quantized[origin] for origin in quantized if origin in used})], encoder
+    )
     return encoder
 
 
@@ -115,8 +133,7 @@ def write_graphs(
         if encoder is not None:
             weights.move(own := _lower(encoder, target, target.encoder_passes(options)), own_file)
             name_nodes(own)
-            features = size(own.graph.inputs[0], 1), size(own.graph.inputs[0], 2)
-            others.append((ENCODER, own, encoder_signature(target.signature(of_module), features)))
+            others.append(_encoder_graph(own, manifest, target.signature(of_module)))
         if lowered is None or samples:
             steps = _graphs(target, options, lowered, sampler, of_module)
         else:
@@ -130,8 +147,22 @@ def write_graphs(
                     manifest, model, contexts, partial(weights.move_small, own_file=own_file), folder
                 )
             files[name] = save(model, folder / graph_file(name))
-            details[name] = Graph(target_name, purpose, requirements(target_name, target, options, sampler), signature)
+            runtimes = requirements(target_name, target, options, sampler)
+            if manifest.weights and not manifest.weights.is_symmetric:  # TensorRT takes no other weights
+                runtimes = {runtime: version for runtime, version in runtimes.items() if "tensorrt" not in runtime}
+            details[name] = Graph(target_name, purpose, runtimes, signature)
     return replace(manifest, graphs=files | write_processors(folder, sampler), graph_details=details)
+
+
+def _encoder_graph(encoder: ir.Model, manifest: Manifest, step: Signature) -> tuple[str, ir.Model, Signature]:
+    if vision := manifest.vision:
+        return (
+            VISION,
+            encoder,
+            vision_signature(vision.tile_edge, vision.tile_tokens, step.token_widths[IMAGE_EMBEDDINGS]),
+        )
+    given = encoder.graph.inputs[0]
+    return ENCODER, encoder, encoder_signature(step, (size(given, 1), size(given, 2)))
 
 
 def _graphs(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.exporter import source
-from qsample.exporter.adapter import copy_shared_weights
+from qsample.exporter.checkpoints.adapter import copy_shared_weights
 from qsample.exporter.reference import InFloat32
 from qsample.store import checkpoint as checkpoints
 from qsample.store.checkpoint import Checkpoint

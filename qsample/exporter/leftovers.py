@@ -5,31 +5,14 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
 from qsample.errors import QsampleError
 from qsample.store.checkpoint import Checkpoint
 
-_PLAIN_TYPES = ("F16", "BF16", "F32", "F64")
 # Older checkpoints store masks and rotary tables, which a model now computes. Transformer Engine adds its own notes.
 _NOT_WEIGHTS = re.compile(r"(\.(attn|attention)\.bias|masked_bias|causal_mask|inv_freq|(cos|sin)_cached|_extra_state)$")
-
-
-def already_quantized(checkpoint: Checkpoint, sign: str) -> QsampleError:
-    return QsampleError(f"{checkpoint.name} is already quantized: {sign}. Export the original checkpoint instead.")
-
-
-def quantized_weight(checkpoint: Checkpoint) -> str | None:
-    """Describe a weight that is stored in few bits, if any is. transformers would use its raw numbers unscaled."""
-    shards = set(checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values())
-    for name in ["model.safetensors"] if (checkpoint.folder / "model.safetensors").is_file() else sorted(shards):
-        with safe_open(checkpoint.folder / name, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                if key.endswith("weight") and (dtype := file.get_slice(key).get_dtype()) not in _PLAIN_TYPES:
-                    return f"{key} is stored as {dtype}"
-    return None
 
 
 def check_leftovers(checkpoint: Checkpoint, leftovers: Collection[str], loaded: Any, exported: Any) -> None:
@@ -41,8 +24,8 @@ def check_leftovers(checkpoint: Checkpoint, leftovers: Collection[str], loaded: 
     if needed := [name for name in weights if layers & _owners(loaded, name)]:
         raise QsampleError(
             f"{checkpoint.name} has tensors that its layers have no place for ({len(needed)}, such as {needed[0]}), "
-            "and without them it would be another model. If they are scales, export the checkpoint from before it was "
-            "quantized. Otherwise its config.json does not describe its weights."
+            "and without them it would be another model. If they are scales, it is quantized in a way that qsample "
+            "does not read. Otherwise its config.json does not describe its weights."
         )
     if weights and not getattr(loaded.config, "num_mtp_layers", None):  # that head is loaded apart
         warnings.warn(f"{len(weights)} weights of {checkpoint.name} are not used, such as {weights[0]}", stacklevel=2)

@@ -17,6 +17,7 @@ from qsample.options import ATTACH, MAX_CONTEXT, SAMPLER, Options, check_combina
 from qsample.params import check_int
 from qsample.store import checkpoint as checkpoints
 from qsample.store import recipe as recipes
+from qsample.store.gguf.names import stem
 from qsample.text.messages import read_messages, text_of
 from qsample.text.prompts import Prompt, read_prompts
 from qsample.text.prompts.records import NO_COLUMN
@@ -36,7 +37,7 @@ def export(
     progress: bool = False,
     **keywords: Any,
 ) -> Path:
-    """Export an alias, hub id or checkpoint folder as a bundle, by default to `./<name>-qsample`.
+    """Export an alias, hub id, checkpoint folder or GGUF file as a bundle, by default to `./<name>-qsample`.
 
     `model` may also be a transformers model in memory, which is left as it was. It needs `output`, and a `tokenizer`
     if the bundle is to take text. The keywords are the options of `qsample export`, as in `quantize="int8"` or
@@ -48,11 +49,14 @@ def export(
     if isinstance(model, str | os.PathLike):
         if tokenizer is not None:
             raise ParameterError("tokenizer is for a model in memory: a checkpoint brings its own", field="tokenizer")
-        output = f"{Path(model).resolve().name}-qsample" if output is None else output
+        path = Path(model) if os.path.isfile(model) else Path(model).resolve()  # a file may be a link into a cache
+        output = f"{stem(path.name)}-qsample" if output is None else output
     elif output is None:
         raise ParameterError("a model in memory needs output, the folder to write its bundle to", field="output")
     elif options.revision is not None:
         raise ParameterError("revision is for a hub model, and not for one in memory", field="revision")
+    elif options.base is not None:
+        raise ParameterError("base is for an adapter's files, and not for a model in memory", field="base")
     folder = Path(output).expanduser()
     check_destination(folder)
     recipe = None if options.recipe is None else recipes.read(Path(options.recipe))
@@ -62,7 +66,8 @@ def export(
     options = targets.fit_options(options)
     with ExitStack() as cleanup:
         if isinstance(model, str | os.PathLike):
-            checkpoint = checkpoints.find(model, revision=options.revision, recipe=recipe)
+            checkpoint = checkpoints.find(model, revision=options.revision, recipe=recipe, base=options.base)
+            options = checkpoint.with_default_targets(options)
         else:
             with needing_the_full_install("exporting"):
                 from qsample.exporter.in_memory import saved

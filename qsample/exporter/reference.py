@@ -20,9 +20,22 @@ from qsample.runtime.batch import Batch
 ROWS, TOKENS, DECODED = 2, 20, 2
 
 
+IMAGE_SPAN = slice(3, 11)  # where the first row has the first tokens of a tile, if the model takes images
+
+
+class ExpectedImage(NamedTuple):
+    tile: np.ndarray  # [edge, edge, 3]
+    embeddings: np.ndarray  # [tokens, H]
+
+    @property
+    def in_span(self) -> np.ndarray:
+        return np.resize(self.embeddings, (IMAGE_SPAN.stop - IMAGE_SPAN.start, self.embeddings.shape[1]))
+
+
 class Expected(NamedTuple):
     ids: np.ndarray  # [ROWS, length]
     logprobs: np.ndarray  # [ROWS, DECODED + 1, V], at the last positions
+    image: ExpectedImage | None = None
 
 
 class InFloat32(TorchFunctionMode):
@@ -37,12 +50,19 @@ class InFloat32(TorchFunctionMode):
 
 @torch.no_grad()
 def expectation(
-    model: Any, num_valid: int, context: int, past_window: bool, decoded: int = DECODED, text: Sequence[int] = ()
+    model: Any,
+    num_valid: int,
+    context: int,
+    past_window: bool,
+    decoded: int = DECODED,
+    text: Sequence[int] = (),
+    forward: Callable[..., Any] | None = None,
 ) -> Expected:
     """Run the source model. With `past_window` the text is longer than its window, to show one that was missed.
 
     The ids are random, unless there is a `text`. A quantized model needs one: on random ids, rounding the activations
     moves a trained model's logits several times as far as on anything that it would really be given.
+    `forward` is called in place of the model, if it is given.
     """
     window = getattr(model.config.get_text_config(), "sliding_window", None) or 0
     length = min(context, TOKENS + (window if past_window and window < context else 0))
@@ -52,9 +72,9 @@ def expectation(
     if isinstance(bos := getattr(model.config.get_text_config(), "bos_token_id", None), int) and 0 <= bos < num_valid:
         ids[:, 0] = bos
     model.set_experts_implementation("eager")
-    last = min(decoded + 1, length)
+    last, forward = min(decoded + 1, length), forward or model
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, -last:]):
-        logits = model(input_ids=ids, use_cache=False).logits.float()
+        logits = forward(input_ids=ids, use_cache=False).logits.float()
         if not logits.isfinite().all():
             overflow = "it overflows in float16: use --dtype bfloat16 or float32"
             cause = overflow if model.dtype == torch.float16 else "its weights may be damaged"
@@ -62,7 +82,7 @@ def expectation(
         # torch's half-precision sums differ from one CPU to the next, enough to send a token to another expert.
         if model.dtype != torch.float32 and any(".experts." in name for name, _ in model.named_parameters()):
             with InFloat32():
-                logits = model(input_ids=ids, use_cache=False).logits
+                logits = forward(input_ids=ids, use_cache=False).logits
     return Expected(ids.numpy(), logits.log_softmax(-1).numpy())
 
 

@@ -125,7 +125,7 @@ class _Shard:
             rows = torch.tensor([row for span in spans for row in span]).clamp(max=x.shape[axis] - 1)
             return x.index_select(axis, rows)
 
-        self._keep(module, name, take, lambda whole: Quantized(take(whole.values), take(whole.scales), whole.bits))
+        self._keep(module, name, take, lambda whole: whole.with_blocks(take(whole.values), take))
 
     def _keep_columns(self, module: nn.Module, name: str, own: range) -> None:
         def take(x: Tensor) -> Tensor:
@@ -137,8 +137,8 @@ class _Shard:
             block = whole.block if len(own) % whole.block == 0 else _LEAST_BLOCK
             if len(own) % block:  # it keeps its rounded values, at full width
                 return None
-            scales = whole.scales.repeat_interleave(whole.block // block, 1)[:, own.start // block : own.stop // block]
-            return Quantized(take(whole.values), scales.contiguous(), whole.bits)
+            blocks = torch.arange(own.start, own.stop, block) // whole.block
+            return whole.with_blocks(take(whole.values), lambda by_block: by_block[:, blocks])
 
         self._keep(module, name, take, of_quantized)
 

@@ -11,17 +11,19 @@ import transformers
 
 from qsample.bundle import MTP, Manifest
 from qsample.errors import ParameterError, QsampleError, first_line
-from qsample.exporter.adapter import adapt_config, check_adapter, merged, without_adapter
 from qsample.exporter.architecture import check_architecture
-from qsample.exporter.leftovers import already_quantized, check_leftovers, quantized_weight
+from qsample.exporter.checkpoints.adapter import adapt_config, check_adapter, merged, without_adapter
+from qsample.exporter.checkpoints.gguf.config import read_config
+from qsample.exporter.checkpoints.gguf.tokenizer import read_tokenizer
+from qsample.exporter.checkpoints.schemes import open_weights
+from qsample.exporter.checkpoints.stored import StoredWeights
+from qsample.exporter.leftovers import check_leftovers
 from qsample.exporter.speech import listener
 from qsample.nn import Sampler, SamplingLM
 from qsample.nn.mtp import MtpHead
 from qsample.nn.speech import decoder_config
-from qsample.store.checkpoint import Checkpoint
+from qsample.store.checkpoint import MXFP4, Checkpoint
 from qsample.store.sources import find_source
-
-MXFP4 = "mxfp4"  # gpt-oss is published in nothing else, so its experts are widened as they load
 
 
 @contextmanager
@@ -55,21 +57,22 @@ def load_config(checkpoint: Checkpoint) -> Any:
     if kind not in transformers.CONFIG_MAPPING:
         raise QsampleError(f"transformers has no architecture {kind!r}, and qsample runs no code from a checkpoint")
     check_adapter(checkpoint)
-    with loading(f"the config of {checkpoint.name}"), without_adapter(checkpoint) as folder:
-        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with loading(f"the config of {checkpoint.name}"):
+        whole = _whole_config(checkpoint)
     config = decoder_config(whole) if checkpoint.is_speech else whole.get_text_config()
     if not checkpoint.is_speech:
         check_architecture(whole, kind)
-    if _quantization(whole) not in (None, MXFP4):
-        raise already_quantized(checkpoint, "its config.json has a quantization_config")
     if checkpoint.adapter is not None:
         with loading(f"the adapter of {checkpoint.name}"):
             adapt_config(config, checkpoint.adapter)
-    if others := [
-        name.removesuffix("_config") for name in ("vision_config", "audio_config") if getattr(whole, name, None)
-    ]:
-        warnings.warn(f"only the text model is exported: its {' and '.join(others)} tower is left out", stacklevel=2)
     return config
+
+
+def _whole_config(checkpoint: Checkpoint) -> Any:
+    if checkpoint.gguf is not None:
+        return read_config(checkpoint.gguf)
+    with without_adapter(checkpoint) as folder:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _quantization(config: Any) -> str | None:
@@ -77,36 +80,41 @@ def _quantization(config: Any) -> str | None:
     return str(settings.get("quant_method")) if settings else None
 
 
-def load_model(checkpoint: Checkpoint, dtype: str) -> Any:
-    model = load_whole(checkpoint, dtype)
-    model = listener(model, checkpoint, load_tokenizer(checkpoint)) if checkpoint.is_speech else _text_model(model)
+def load_model(checkpoint: Checkpoint, dtype: str, stored: StoredWeights | None = None) -> Any:
+    """`stored` are a quantized checkpoint's weights, if the caller has opened them."""
+    return decoder_of(load_whole(checkpoint, dtype, stored), checkpoint)
+
+
+def decoder_of(whole: Any, checkpoint: Checkpoint) -> Any:
+    """What a step's graph is traced from. It shares its weights with `whole`."""
+    model = listener(whole, checkpoint, load_tokenizer(checkpoint)) if checkpoint.is_speech else _text_model(whole)
     return model.eval().requires_grad_(False)
 
 
-def load_whole(checkpoint: Checkpoint, dtype: str) -> Any:
+def load_whole(checkpoint: Checkpoint, dtype: str, stored: StoredWeights | None = None) -> Any:
     """The transformers model with all its towers, and with any adapter merged."""
     check_adapter(checkpoint)
-    with loading(checkpoint.name):
-        sign = quantized_weight(checkpoint)
-    if sign is not None:
-        raise already_quantized(checkpoint, sign)
+    stored = stored or open_weights(checkpoint)
     with loading(checkpoint.name), without_adapter(checkpoint) as folder:
-        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        whole = _whole_config(checkpoint)
         is_causal = type(whole) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         loader = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
         loader = transformers.AutoModelForSpeechSeq2Seq if checkpoint.is_speech else loader
         widened = (
             {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if _quantization(whole) == MXFP4 else {}
         )
-        model, report = loader.from_pretrained(
-            folder,
-            dtype=getattr(torch, dtype),
-            attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **widened,
-        )
+        if stored is not None:
+            model, report = stored.load(loader, whole, getattr(torch, dtype))
+        else:
+            model, report = loader.from_pretrained(
+                folder,
+                dtype=getattr(torch, dtype),
+                attn_implementation="eager",
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **widened,
+            )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise QsampleError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}")
     check_leftovers(checkpoint, report["unexpected_keys"], model, model if checkpoint.is_speech else _text_model(model))
@@ -138,11 +146,12 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 def _read_tokenizer(checkpoint: Checkpoint) -> Any:
     if checkpoint.tokenizer_folder is None:
-        return None
+        with loading(f"the tokenizer of {checkpoint.name}"):
+            return checkpoint.gguf and read_tokenizer(checkpoint.gguf)
     with loading(f"the tokenizer of {checkpoint.name}"), without_adapter(checkpoint) as base:
         folder = base if checkpoint.tokenizer_folder == checkpoint.folder else checkpoint.tokenizer_folder
         is_known = checkpoint.read_json("config.json").get("model_type") in transformers.CONFIG_MAPPING
-        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False) if is_known else None
+        config = _whole_config(checkpoint) if is_known or checkpoint.gguf else None
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise QsampleError(f"the tokenizer of {checkpoint.name} cannot be written as a tokenizer.json")
@@ -163,9 +172,12 @@ def _text_model(model: Any) -> Any:
     return text
 
 
-def load_mtp(model: Any) -> MtpHead | None:
+def load_mtp(model: Any, is_quantized: bool = False) -> MtpHead | None:
     """The multi-token-prediction head of the checkpoint that `model` came from, if it has one."""
     if not getattr(model.config, "num_mtp_layers", None):
+        return None
+    if is_quantized:  # transformers would read its raw numbers from the files
+        warnings.warn("the multi-token-prediction head of a quantized checkpoint is left out", stacklevel=2)
         return None
     from transformers.modeling_layers import MtpLayer, MtpModel
 
@@ -189,6 +201,7 @@ def reload_lm(manifest: Manifest, sampler: Sampler) -> SamplingLM:
     """Load again the module that a bundle was exported from."""
     model = load_model(find_source(manifest.source), str(manifest.options.dtype))
     model = load_mtp(model) if manifest.kind == MTP else model
+    has_hidden = manifest.signature.has_hidden_states
     return SamplingLM(
-        model, sampler, max_context=manifest.max_context, hidden_states=manifest.signature.has_hidden_states
+        model, sampler, max_context=manifest.max_context, hidden_states=has_hidden, vision=manifest.vision
     )

@@ -43,17 +43,17 @@ def trace_decoder(lm: SamplingLM, opset: int) -> ir.Model:
         raise QsampleError(f"torch cannot trace {name}: {first_line(error.__cause__ or error)}") from error
     model.metadata_props[CAPACITY] = str(lm.decoder.capacity)
     model.metadata_props[FREQUENCIES] = json.dumps(rotary.frequencies())
-    expand_repeats(_with_origins(model), layer_paths(lm.decoder))
+    expand_repeats(with_origins(model), layer_paths(lm.decoder))
     return model
 
 
 def trace_encoder(lm: SpeechLM, opset: int) -> ir.Model:
     listener = lm.decoder.model
     signature = encoder_signature(lm.signature, (listener.speech.mel_bins, FRAMES))
-    return _with_origins(trace(lm.decoder, listener.encode, signature.inputs, signature.outputs, opset))
+    return with_origins(trace(lm.decoder, listener.encode, signature.inputs, signature.outputs, opset))
 
 
-def _with_origins(model: ir.Model) -> ir.Model:
+def with_origins(model: ir.Model) -> ir.Model:
     for name, value in model.graph.initializers.items():
         value.meta[ORIGIN] = Origin(name.removeprefix(_ROOT))
     mark_modules(model, _ROOT)

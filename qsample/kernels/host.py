@@ -59,6 +59,11 @@ class Array(Structure):
         self.data, self.bytes, self.type = array.ctypes.data, array.nbytes, _TYPES[array.dtype.name]
         self.rank, self.shape = array.ndim, array.shape[:MAX_RANK]
 
+    def let_go(self) -> None:
+        """Forget a constant that the operators have copied."""
+        self.data = self.bytes = 0
+        del self._kept_alive
+
     def grown(self) -> np.ndarray:
         """The rows of an output that grows. They are valid until the next run."""
         return np.ctypeslib.as_array(ctypes.cast(self.data, POINTER(ctypes.c_float)), self.shape[1 : self.rank])

@@ -10,10 +10,11 @@ from qsample.errors import QsampleError
 from qsample.nn.step import Step, current_step
 from qsample.signature import Cache, CrossAttentionCache
 
-NAME = "qsample"
+NAME, _ENCODER_NAME = "qsample", "qsample-encoder"
 # Metadata keys of an Attention node, whose inputs are the query, the keys, the values, the mask, and any sinks.
 WINDOW = "qsample.window"  # the size of the window, or 0 for none
 CHUNKED = "qsample.chunked"  # the window does not slide: a token sees back to the last multiple of its size
+SEES_AHEAD = "qsample.sees_ahead"  # a token of an image also sees the rest of its tile
 ATTEND_ALL = "AttendAll"  # a marker of (query, keys, values), in which every token sees every key
 # Arguments that models pass along and that do not change the result.
 _HARMLESS = frozenset({"dropout", "position_ids", "use_cache", "output_attentions", "output_router_logits"})
@@ -56,13 +57,14 @@ def cached_attention(
     values = step.state[at + 1] = _write(step.state[at + 1], value, step.start)
     mask = _mask(step, window, is_chunked)
     if torch.onnx.is_in_onnx_export():
+        marks = {CHUNKED: is_chunked, SEES_AHEAD: step.remaining is not None}
         attended = torch.onnx.ops.symbolic(
             "Attention",
             (query, keys, values, mask, *([] if s_aux is None else [s_aux])),
             {"scale": float(scale), "softcap": float(softcap or 0)},
             dtype=query.dtype,
             shape=query.shape,
-            metadata_props={WINDOW: str(window or 0)} | ({CHUNKED: ""} if is_chunked else {}),
+            metadata_props={WINDOW: str(window or 0)} | {name: "" for name, is_set in marks.items() if is_set},
         )
     else:
         live = int(step.positions.max()) + 1
@@ -78,6 +80,20 @@ def attend_all(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Ten
         f"qsample::{ATTEND_ALL}", (query, keys, values), {"scale": float(scale)}, dtype=query.dtype, shape=query.shape
     )
     return attended.transpose(1, 2)
+
+
+def attending_to_all() -> str:
+    """Register `attend_all` with transformers, for an encoder, and return its name there."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_ENCODER_NAME, _encoder_attention)
+    return _ENCODER_NAME
+
+
+def _encoder_attention(
+    _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    return attend_all(query, key, value, scaling), None
 
 
 def _attend_to_audio(step: Step, cache: CrossAttentionCache, query: Tensor, scale: float) -> Tensor:
@@ -114,7 +130,8 @@ def _mask(step: Step, window: int | None, is_chunked: bool) -> Tensor:
     if (window, is_chunked) not in step.masks:
         entry = torch.arange(step.capacity, dtype=torch.int32, device=step.positions.device)
         position = step.positions[:, None, :, None]
-        visible = entry <= position
+        ahead = None if step.remaining is None else (step.remaining[:, None] - 1).clamp(min=0).int()
+        visible = entry <= (position if ahead is None else position + ahead)
         if window and is_chunked:
             visible = visible & (entry >= position - position % window)
         elif window:

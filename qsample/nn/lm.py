@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qsample.bundle.layout import cache_length
+from qsample.bundle.vision import Vision
 from qsample.errors import ParameterError, QsampleError
 from qsample.nn import attention
 from qsample.nn.experts import other_mixtures, use_experts
@@ -17,7 +18,17 @@ from qsample.nn.recurrence import use_slot_state
 from qsample.nn.sampler import Sampler
 from qsample.nn.step import Step
 from qsample.options import MAX_CONTEXT
-from qsample.signature import Cache, LayerState, Role, model_signature, with_hidden_states
+from qsample.signature import (
+    BY_TOKEN,
+    IMAGE_EMBEDDINGS,
+    IMAGE_REMAINING,
+    Cache,
+    LayerState,
+    Role,
+    model_signature,
+    with_hidden_states,
+    with_images,
+)
 
 DEFAULT_CONTEXT = 2048
 PICK = "qsample.pick"  # marks the node that keeps only the positions to be sampled
@@ -26,7 +37,7 @@ PICK = "qsample.pick"  # marks the node that keeps only the positions to be samp
 class Decoder(nn.Module):
     """The model alone: tokens and state in, logits and state out."""
 
-    def __init__(self, model: Any, max_context: int) -> None:
+    def __init__(self, model: Any, max_context: int, sees_ahead: bool = False) -> None:
         from transformers import AttentionInterface
 
         super().__init__()
@@ -38,7 +49,7 @@ class Decoder(nn.Module):
             module for module in model.modules() if isinstance(getattr(module, "rope_type", 0), dict | str)
         ]
         self.model = model.eval()
-        self.max_context = max_context
+        self.max_context, self.sees_ahead = max_context, sees_ahead
         self.capacity = cache_length(max_context)
         self.longest = longest_context(model.config.get_text_config(), max_context)
         self.states = self.probe()
@@ -46,9 +57,19 @@ class Decoder(nn.Module):
     def forward(
         self, ids: Tensor, start: Tensor, counts: Tensor, sampled: Tensor, state: Sequence[Tensor], **extra: Tensor
     ) -> tuple[Tensor, Step]:
-        """Compute logits at the positions `sampled` [B, T]. Run eagerly, this updates the caches in place."""
+        """Compute logits at the positions `sampled` [B, T]. Run eagerly, this updates the caches in place.
+
+        `extra` has the inputs with a row for each token.
+        """
         positions = start + torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
         step = Step(start[:, 0].long(), counts, positions, self.longest, self.capacity, list(state))
+        images, remaining = extra.pop(IMAGE_EMBEDDINGS, None), extra.pop(IMAGE_REMAINING, None)
+        step.remaining = remaining if self.sees_ahead else None
+
+        def put_images(_table: nn.Module, _ids: tuple[Tensor], text: Tensor) -> Tensor:
+            return (
+                text if images is None or remaining is None else torch.where(remaining > 0, images.to(text.dtype), text)
+            )
 
         def keep_sampled(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
             step.hidden.append(args[0])
@@ -56,7 +77,8 @@ class Decoder(nn.Module):
 
         # A hook and not `logits_to_keep`, whose take_along_dim freezes the batch and sequence axes when traced.
         picking = self.model.get_output_embeddings().register_forward_pre_hook(keep_sampled)
-        with picking, self._ignoring_length(), other_mixtures(self.model), step.running():
+        embedding = self.model.get_input_embeddings().register_forward_hook(put_images)
+        with embedding, picking, self._ignoring_length(), other_mixtures(self.model), step.running():
             output = self.model(
                 input_ids=ids.clamp(0, self.model.get_input_embeddings().num_embeddings - 1),  # padding may be anything
                 position_ids=positions.clamp(max=self.longest - 1).long(),
@@ -143,16 +165,24 @@ def sampled_positions(inputs: Mapping[str, Tensor]) -> Tensor:
 
 class SamplingLM(nn.Module):
     """Token ids in, next token ids out. Takes and returns dicts of tensors, named as in `self.signature`.
-    It also returns the `logits`, which the exported graph keeps to itself. `hidden_states` adds that output.
+    It also returns the `logits`, which the exported graph keeps to itself. `hidden_states` adds that output,
+    and `vision` adds the inputs for images.
 
     It switches `model` to qsample's attention function; `model.set_attn_implementation("sdpa")` switches it back.
     """
 
     def __init__(
-        self, model: Any, sampler: Sampler | None = None, *, max_context: int | None = None, hidden_states: bool = False
+        self,
+        model: Any,
+        sampler: Sampler | None = None,
+        *,
+        max_context: int | None = None,
+        hidden_states: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         super().__init__()
-        self.decoder = Decoder(model, context_limit(model.config.get_text_config(), max_context))
+        context = context_limit(model.config.get_text_config(), max_context)
+        self.decoder = Decoder(model, context, sees_ahead=vision is not None and vision.sees_ahead)
         self.sampler = sampler or Sampler(model.config.get_text_config().vocab_size)
         dtype = str(model.dtype).removeprefix("torch.")
         self.signature = model_signature(self.sampler.signature, self.decoder.states, dtype)
@@ -161,12 +191,14 @@ class SamplingLM(nn.Module):
         if hidden_states or isinstance(model, MtpHead):
             width = model.get_output_embeddings().weight.shape[1]
             self.signature = with_hidden_states(self.signature, width, as_input=isinstance(model, MtpHead))
+        if vision is not None:
+            self.signature = with_images(self.signature, model.get_input_embeddings().embedding_dim)
         self.cache_ports = tuple(port for port in self.signature.state if port.role != Role.HISTORY)
 
     def logits(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The first half of `forward`: `logits` and the model's new state."""
         caches = [inputs[port.name] for port in self.cache_ports]
-        extra = {name: inputs[name] for name in ("previous_hidden",) if name in inputs}
+        extra = {name: inputs[name] for name in BY_TOKEN if name in inputs}
         logits, step = self.decoder(
             inputs["input_ids"],
             inputs["start_position"],

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from qsample.errors import ParameterError
 from qsample.params import BUILT_IN, NAMES, check_int, kinds
 from qsample.processing import PROCESSED, RECENT, TOKEN_STATE, WITHOUT_A_CONTEXT, Processing
-from qsample.signature import STEP_STATUS, TARGET_IDS, sampler_signature
+from qsample.signature import BY_TOKEN, STEP_STATUS, TARGET_IDS, sampler_signature
 
 # The names that a setting cannot have, since its input would clash with one of ours.
 _WHOLE = Processing(tuple(BUILT_IN)).added_to(sampler_signature(2, speculative=True, probs=True), 2)
 _TAKEN = {*NAMES, RECENT, PROCESSED, *(port.name for port in (*_WHOLE.graph_inputs, *_WHOLE.graph_outputs))}
-_TAKEN |= {TOKEN_STATE, STEP_STATUS, TARGET_IDS, "hidden_states", "previous_hidden", "runs", "sizes", "flat_ids"}
+_TAKEN |= {TOKEN_STATE, STEP_STATUS, TARGET_IDS, *BY_TOKEN, "hidden_states", "runs", "sizes", "flat_ids"}
 
 
 class LogitsProcessor(nn.Module):

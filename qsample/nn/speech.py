@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from qsample.bundle.speech import Speech
-from qsample.nn.attention import attend_all
+from qsample.nn.attention import attending_to_all
 from qsample.nn.lm import SamplingLM
 from qsample.nn.sampler import Sampler
 from qsample.nn.speech_rules import Bans, SpeechRules
 from qsample.nn.step import current_step
 from qsample.signature import FEATURES, CrossAttentionCache, with_speech_rules
-
-NAME = "qsample-encoder"
 
 
 def decoder_config(whisper: Any) -> SimpleNamespace:
@@ -76,22 +74,13 @@ class Listener(nn.Module):
 
     def encode(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The encoder graph: audio features in, each layer's cross-attention keys and values out."""
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(NAME, _encoder_attention)
-        self.set_attn_implementation(NAME)
+        self.set_attn_implementation(attending_to_all())
         encoded, outputs = self.whisper.model.encoder(inputs[FEATURES].to(self.dtype))[0], {}
         for layer, attention in enumerate(self.cross_attentions):
             for kind, projection in (("key", attention.k_proj), ("value", attention.v_proj)):
                 by_head = projection(encoded).unflatten(2, (attention.num_heads, -1))
                 outputs[f"encoder_{kind}_{layer}"] = by_head.transpose(1, 2)
         return outputs
-
-
-def _encoder_attention(
-    _module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    return attend_all(query, key, value, scaling), None
 
 
 class SpeechLM(SamplingLM):

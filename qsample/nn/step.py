@@ -20,6 +20,7 @@ class Step:
     context: int  # the model's own, which may be longer than the caches
     capacity: int  # C
     state: list[Tensor]  # in the order in which the layers come for it; empty when probing
+    remaining: Tensor | None = None  # [B, S, 1]: the input of that name, if an image's tokens see its later ones
     # The state claimed so far, each with its layer's settings.
     met: list[tuple[LayerState, tuple[object, ...]]] = field(default_factory=list)
     cross_attention: dict[nn.Module, CrossAttentionCache] = field(default_factory=dict)  # by the layer's module

@@ -57,6 +57,12 @@ def _schema(name: str, value: Any) -> dict[str, Any] | str:
     return dict(value) if isinstance(value, Mapping) else _instance(str, "be an object or its JSON text", name, value)
 
 
+def _name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_STRING_LENGTH:
+        raise _refusal(name, f"be a name of 1 to {MAX_STRING_LENGTH} characters", value)
+    return value
+
+
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = check_list(name, value, MAX_WORDS)
     if not strings or not all(isinstance(string, str) for string in strings):
@@ -116,6 +122,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
 
 BOOLEAN = Kind(partial(_instance, bool, "be true or false"), bool)
 STRING = Kind(partial(_instance, str, "be a string"), str)
+NAME = Kind(_name, str)
 SCHEMA = Kind(_schema, str)
 STRINGS = Kind(_strings, str, is_list=True)
 STOP_STRINGS = Kind(_stop_strings, str, is_list=True)

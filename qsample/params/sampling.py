@@ -158,6 +158,9 @@ class SamplingParams:
     extra: Mapping[str, float] | None = Parameter(
         kinds.SETTINGS, "A setting of one of the bundle's processors.", neutral={}, with_beams=False
     ).as_field()
+    adapter: str | None = Parameter(
+        kinds.NAME, "Generate with this LoRA adapter, of those that the model was opened with.", needs_llm=True
+    ).as_field()
     seed: int | None = Parameter(
         integer(-(2**63), 2**64 - 1),
         "[default: a fresh one for each request]",

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 
 from qsample.backends import Arrays, Setup, open_backend
+from qsample.backends.adapters import ADAPTER
 from qsample.backends.state import PagedBackend
 from qsample.bundle import Bundle
 from qsample.errors import ParameterError
 from qsample.params import port_values
 from qsample.runtime.flat_runs import FlatRuns
-from qsample.runtime.padded_runs import Feed, Masks, PaddedRuns
+from qsample.runtime.padded_runs import ByToken, Feed, Masks, PaddedRuns
 from qsample.runtime.request import Request
-from qsample.signature import Port, Role, Status
+from qsample.signature import BY_TOKEN, Port, Role, Status
 
 FAILURES: dict[int, str] = {
     Status.INVALID_LOGITS: "the logits hold NaN or +inf",
     Status.ALL_MASKED: "every token is forbidden",
 }
-_PER_RUN = ("input_ids", "logits", "previous_hidden", "token_masks", "mask_index", "num_drafts")
+_PER_RUN = ("input_ids", "logits", *BY_TOKEN, "token_masks", "mask_index", "num_drafts")
 _NOTHING: Arrays = {}
 
 
@@ -40,8 +41,14 @@ class Batch:
         masks = np.zeros((self.slots * options.decode_length, self.vocab_size), bool)
         self.max_context = int(setup.cache.fitted(manifest, isinstance(self.backend, PagedBackend)).max_context or 0)
         self._runs: FlatRuns | PaddedRuns
+        self.adapters = {name: index for index, name in enumerate(setup.adapters)}
+        if self.adapters:
+            assert isinstance(self.backend, PagedBackend)
+            self.arrays[ADAPTER] = np.full((self.slots, 1), -1, np.int32)
         if isinstance(self.backend, PagedBackend):
-            self._runs = FlatRuns(self.backend, options.decode_length, self.arrays, masks)
+            self._runs = FlatRuns(
+                self.backend, options.decode_length, self.arrays, masks, manifest.signature.token_widths
+            )
         else:
             setup.cache.check_unpaged({port.dtype for port in self.backend.layout.ports if port.role == Role.CACHE})
             self._runs = PaddedRuns(self.backend, manifest, self.arrays, masks)
@@ -61,6 +68,8 @@ class Batch:
             values["min_tokens"] = 0
         for name, port in self.ports.items():
             self.arrays[name][slot] = values.get(name, port.neutral)
+        if self.adapters or params.adapter is not None:
+            self.arrays[ADAPTER][slot] = -1 if params.adapter is None else self.adapters[params.adapter]
         if request.breakers is not None and "dry_breakers" in self.ports:
             self.arrays["dry_breakers"][slot, request.breakers.ids[request.breakers.ids < self.vocab_size]] = True
         if "stop_token_ids" in self.ports:
@@ -106,13 +115,14 @@ class Batch:
         drafts: Sequence[int] | None = None,
         masks: Masks | None = None,
         targets: Sequence[Sequence[int]] | None = None,
+        by_token: ByToken | None = None,
     ) -> Arrays:
         """Feed each row its next tokens, or none to leave it idle. The last `drafts[row]` of them are drafts.
 
         `targets` holds the tokens to score: for each row, the token that follows each of its first inputs.
         Unless the back end is paged, `rows` must be a range.
         """
-        return self._runs.run(rows, Feed(chunks, moving, drafts, masks, targets))
+        return self._runs.run(rows, Feed(chunks, moving, drafts, masks, targets, by_token or {}))
 
     def _write_lists(self, slot: int, **lists: Sequence[float]) -> None:
         """Write a slot's lists, ids first, into arrays that share a width, resized to the least power of two."""

@@ -155,7 +155,7 @@ def _new_beam(request: Request, paused: bool) -> Request:
     return replace(
         request,
         tokens=list(request.tokens),
-        params=_BEAM_PARAMS,
+        params=replace(_BEAM_PARAMS, adapter=request.params.adapter),
         logprobs=[],
         top_logprobs=[],
         is_beam=True,

@@ -13,7 +13,9 @@ from qsample.runtime.constraints import Mask
 from qsample.runtime.drafters import Drafter
 from qsample.runtime.drafters.mtp import MtpDrafter
 from qsample.runtime.flat_scheduler import FlatScheduler
+from qsample.runtime.image_encoding import ImageEncoding
 from qsample.runtime.logprobs import record_logprobs, record_scores, targets_of
+from qsample.runtime.padded_runs import ByToken
 from qsample.runtime.paged_placement import PagedPlacement
 from qsample.runtime.placement import Notify, Placement
 from qsample.runtime.request import Request
@@ -52,6 +54,7 @@ class Engine:
         self._depth = 1 if drafter or manifest.options.batch_size else self.batch.backend.stages
         self._runs_ahead = self.batch.backend.runs_ahead and drafter is None
         self._flights: deque[_Flight] = deque()
+        self.images = ImageEncoding(backend, bundle, setup) if manifest.vision else None
         self._placement: Placement
         if isinstance(self.batch.backend, PagedBackend):
             drafts = manifest.options.speculative_tokens if drafter else 0
@@ -107,7 +110,12 @@ class Engine:
         """Run one step, calling `notify` for each new token or failure. It may set `finish_reason` to end a request."""
         if self._runs_ahead:
             self._step_ahead(notify)
-            return
+        else:
+            self._step_in_turn(notify)
+        if self.images is not None:
+            self.images.advance(self.live, notify)
+
+    def _step_in_turn(self, notify: Notify) -> None:
         self._placement.refill(notify)
         has_recorded = False
         for rows, counts in self._scheduler.runs():
@@ -151,7 +159,8 @@ class Engine:
         ]
         draft_counts = list(map(len, drafts)) if any(drafts) else None
         targets = targets_of(requests, counts)
-        outputs = self.batch.run(rows, chunks, drafts=draft_counts, masks=masks, targets=targets)
+        images = _image_inputs(requests, chunks) if self.images else None
+        outputs = self.batch.run(rows, chunks, drafts=draft_counts, masks=masks, targets=targets, by_token=images)
         for request, count in zip(requests, counts, strict=True):
             request.in_flight += count
         return _Flight(rows, requests, counts, drafts if speculation else None, targets, outputs)
@@ -223,3 +232,8 @@ class Engine:
                     counts[row], drafts[row] = 0, []
                     notify(request)
         return masks
+
+
+def _image_inputs(requests: Sequence[Request], chunks: Sequence[list[int]]) -> ByToken:
+    each = (request.images.inputs(request.fed, len(chunk)) for request, chunk in zip(requests, chunks, strict=True))
+    return {row: inputs for row, inputs in enumerate(each) if inputs}

@@ -1,7 +1,7 @@
 """Runs of a paged back end, which takes any slots and one list of tokens. The outputs look like a padded run's."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,9 +20,12 @@ _OF_AN_IDLE_ROW = {"tokens": -1, "status": Status.IDLE}
 
 
 class FlatRuns:
-    def __init__(self, backend: PagedBackend, positions: int, arrays: Arrays, masks: np.ndarray) -> None:
+    def __init__(
+        self, backend: PagedBackend, positions: int, arrays: Arrays, masks: np.ndarray, token_widths: Mapping[str, int]
+    ) -> None:
         """`positions` is the most that a row samples. `arrays` and `masks` are as for `PaddedRuns`."""
         self._backend, self._arrays, self._masks = backend, arrays, masks
+        self._token_widths = token_widths
         # numpy is slow to read or write a few numbers, above all once a step has pushed its code out of the caches.
         columns: list[Any] = [arrays[name][:, 0] for name in ("start_position", "reset", "prompt_length")]
         self._start, self._reset, self._prompt_length = (memoryview(column) for column in columns)
@@ -39,15 +42,16 @@ class FlatRuns:
     def run(self, rows: Sequence[int], feed: Feed) -> Arrays:
         if not all(feed.chunks):
             return self._run_with_idle_rows(rows, feed)
-        chunks, moving, drafts, masks, targets = feed
+        chunks, _, drafts, masks, targets, by_token = feed
         runs = self._lay_out(rows, feed)
-        last, given = runs[-1], {}
+        last, given = runs[-1], dict[str, np.ndarray]()
         self._fill(RUNS, *chain.from_iterable(runs))
         self._fill(FLAT_IDS, *chain.from_iterable(chunks))
         self._fill(SIZES, len(runs), last.first_row + last.length, last.first_pick + last.picks)
-        if "previous_hidden" in moving:
-            pieces = [own[: len(chunk)] for own, chunk in zip(moving["previous_hidden"], chunks, strict=True)]
-            given["previous_hidden"] = np.concatenate(pieces)
+        for name, width in self._token_widths.items():
+            given[name] = np.zeros((last.first_row + last.length, width), np.float32)
+            for row, own in by_token.items():
+                given[name][runs[row].first_row :][: runs[row].length] = own[name]
         if targets:
             padded = ([*own, *[-1] * (run.picks - len(own))] for own, run in zip(targets, runs, strict=True))
             given[TARGET_IDS] = np.fromiter(chain.from_iterable(padded), np.int32)
@@ -113,16 +117,17 @@ class FlatRuns:
         return arranged
 
     def _run_with_idle_rows(self, rows: Sequence[int], feed: Feed) -> Arrays:
-        chunks, moving, drafts, masks, targets = feed
+        chunks, _, drafts, masks, targets, by_token = feed
         busy = [row for row, chunk in enumerate(chunks) if chunk]
         outputs: Arrays = {name: np.zeros((0, 1), np.int32) for name in (*_OF_AN_IDLE_ROW, "num_accepted")}
         if busy:
             own = Feed(
                 [chunks[row] for row in busy],
-                {name: array[busy] for name, array in moving.items()},
+                {},
                 drafts and [drafts[row] for row in busy],
                 masks and {index: masks[row] for index, row in enumerate(busy) if row in masks},
                 targets and [targets[row] if row < len(targets) else () for row in busy],
+                {index: by_token[row] for index, row in enumerate(busy) if row in by_token},
             )
             outputs = self.run([rows[row] for row in busy], own)
         whole = {}

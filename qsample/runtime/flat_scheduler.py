@@ -14,6 +14,7 @@ class FlatScheduler(Scheduler):
         super().__init__(slots, MAX_CHUNK)
         self.ready: list[int] = []  # the slots that have tokens to feed, and the pages for them
         self._long_sat_out = False  # short prompts took most of the last chunk, though a long one was ready
+        self._passed_over: int | None = None  # the slot of a long prompt whose next image did not fit in the last chunk
 
     def remove_finished(self) -> list[int]:
         finished = [slot for slot, request in self.live.items() if request.finish_reason]
@@ -54,14 +55,17 @@ class FlatScheduler(Scheduler):
         counts = self._fill(short, self.max_chunk)
         room = self.max_chunk - sum(counts.values())
         has_long = any(self.live[slot].pending > SHORT for slot in self.ready)
-        if has_long and room and (long := self._next_long(self.ready)) is not None:
+        due, self._passed_over = [slot for slot in self.ready if slot == self._passed_over], None
+        long = self._next_long(due or self.ready) if has_long and room else None
+        if long is not None:
             counts |= self._fill([long], room)
-        self._long_sat_out = has_long and 2 * room < self.max_chunk
+            self._passed_over = None if long in counts else long
+        self._long_sat_out = has_long and (2 * room < self.max_chunk or self._passed_over is not None)
         return counts or self._fill(self._short(self.ready), self.max_chunk)
 
     def _fill(self, slots: list[int], room: int) -> dict[int, int]:
         counts = {}
         for slot in slots:
-            if count := min(self.live[slot].pending, room):
+            if count := self.live[slot].chunk(room):
                 counts[slot], room = count, room - count
         return counts

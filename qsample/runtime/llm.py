@@ -33,6 +33,7 @@ class LLM:
     `max_context` is the most tokens of a prompt and its output. The native back ends' default is the model's own.
     `kv_cache` is the type of their cache, "float32", "float16" or "int8", and `kv_cache_memory` its most MiB.
     `chat_template` is a file that replaces the bundle's template.
+    `adapters` gives a name to each LoRA adapter's folder or hub id. `SamplingParams(adapter=...)` then picks one.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class LLM:
         kv_cache: str | None = None,
         kv_cache_memory: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         self._runner = Runner(
             model,
@@ -64,6 +66,7 @@ class LLM:
             kv_cache=kv_cache,
             kv_cache_memory=kv_cache_memory,
             chat_template=chat_template,
+            adapters=adapters,
         )
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:

@@ -13,6 +13,7 @@ from qsample.signature import TARGET_IDS
 
 MAX_BINDINGS = 128
 Masks = Mapping[int, Sequence[np.ndarray]]  # token masks by row, then by sampled position
+ByToken = Mapping[int, Arrays]  # by row, then by name: an input [tokens, width]. What is left out is zeros
 
 
 class Feed(NamedTuple):
@@ -23,6 +24,7 @@ class Feed(NamedTuple):
     drafts: Sequence[int] | None  # how many of each row's last tokens are drafts
     masks: Masks | None
     targets: Sequence[Sequence[int]] | None  # the tokens to score: those that follow each row's first inputs
+    by_token: ByToken
 
 
 class _Binding(NamedTuple):
@@ -45,7 +47,7 @@ class PaddedRuns:
         self._fewest_masks = len(masks) if isinstance(ports["token_masks"].shape[0], int) else 1
         self._static_batch, self._static_width = options.batch_size, options.prefill_length
         self._decode_width = options.decode_length
-        self._speculative = "num_drafts" in ports
+        self._speculative, self._token_widths = "num_drafts" in ports, manifest.signature.token_widths
         self._bindings: OrderedDict[tuple[range, int, int, int, bool], _Binding] = OrderedDict()
 
     def unbind(self) -> None:
@@ -56,7 +58,7 @@ class PaddedRuns:
         assert isinstance(rows, range)
         if self._static_batch and len(rows) < self._static_batch:
             return self._run_all(rows, self._static_batch, feed)
-        chunks, moving, drafts, masks, targets = feed
+        chunks, moving, drafts, masks, targets, by_token = feed
         counts = [len(chunk) for chunk in chunks]
         used = [(row, at, mask) for row, own in masks.items() for at, mask in enumerate(own)] if masks else []
         width, positions = max(1, *counts), 1 + max(drafts or [0])
@@ -77,8 +79,11 @@ class PaddedRuns:
         if self._speculative:
             binding.num_drafts[:, 0] = drafts or 0
         binding.num_tokens[:] = counts
-        if "previous_hidden" in moving and (spare := width - moving["previous_hidden"].shape[1]):
-            moving = {"previous_hidden": np.pad(moving["previous_hidden"], [(0, 0), (0, spare), (0, 0)])}
+        if self._token_widths:
+            moving = {name: np.zeros((len(rows), width, size), np.float32) for name, size in self._token_widths.items()}
+            for row, given in by_token.items():
+                for name, array in given.items():
+                    moving[name][row, : counts[row]] = array
         outputs = binding.step(moving)
         start_position = binding.start_position
         start_position += binding.num_tokens
@@ -89,13 +94,14 @@ class PaddedRuns:
 
     def _run_all(self, rows: range, slots: int, feed: Feed) -> Arrays:
         """Run some rows of a static batch, which always runs whole, by leaving the other rows idle."""
-        (chunks, moving, drafts, masks, targets), before, after = feed, rows.start, slots - rows.stop
+        (chunks, moving, drafts, masks, targets, by_token), before, after = feed, rows.start, slots - rows.stop
         whole = Feed(
             [*[()] * before, *chunks, *[()] * after],
             {name: np.pad(array, [(before, after)] + [(0, 0)] * (array.ndim - 1)) for name, array in moving.items()},
             drafts and [*[0] * before, *drafts, *[0] * after],
             {before + row: own for row, own in (masks or {}).items()},
             targets and [*[()] * before, *targets],
+            {before + row: own for row, own in by_token.items()},
         )
         outputs = self.run(range(slots), whole)
         return {name: array[rows.start : rows.stop] for name, array in outputs.items()}

@@ -26,6 +26,19 @@ def common_length(a: Sequence[int], b: Sequence[int], limit: int) -> int:
     return bisect_left(lengths, True, key=lambda length: a[:length] != b[:length])
 
 
+def _alike_until(holder: Request, request: Request, limit: int) -> int:
+    """The position, up to `limit`, before which equal tokens give the two requests equal caches."""
+    is_one_model = holder.params.adapter == request.params.adapter
+    return holder.images.first_difference(request.images, limit) if is_one_model else 0
+
+
+def _can_lead(holder: Request, request: Request, length: int) -> bool:
+    """Whether `holder` is reading the request's first `length` tokens, and awaits no image that the request lacks."""
+    end = max(length, holder.images.tiles[-1].end) if holder.awaits_images else length
+    is_reading = holder.in_prompt and holder.leader is None and holder.tokens[:length] == request.tokens[:length]
+    return is_reading and _alike_until(holder, request, end) == end
+
+
 def _scores_enough(holder: Request, request: Request) -> bool:
     theirs, wanted = holder.params.prompt_logprobs, request.params.prompt_logprobs or 0
     return not request.lacks_scores or (theirs is not None and theirs >= wanted)
@@ -39,9 +52,10 @@ def _reusable(holder: Request, request: Request, common: int) -> int:
 
 
 def _more_keys(request: Request, keys: list[int], length: int) -> Iterator[int]:
-    """Extend `keys` to cover `length` tokens. Each key hashes the caller's scope and a prefix of whole blocks."""
+    """Extend `keys` to cover `length` tokens. Each key hashes the scope, the adapter and a prefix of whole blocks."""
     for end in range((len(keys) + 1) * MIN_REUSED, length + 1, MIN_REUSED):
-        keys.append(hash((keys[-1] if keys else request.caller.scope, *request.tokens[end - MIN_REUSED : end])))
+        block = *request.tokens[end - MIN_REUSED : end], *request.images.beginning_within(end - MIN_REUSED, end)
+        keys.append(hash((keys[-1] if keys else (request.caller.scope, request.params.adapter), *block)))
         yield keys[-1]
 
 
@@ -99,13 +113,12 @@ class Prefixes:
         length = request.fed + MIN_REUSED
         if not (self._enabled and self._layout.can_rewind) or length >= request.prompt_length:
             return None
-        head = request.tokens[:length]
         *_, key = _more_keys(request, [], length)
         for slot in chain(self._candidates(key, request), dict(self._whole_prompts.known_to(request))):
             holder = self._holders[slot]
             if holder is None or holder is request:
                 continue
-            if holder.in_prompt and holder.leader is None and holder.tokens[:length] == head:
+            if _can_lead(holder, request, length):
                 return holder if _scores_enough(holder, request) else None
         return None
 
@@ -126,7 +139,8 @@ class Prefixes:
         holder = self._holders[slot]
         if holder is None or holder is request:
             return found
-        to_beat, most = max(found.length, MIN_REUSED - 1), min(holder.fed, len(holder.tokens), limit)
+        to_beat = max(found.length, MIN_REUSED - 1)
+        most = _alike_until(holder, request, min(holder.fed, len(holder.tokens), limit))
         if to_beat < most and holder.tokens[to_beat] == request.tokens[to_beat]:
             length = _reusable(holder, request, common_length(holder.tokens, request.tokens, most))
             if length > to_beat and length >= self._layout.earliest(holder.reach):

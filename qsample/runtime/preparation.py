@@ -15,6 +15,7 @@ from qsample.runtime.beams import Search
 from qsample.runtime.breakers import Breakers, Word, words_of
 from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints, Followers
+from qsample.runtime.images import placed
 from qsample.runtime.request import Request, check_ids, check_room, make_requests
 from qsample.runtime.worker import Job
 from qsample.store import recipe as recipes
@@ -69,7 +70,7 @@ class Preparation:
             value = [{"role": "user", "content": value}]
         if isinstance(value, list) and value and isinstance(value[0], dict):
             prompt = self.chat.encode(value, ChatOptions(chat_template_kwargs=template_kwargs))
-            return ChatPrompt(self.encode(prompt), prompt.turn)
+            return prompt.with_ids(self.encode(prompt))
         return self.encode(value)
 
     def tokenized(self, prompt: Prompt) -> Sequence[int]:
@@ -93,7 +94,9 @@ class Preparation:
         words = words_of(requests[0].params, self.tokenizer is not None)
         breakers = self._cached_breakers(words) if words else None
         dry_start = breakers.latest_end(ids, 0) if breakers and breakers.spans_tokens else 0
+        images = placed(prompt.pictures if isinstance(prompt, ChatPrompt) else (), ids, self.manifest.vision)
         for request in requests:
+            request.images = images
             request.breakers, request.dry_start, request.searched = breakers, dry_start, len(ids)
             request.caller = caller or request.caller
             request.conversation = prompt.conversation if isinstance(prompt, ChatPrompt) else ()

@@ -14,6 +14,7 @@ from qsample.params import SamplingParams, check_extra, check_int, check_list, c
 from qsample.runtime.breakers import Breakers
 from qsample.runtime.callers import Caller
 from qsample.runtime.constraints import Constraints
+from qsample.runtime.images import NO_IMAGES, Images
 from qsample.runtime.seeds import fresh_seed, sample_seed
 from qsample.text.reply import Piece
 
@@ -83,11 +84,27 @@ class Request:
     accepted: int = 0
     window: Window | None = None
     no_speech_prob: float = 0.0
+    images: Images = NO_IMAGES
 
     @property
     def pending(self) -> int:
-        is_held = self.finish_reason or self.leader or self.paused or self.in_flight or self.has_reported
-        return 0 if is_held else len(self.tokens) - self.fed
+        return 0 if self.is_held or self.awaits_images else len(self.tokens) - self.fed
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.finish_reason or self.leader or self.paused or self.in_flight or self.has_reported)
+
+    @property
+    def awaits_images(self) -> bool:
+        return (
+            self.images is not NO_IMAGES
+            and self.fed < self.prompt_length
+            and bool(self.images.next_to_encode(self.fed))
+        )
+
+    def chunk(self, room: int) -> int:
+        """How many tokens it brings to a step that has this much room."""
+        return self.images.chunk(self.fed, min(self.pending, room))
 
     @property
     def has_reported(self) -> bool:

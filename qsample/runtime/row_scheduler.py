@@ -73,9 +73,9 @@ class RowScheduler(Scheduler):
 
     def _run_from(self, first: int, budget: int) -> Run:
         """A run of one chunk of the prompt in slot `first`, shared with the next slots if that adds little padding."""
-        counts = [min(self.live[first].pending, self.max_chunk)]
+        counts = [self.live[first].chunk(self.max_chunk)]
         for request in map(self.live.__getitem__, range(first + 1, len(self.live))):
-            wider = [*counts, min(request.pending, self.max_chunk)]
+            wider = [*counts, request.chunk(self.max_chunk)]
             padded = len(wider) * max(wider)
             if request.pending < 2 or padded > budget or sum(wider) < (1 - MAX_PADDING) * padded:
                 break

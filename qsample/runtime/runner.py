@@ -1,7 +1,7 @@
 """A loaded model: it turns prompts and parameters into jobs, and runs them. `LLM` and the commands are built on it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +13,14 @@ from qsample.backends import (
     check_settings,
     default_slots,
     implied_targets,
+    resolve_for_adapters,
     runs_program,
 )
 from qsample.backends.caching import Caching
 from qsample.backends.pages import MORE_MEMORY
 from qsample.bundle import ATTACHED, Bundle
 from qsample.errors import ParameterError
+from qsample.runtime.adapters import check_adapter, find_adapters, fit_adapters
 from qsample.runtime.callers import Caller
 from qsample.runtime.drafters import open_drafter
 from qsample.runtime.engine import Engine
@@ -76,6 +78,7 @@ class Runner:
         kv_cache: str | None = None,
         kv_cache_memory: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         export_options: Keywords | None = None,
         kinds: Sequence[str] = TEXT,
     ) -> None:
@@ -83,17 +86,21 @@ class Runner:
         asked = {"max_context": max_context, **(export_options or {})}
         cache = Caching(asked["max_context"], kv_cache, kv_cache_memory).check()
         source = None if chat_template is None else template.read(chat_template)
+        found = find_adapters(adapters, backend)
         bundle = bundle_for(model, backend, asked, speculate is not None, kinds)
         if ray is not None and not (bundle.manifest.ranks and isinstance(ray, str)):
             message = "ray takes a cluster's address, and only for a model with pipeline_parallel or tensor_parallel"
             raise ParameterError(message, field="ray")
         self.slots = slots or default_slots(backend, bundle, DEFAULT_SLOTS)
+        backend = resolve_for_adapters(backend, bundle, self.slots) if found else backend
+        self.adapters = tuple(found)  # their names
         self.bundle = as_opened(bundle, cache, backend, self.slots)
         self.manifest, self.preparation = self.bundle.manifest, Preparation(self.bundle, source)
+        fitted = fit_adapters(found, bundle)
         setup = Setup(self.slots, threads, shares_cores=speculate not in (None, "lookup"), device=device, ray=ray)
         setup = setup._replace(cache=cache)
         drafter = None if speculate is None else open_drafter(speculate, bundle, backend, setup)
-        setup = setup._replace(shares_cores=setup.shares_cores and drafter is not None)
+        setup = setup._replace(shares_cores=setup.shares_cores and drafter is not None, adapters=fitted)
         self.worker = Worker(Engine(backend, bundle, setup, prefix_cache, drafter))
 
     def jobs(self, prompt: Prompt, params: Any, caller: Caller | None = None) -> list[Job]:
@@ -103,6 +110,7 @@ class Runner:
                 "for TensorRT with --target tensorrt. An NPU and an attached model cannot score."
             )
             raise ParameterError(message, field="prompt_logprobs", code="unsupported_parameter")
+        check_adapter(getattr(params, "adapter", None), self.adapters)
         jobs = self.preparation.jobs(prompt, params, self.slots, caller)
         if (length := jobs[0].request.prompt_length) > (longest := self.worker.engine.longest):
             message = f"the prompt has {length} tokens, and the cache has room for {longest}. {MORE_MEMORY}"

@@ -30,6 +30,8 @@ class WholePrompts:
             return compare_digest(tokens[: len(start)], start)
 
         for slot, (holder, prompt) in self._held.items():
+            if holder.images.first_difference(request.images, holder.prompt_length) < holder.prompt_length:
+                continue
             if begins_with(prompt):
                 has_output = holder.finish_reason and begins_with(_packed(holder.tokens[: holder.fed]))
                 yield slot, holder.fed if has_output else holder.prompt_length

@@ -193,3 +193,5 @@ def _stop_workers() -> None:
         worker._closing = True
         if (thread := worker._thread) is not None:
             thread.join()
+        if worker.engine.images is not None:
+            worker.engine.images.wait()

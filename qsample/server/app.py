@@ -42,20 +42,21 @@ def make_app(runner: Runner, name: str, limits: Limits, api_key: str | None, loo
     app.routes.extend(Route(path, speech, methods=["POST"]) for path in audio.ENDPOINTS)
     served = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qsample"}
     served["max_model_len"] = runner.manifest.max_context  # vLLM's name for the context
+    by_name = {name: served} | {each: served | {"id": each, "parent": name} for each in runner.adapters}
     app.add_middleware(Guard, api_key=api_key, loopback=loopback)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [served]}
+        return {"object": "list", "data": list(by_name.values())}
 
     @app.get("/v1/models/{model:path}")
     async def one_model(model: str) -> dict[str, Any]:
-        check_model(model, name)
-        return served
+        check_model(model, *by_name)
+        return by_name[model]
 
     def convert(shape: type[TokenizeRequest | DetokenizeRequest], data: bytearray) -> Response:
         request = shape.read(body.parse(data))
-        check_model(request.model or name, name)
+        check_model(request.model or name, *by_name)
         try:
             return Response(json.dumps(request.answer(runner.preparation)), media_type="application/json")
         except QsampleError as error:

@@ -79,7 +79,9 @@ class Message(Spoken):
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        message: dict[str, Any] = {"role": role, "content": "\n".join(filter(None, [self.content, self.refusal]))}
+        message: dict[str, Any] = {"role": role, "content": self.content}
+        if isinstance(self.content, str):
+            message["content"] = "\n".join(filter(None, [self.content, self.refusal]))
         if self.tool_calls:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": call.function.model_dump()} for call in self.tool_calls

@@ -88,7 +88,11 @@ class Generation(Endpoints):
 
     def _parse(self, data: bytearray, endpoint: str) -> ApiRequest:
         fields = body.parse(data)
-        check_model(fields.get("model"), self._name)
+        check_model(model := fields.get("model"), self._name, *self._runner.adapters)
+        if model != self._name:
+            if fields.get("adapter") not in (None, model):
+                raise ApiError(400, "model and adapter disagree", "adapter")
+            fields["adapter"] = model
         return ENDPOINTS[endpoint][0].read(fields)
 
     def _prepare(self, request: ApiRequest) -> list[Job]:

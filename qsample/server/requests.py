@@ -98,7 +98,7 @@ class ApiRequest(Shape):
         if most < 0:
             most = max(1, preparation.manifest.max_context - (self.params.max_tokens or 1))
         ids = list(preparation.tokenized(prompt)[-most:])
-        return ChatPrompt(ids, prompt.turn) if isinstance(prompt, ChatPrompt) else ids
+        return prompt.with_ids(ids) if isinstance(prompt, ChatPrompt) else ids
 
     @property
     def wants_no_tokens(self) -> bool:
@@ -213,9 +213,10 @@ class CompletionRequest(ChoicesRequest):
         return fields
 
 
-def check_model(name: object, served_name: str) -> None:
+def check_model(name: object, *served_names: str) -> None:
+    if name in served_names:
+        return
+    served = f"this server has {', '.join(map(repr, served_names)):.1000}"
     if not isinstance(name, str):
-        raise ApiError(400, f"model must be given, as a string; this server has {served_name!r}", "model")
-    if name != served_name:
-        message = f"the model {name!r:.200} does not exist; this server has {served_name!r}"
-        raise ApiError(404, message, "model", "model_not_found")
+        raise ApiError(400, f"model must be given, as a string; {served}", "model")
+    raise ApiError(404, f"the model {name!r:.200} does not exist; {served}", "model", "model_not_found")

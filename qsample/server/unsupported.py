@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 
 class Reason(StrEnum):
-    MEDIA = "the model reads and writes only text"
+    MEDIA = "the model writes only text, and reads no audio, video or files"
+    IMAGE = "an image must be a data URL in a user's message, and the server fetches no address"
     HOSTED_TOOL = "the server runs no tools of its own"
     BUILT_IN_TOOL = "only OpenAI's models know this tool, so describe yours as a function"
     STORED = "the server stores nothing, so send the whole conversation and wait for the reply"
@@ -68,9 +69,10 @@ TOOL_FIELDS = {
 # The values of `type` in content parts, tools, tool choices and input items.
 _TYPES_BY_REASON = {
     Reason.MEDIA: """
-        image_url input_image input_audio file input_file input_video_reference
+        input_audio file input_file input_video_reference
         video_read video_read_call video_read_call_output video_metadata_call video_metadata_call_output
     """,
+    Reason.IMAGE: "image_url input_image",
     Reason.HOSTED_TOOL: """
         web_search web_search_2025_08_26 web_search_preview web_search_preview_2025_03_11 web_search_call
         file_search file_search_call code_interpreter code_interpreter_call image_generation image_generation_call

@@ -53,7 +53,7 @@ def locate_with_source(
         folder = user_cache.entry(name, ("published", name, commit))
         bundle = cache.filled(folder, f"Downloading {name}", lambda: download_bundle(name, commit, folder))
         return Located(_agreeing(bundle, asked), None)
-    checkpoint = identify(fetched)
+    checkpoint = identify(fetched, options.base)
     if kinds and (kind := SPEECH if checkpoint.is_speech else "model") not in kinds:
         raise wrong_kind(checkpoint.name, kind)
     return Located(_export_once(model, checkpoint, keywords), checkpoint)
@@ -83,9 +83,11 @@ def cache_entry(checkpoint: Checkpoint, options: object) -> Path:
     version = (checkpoint.adapter is None and checkpoint.revision) or [
         (str(path.relative_to(folder)), path.stat().st_size, path.stat().st_mtime_ns)
         for folder in checkpoint.folders
-        for path in sorted([*folder.iterdir(), *folder.glob("*/*.jinja")])
+        for path in sorted([*folder.glob("*"), *folder.glob("*/*.jinja")])
         if path.is_file()
     ]
+    if isinstance(version, list) and checkpoint.gguf:  # it may be one of several in its folder, or have none
+        version += [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.gguf.paths]
     return user_cache.entry(checkpoint.name, (checkpoint.name, version, checkpoint.recipe, options, __version__))
 
 
@@ -113,9 +115,12 @@ def _export_once(model: str | os.PathLike[str], checkpoint: Checkpoint, keywords
 
 def _cache_key(options: Options, checkpoint: Checkpoint) -> dict[str, object]:
     """The options as a cache key. Spelling out a default changes nothing, and a file counts by its content."""
-    key = stored(options) | {"target": options.targets, "has_kernels": kernels.library() is not None}
-    if options.targets == replace(options, target=()).targets:  # other targets have types of their own
+    asked, usual = (checkpoint.with_default_targets(each).targets for each in (options, replace(options, target=())))
+    key = stored(options) | {"target": asked, "has_kernels": kernels.library() is not None}
+    if asked == usual:  # other targets have types of their own
         key["dtype"] = options.dtype or checkpoint.recipe.dtype or "float32"
+    if checkpoint.base:
+        key["base"] = checkpoint.base.name, checkpoint.base.revision
     if options.processors:
         key["processors"] = sorted(set(options.processors))
     text = Path(options.calibration or "").expanduser()

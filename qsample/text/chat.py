@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,8 +13,9 @@ from qsample.bundle.reply_formats import ReasoningFormat
 from qsample.errors import ParameterError, QsampleError
 from qsample.text import conventions, tool_history
 from qsample.text.conventions import Candidates, SystemSupport
+from qsample.text.image_parts import without_images
 from qsample.text.instructions import for_system_support, has_several
-from qsample.text.messages import Message, plain_data, read_messages, text_of
+from qsample.text.messages import IMAGE, Message, plain_data, read_messages, text_of
 from qsample.text.rendering import Renderer, Variables
 from qsample.text.tokenizer import Tokenizer
 from qsample.text.tool_history import GENERIC, ToolSupport
@@ -37,7 +38,7 @@ class Chat:
     def __init__(self, bundle: Bundle, tokenizer: Tokenizer, formats: Candidates, template: str | None) -> None:
         """The chat template decides which of the `formats` apply. `template` replaces the bundle's."""
         self._bundle, self._tokenizer, self._formats, self._template = bundle, tokenizer, formats, template
-        self._renderer = Renderer(tokenizer, bundle.manifest.generation.special_tokens)
+        self._renderer = Renderer(tokenizer, bundle.manifest.generation.special_tokens, bundle.manifest.vision)
 
     @cached_property
     def reasoning(self) -> ReasoningFormat | None:
@@ -53,11 +54,12 @@ class Chat:
             self._tokenizer.check_length(length, "messages")
             return text
 
-        messages = read_messages(messages, count)
+        messages, pictures = without_images(messages, self._bundle.manifest.vision)
+        messages, sizes = read_messages(messages, count, bool(pictures)), [picture.size for picture in pictures]
         tools = read_tools(plain_data(options.tools or [], "tools", count))
         choice = read_choice(tools, options.tool_choice, options.parallel_tool_calls)
         variables = _variables(plain_data(options.chat_template_kwargs or {}, "chat_template_kwargs", count))
-        conversation = _digests([tools, variables], messages)
+        conversation = _digests([tools, variables], messages, (picture.digest for picture in pictures))
         source, support, continues = self._source, None, bool(options.continue_final_message)
         if has_several(messages):
             messages = for_system_support(messages, self._system_support)
@@ -72,15 +74,18 @@ class Chat:
         add_markup = partial(self._with_markup, support)
         variables["messages"] = messages
         try:
-            text, ids = self._renderer.encode(source, variables, continues, add_markup)
+            text, ids = self._renderer.encode(source, variables, continues, add_markup, sizes)
         except QsampleError as error:
             if isinstance(error, ParameterError) or not choice:
                 raise
             # Some templates fail on a schema, as gpt-oss's does on an enum whose default is a number.
             variables["tools"] = without_strict(list(map(in_outline, tools)))
-            text, ids = self._renderer.encode(source, variables, continues, add_markup)
+            text, ids = self._renderer.encode(source, variables, continues, add_markup, sizes)
+        if (bos := self._bundle.manifest.generation.chat_bos) is not None and ids[:1] != [bos]:
+            ids = [bos, *ids]
         turn = Turn(choice, support.format if support else GENERIC, continues=continues)
-        return ChatPrompt(ids, turn.after(text, self.reasoning, text_of(messages[-1]) * continues), conversation)
+        turn = turn.after(text, self.reasoning, text_of(messages[-1]) * continues)
+        return ChatPrompt(ids, turn, conversation, pictures)
 
     def _with_markup(self, support: ToolSupport | None, variables: Variables) -> Variables:
         """Write the parts of a conversation with tools that its template would not."""
@@ -129,9 +134,11 @@ def _variables(given: Any) -> dict[str, Any]:
     return dict(given)
 
 
-def _digests(setting: Any, messages: list[Message]) -> list[bytes]:
+def _digests(setting: Any, messages: list[Message], of_images: Iterator[bytes]) -> list[bytes]:
     running, digests = hashlib.sha256(json.dumps(setting).encode()), []
     for message in messages:
         running.update(json.dumps(message).encode())
+        if isinstance(parts := message.get("content"), list):
+            running.update(b"".join(next(of_images) for part in parts if part == IMAGE))
         digests.append(running.digest())
     return digests

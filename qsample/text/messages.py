@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,15 +12,19 @@ MAX_DEPTH = 64
 MAX_VALUES = 1 << 17
 Messages = Sequence[Any]  # each message is a mapping, a dataclass or a pydantic model
 Message = dict[str, Any]
+IMAGE = {"type": "image"}  # a part, once `without_images` has taken its image
+IMAGE_IN_TEXT = f"{secrets.randbelow(10**24):024}"  # stands for that part, where a message's parts are joined
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # clients use any; templates read the first two
 
 
-def read_messages(messages: Any, on_text: Callable[[str], str] = str.__str__) -> list[Message]:
+def read_messages(
+    messages: Any, on_text: Callable[[str], str] = str.__str__, has_images: bool = False
+) -> list[Message]:
     """Check messages and prepare them as transformers does. Every string, at any depth, goes through `on_text`."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
         raise _refusal('messages must be a non-empty list of {"role": ..., "content": ...}')
     plain = plain_data(list(messages), "messages", on_text)
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(plain)]
+    return [_checked(message, f"messages[{index}]", has_images) for index, message in enumerate(plain)]
 
 
 def plain_data(value: Any, field: str, on_text: Callable[[str], str] = str.__str__) -> Any:
@@ -54,14 +59,16 @@ def has_parts(messages: list[Message]) -> bool:
 
 def text_of(message: Message) -> str:
     content = message.get("content", "")
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "\n".join(IMAGE_IN_TEXT if part == IMAGE else part["text"] for part in content)
 
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def _checked(message: Any, name: str) -> Message:
+def _checked(message: Any, name: str, has_images: bool) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise _refusal(f"{name}.role must be a string")
     message = {key: value for key, value in message.items() if value is not None}
@@ -69,8 +76,10 @@ def _checked(message: Any, name: str) -> Message:
     if reasoning is not None:
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
     content = message.get("content")
-    is_text = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text_part, content)))
-    if not is_text and not (content is None and (message.get("tool_calls") or reasoning)):
+    are_parts = isinstance(content, list) and all(_is_text_part(x) or (has_images and x == IMAGE) for x in content)
+    if not (isinstance(content, str) or are_parts) and not (
+        content is None and (message.get("tool_calls") or reasoning)
+    ):
         raise _refusal(f"{name}.content must be a string or a list of text parts")
     return message
 

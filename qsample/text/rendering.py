@@ -2,13 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from qsample.bundle.vision import Vision
 from qsample.errors import ParameterError, QsampleError
 from qsample.text import template
-from qsample.text.messages import has_parts, plain_data, text_of
+from qsample.text.messages import IMAGE_IN_TEXT, Message, has_parts, plain_data, text_of
 from qsample.text.tokenizer import Tokenizer, check_text
 
 # Where a message could spell a special token, the first character is replaced by _GUARD and its code point while the
@@ -22,15 +24,24 @@ Variables = dict[str, Any]
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, special_tokens: Mapping[str, str], vision: Vision | None = None) -> None:
         """`special_tokens` are the variables that every template gets, such as `bos_token`."""
         self._tokenizer, self._special_tokens = tokenizer, special_tokens
+        self._vision, self._needs_parts = vision, dict[str, bool]()  # by the template's source
         self._longest = max(map(len, tokenizer.special), default=0)
 
     def encode(
-        self, source: str, variables: Variables, continues: bool, add_markup: Callable[[Variables], Variables]
+        self,
+        source: str,
+        variables: Variables,
+        continues: bool,
+        add_markup: Callable[[Variables], Variables],
+        images: Sequence[tuple[int, int]] = (),
     ) -> tuple[str, list[int]]:
-        """Return a prompt and its ids. What `add_markup` writes into the variables counts as the template's own."""
+        """Return a prompt and its ids. What `add_markup` writes into the variables counts as the template's own.
+
+        `images` has the width and the height of each image in the messages.
+        """
         tokenizer, hidden = self._tokenizer, 0
 
         def hide(text: str) -> str:
@@ -46,6 +57,8 @@ class Renderer:
             variables["messages"] = [*earlier, last | {"content": text_of(last) + _END}]
             variables["add_generation_prompt"] = False
         guarded = self.render(source, variables, limit)
+        if images:
+            guarded = self._with_images(source, variables, limit, guarded, images)
         if len(guarded) > limit:
             tokenizer.check_length(len(guarded))
         pieces = self._special.split(_before_end(guarded) if continues else guarded)  # text, a special token, text, ...
@@ -58,13 +71,45 @@ class Renderer:
 
     def render(self, source: str, variables: Variables, limit: int = _PROBE_CHARACTERS) -> str:
         variables = {**self._special_tokens, **variables}
+        if "image" in source and self._shows_only_parts(source):
+            variables["messages"] = list(map(_in_parts, variables["messages"]))
         try:
             return template.render(source, variables, limit)
         except QsampleError:
             if not has_parts(variables["messages"]):
                 raise
-        joined = [message | {"content": text_of(message)} for message in variables["messages"]]
-        return template.render(source, variables | {"messages": joined}, limit)  # some templates take only strings
+        return template.render(source, _joined(variables), limit)  # some templates take only strings
+
+    def _with_images(
+        self, source: str, variables: Variables, limit: int, rendered: str, images: Sequence[tuple[int, int]]
+    ) -> str:
+        """Replace each image's placeholder by all its tokens."""
+        from qsample.images.tiles import text_for
+
+        vision = self._vision
+        assert vision is not None
+        if vision.placeholder not in rendered and IMAGE_IN_TEXT not in rendered:  # the template knows only text
+            rendered = self.render(source, _joined(variables), limit)
+        first, *others = rendered.replace(IMAGE_IN_TEXT, vision.placeholder).split(vision.placeholder)
+        if len(others) != len(images):
+            message = f"the chat template writes {len(others)} images, and the messages have {len(images)}"
+            raise ParameterError(message, field="messages")
+        return first + "".join(text_for(vision, size) + after for size, after in zip(images, others, strict=True))
+
+    def _shows_only_parts(self, source: str) -> bool:
+        """Whether the template would leave out, or fail on, a message whose content is a string."""
+
+        def shows(message: Message) -> bool:
+            with suppress(QsampleError):
+                return _GUARD in template.render(
+                    source, {**self._special_tokens, "messages": [message]}, _PROBE_CHARACTERS
+                )
+            return False
+
+        if source not in self._needs_parts:
+            plain = {"role": "user", "content": _GUARD}
+            self._needs_parts[source] = not shows(plain) and shows(_in_parts(plain))
+        return self._needs_parts[source]
 
     def _hide(self, text: str) -> str:
         text = self._special.sub(lambda found: _hidden(found[0]), text)
@@ -82,6 +127,15 @@ class Renderer:
     @cached_property
     def _beginnings(self) -> frozenset[str]:
         return frozenset(name[:end] for name in self._tokenizer.special for end in range(1, len(name)))
+
+
+def _joined(variables: Variables) -> Variables:
+    return variables | {"messages": [message | {"content": text_of(message)} for message in variables["messages"]]}
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _before_end(rendered: str) -> str:

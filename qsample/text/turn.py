@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import TYPE_CHECKING
 
 from qsample.bundle.reply_formats import CallSyntax, ReasoningFormat, ToolFormat
 from qsample.text.markup import BLANKS, Atoms, Markers, lead_of
 from qsample.text.tool_history import GENERIC
 from qsample.text.tools import ToolChoice
+
+if TYPE_CHECKING:
+    from qsample.images.picture import Picture
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,20 @@ def first_call(syntax: CallSyntax, markers: Markers) -> Atoms:
 
 
 class ChatPrompt(list[int]):
-    """A conversation's token ids, with the `Turn` that says how to constrain and parse its reply."""
+    """A conversation's token ids, with its images and the `Turn` that says how to constrain and parse its reply."""
 
-    def __init__(self, ids: list[int], turn: Turn | None = None, conversation: Sequence[bytes] = ()) -> None:
+    def __init__(
+        self,
+        ids: list[int],
+        turn: Turn | None = None,
+        conversation: Sequence[bytes] = (),
+        pictures: Sequence["Picture"] = (),
+    ) -> None:
         super().__init__(ids)
         self.turn = turn or Turn()
         self.conversation = conversation  # for each message, a digest of it and of all that comes before it
+        self.pictures = pictures
+
+    def with_ids(self, ids: list[int]) -> "ChatPrompt":
+        """The prompt with other ids, which need no longer be its conversation's."""
+        return ChatPrompt(ids, self.turn, pictures=self.pictures)

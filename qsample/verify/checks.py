@@ -22,6 +22,7 @@ from qsample.store.checkpoint import find
 from qsample.store.sources import find_source
 from qsample.text.tokenizer import Tokenizer
 from qsample.textfile import read_text
+from qsample.verify.dequantizing import dequantized
 from qsample.verify.forcing import SLOTS, admit, forced, windows
 from qsample.verify.report import Check, Report
 
@@ -51,6 +52,7 @@ def verify(
     device: str | None = None,
     threads: int | None = None,
     checkpoint: str | None = None,
+    base: str | None = None,
     text: str | None = None,
     tokens: int = 1024,
     max_kl: float | None = None,
@@ -61,7 +63,10 @@ def verify(
     options = bundle.of_kind("model", SPEECH).manifest.options
     slots = options.batch_size or SLOTS
     manifest = as_opened(bundle, cache.check(), backend, slots).manifest
-    limits = Limits(None, None, None) if options.sparsity else LIMITS[options.quantize or str(options.dtype)]
+    precision = options.quantize or str(options.dtype)
+    if manifest.weights and options.quantize:  # what the source lost to its own rounding is no difference from it
+        precision = manifest.weights.rounded_to or "int8"
+    limits = Limits(None, None, None) if options.sparsity else LIMITS[precision]
     limits = limits if max_kl is None else limits._replace(kl=max_kl)
     with stages("verify", 5, progress) as stage:
         stage("checksums")
@@ -80,8 +85,8 @@ def verify(
             f"{len(prose)} tokens": (prose, windows(0, len(prose) - 1, slots)),
             f"at length {len(long)}": (long, [range(max(0, len(long) - LONG_SCORED), len(long))]),
         }
-        original = find_source(manifest.source) if checkpoint is None else find(checkpoint)
-        model = source.load_model(original, str(options.dtype))
+        original = find_source(manifest.source) if checkpoint is None else find(checkpoint, base=base)
+        model = source.load_model(original, str(options.dtype), dequantized(original))
         if model.config.get_text_config().vocab_size != manifest.vocab_size:
             raise QsampleError("the checkpoint has another vocabulary than the bundle, so it is not its source")
         expected = {title: _source_logits(model, ids, spans[0].start) for title, (ids, spans) in cases.items()}

@@ -56,6 +56,12 @@ def test_gives_them_on_the_native_kernels(run, bundle, llm, name):
     check(run, llm, bundle("llama"), *REQUESTS[name], f"kernels={kernels.library()}")
 
 
+def test_gives_text_to_a_model_that_takes_images(run, vision_bundle):
+    folder = vision_bundle("gemma3")
+    for more in ([], [f"kernels={kernels.library()}"]):
+        check(run, LLM(folder, slots=1), folder, "Once upon", {"seed": 1, "max_tokens": 8}, *more)
+
+
 def test_takes_the_checkpoints_defaults_and_stops_at_eos(run, bundle):
     scripted = bundle("scripted")
     assert check(run, LLM(scripted, slots=1), scripted, TO_EOS, {}).finish_reason == "stop"

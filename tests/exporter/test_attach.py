@@ -54,6 +54,7 @@ def test_what_cannot_be_told_names_its_flag(tmp_path):
     assert "cannot read the weights" in attach(path, "-o", out, "--logits", "b").stderr
 
 
+@pytest.mark.large
 def test_a_model_over_two_gibibytes(tmp_path):
     model = onnx.load(bigram_model(tmp_path, {"logits": 300}, opset=21), load_external_data=False)
     table, rows = model.graph.initializer[0], 2**31 // 1200 + 1000
@@ -68,6 +69,7 @@ def test_a_model_over_two_gibibytes(tmp_path):
     (tmp_path / "out" / "model.weights").unlink()
 
 
+@pytest.mark.large
 def test_a_real_onnxruntime_genai_build(tmp_path):
     import onnxruntime_genai as og
 

@@ -153,14 +153,7 @@ def test_a_sentencepiece_model_alone_becomes_the_tokenizer(copy, tmp_path):
     assert tokenizer.encode_plain("the river and the town") == expected
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "."])
-def test_gguf_is_named(tmp_path, name):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(QsampleError, match="is in GGUF"):
-        export(tmp_path / name, tmp_path.parent / "out")
-
-
-def test_what_is_left_out_is_named(copy, checkpoint, tmp_path, monkeypatch):
+def test_what_is_left_out_is_named(copy, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"<extra{index}>" for index in range(70)])
     tokenizer.save_pretrained(copy)
@@ -171,13 +164,8 @@ def test_what_is_left_out_is_named(copy, checkpoint, tmp_path, monkeypatch):
     )
     with pytest.warns(UserWarning) as caught:
         export(copy, tmp_path / "out", target="onnxruntime")
-        source.load_config(checkpoints.find(checkpoint("gemma3-multimodal")))
     said = "\n".join(str(warning.message) for warning in caught)
-    named = [
-        "330 tokens and the model 320",
-        "value_head",
-        "vision tower",
-    ]
+    named = ["330 tokens and the model 320", "value_head"]
     assert [words for words in named if words not in said] == []
 
 

@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 import torch
 import transformers
 
@@ -13,6 +14,7 @@ def random_rows(count, width=None):
     return rows.mul_(torch.rand(count, 1)).squeeze(1)
 
 
+@pytest.mark.large
 def test_weights_over_two_gibibytes_export_move_and_give_the_same_ids(tmp_path):
     torch.manual_seed(0)
     sizes = {"vocab_size": 140_000, "hidden_size": 2048, "num_hidden_layers": 1, "initializer_range": 0.02}

@@ -1,6 +1,5 @@
 """A tensor that belongs to a layer in use is never just left over."""
 
-import json
 import shutil
 
 import pytest
@@ -27,13 +26,12 @@ def in_fp8(tensors):
     return tensors
 
 
-def test_fp8_weights_with_scales_are_refused_by_export_and_by_verify(checkpoint, bundle, tmp_path):
+def test_fp8_weights_that_nothing_describes_are_refused_by_export_and_by_verify(checkpoint, bundle, tmp_path):
     folder = changed(checkpoint("llama"), tmp_path / "fp8", in_fp8)
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(QsampleError, match=r"already quantized: .*proj\.weight is stored as F8_E4M3"):
+    with pytest.raises(QsampleError, match=r"quantized in a way .*proj\.weight is stored as F8_E4M3"):
         export(folder, tmp_path / "out")
     result = verify(bundle("llama"), "--source", folder)
-    assert (result.exit_code, "already quantized" in result.stderr) == (1, True)
+    assert (result.exit_code, "quantized in a way" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(

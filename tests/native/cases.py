@@ -12,6 +12,8 @@ from scipy.special import erf, expit, softmax
 from qsample import kernels
 
 STORAGES = ("float32", "bfloat16", "float16", "float32 of bfloat16", "float32 of float16", "int8", "int4")
+STORAGES += ("int8 with zeros", "int4 with zeros", "int8 by bfloat16", "int4 by bfloat16 with zeros")
+WITH_ZEROS = [storage for storage in STORAGES if storage.endswith("with zeros")]
 
 
 @dataclass
@@ -64,12 +66,23 @@ def matrix(rng, storage, rows, columns, block=32):
         types = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
         weight = normal(rng, rows, columns).astype(types[held or stored]).astype(types[stored])
         return {}, {"weight": weight}, weight.astype(float)
-    bits = int(storage[3:])
+    bits = int(storage[3])
     codes = rng.integers(2**bits, size=(rows, columns // block, block), dtype=np.uint8)
-    scales = (normal(rng, rows, columns // block) / 2**bits).astype(np.float16 if block == 32 else np.float32)
-    values = (codes - 2.0 ** (bits - 1)) * scales[..., None]
-    packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
-    return {"bits": bits}, {"weight": packed, "scales": scales}, values.reshape(rows, columns)
+    of_scales = ml_dtypes.bfloat16 if "by bfloat16" in storage else np.float16 if block == 32 else np.float32
+    scales = (normal(rng, rows, columns // block) / 2**bits).astype(of_scales)
+    constants, zeros = {"weight": packed(codes, bits), "scales": scales}, np.full(scales.shape, 2 ** (bits - 1))
+    if storage in WITH_ZEROS:
+        zeros = rng.integers(2**bits, size=scales.shape, dtype=np.uint8)
+        zeros[:2, 0] = 0, 2**bits - 1
+        constants["zeros"] = packed(zeros, bits)
+    values = (codes - zeros[..., None].astype(float)) * scales[..., None].astype(float)
+    return {"bits": bits}, constants, values.reshape(rows, columns)
+
+
+def packed(codes, bits):
+    """As MatMulNBits has them, with each row padded to whole bytes."""
+    even = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
+    return codes if bits == 8 else even[..., ::2] | even[..., 1::2] << 4
 
 
 def in_8_bits(x, block):
@@ -339,7 +352,7 @@ def recur(has_rate):
 STEPS = {
     **{
         f"experts, {s}, {n} tokens, {m}": (experts, s, n, m)
-        for s in ("float32", "int4")
+        for s in ("float32", "int4", "int4 with zeros")
         for n, m in ((1, 0), (150, 0), (7, 1))
     },
     **{f"map, {function}": (mapped, function) for function in FUNCTIONS},
@@ -354,7 +367,12 @@ STEPS = {
     "recur, by the delta rule": (recur, True),
     **{f"linear, {s}, {n} tokens": (linear, s, n) for s in STORAGES for n in (1, 2, 7, 70)},
     **{f"linear, {s}, {gate}": (linear, s, 5, gate) for s in ("float32", "int4") for gate in ("silu", "gelu_tanh")},
-    **{f"linear, {s}, blocks of {n}": (linear, s, 5, None, 33, n) for s in ("int4", "int8") for n in (16, 64, 256)},
+    **{
+        f"linear, {s}, blocks of {n}": (linear, s, 5, None, 33, n)
+        for s in ("int4", "int8", *WITH_ZEROS[:2])
+        for n in (16, 64, 256)
+    },
+    "linear, int4 with zeros, silu": (linear, "int4 with zeros", 5, "silu"),
     **{f"lookup, {storage}": (lookup, storage) for storage in STORAGES},
     **{f"lookup in a head, {storage}": (lookup, storage, 1) for storage in STORAGES},
     **{f"{step.__name__} of {width}": (step, width) for step in (norm, layer_norm, add) for width in (3, 16, 75)},

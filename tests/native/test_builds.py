@@ -22,6 +22,11 @@ pytestmark = pytest.mark.system
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "qsample/kernels"
 FLAGS = runpy.run_path(ROOT / "setup.py")["STRICT_FLAGS"]
+ADAPTED = (
+    "they_give_the_bits_that_they_give_alone",
+    "the_kernels_check_an_update",
+    "the_kernels_check_a_slots_adapter",
+)
 PROCESSOR = """processor: {}
 Features: fp asimd
 CPU implementer: 0x41
@@ -92,27 +97,30 @@ def test_arm_gives_this_machines_bits(bundle, tmp_path):
         assert [name for name in graphs if (tmp_path / f"{name}.out").read_bytes() != expected[name]] == []
 
 
-def test_arm_reads_and_writes_the_smaller_caches_as_the_reference_does(tmp_path):
-    sources = [Path(__file__).with_name("compare_caches.c"), SOURCE / "isa/neon.c", SOURCE / "isa/plain.c"]
+def test_arm_handles_smaller_caches_and_adapters_as_the_reference_does(tmp_path):
+    sources = [Path(__file__).with_name("compare_loops.c"), SOURCE / "isa/neon.c", SOURCE / "isa/plain.c"]
     command = [program("aarch64-linux-gnu-gcc"), *FLAGS, "-O1", "-static", "-I", SOURCE, *sources, "-lm"]
     subprocess.run([*command, "-o", tmp_path / "compare"], check=True)
     subprocess.run([program("qemu-aarch64"), "-cpu", "cortex-a76", tmp_path / "compare"], check=True)
 
 
-def test_the_sanitizers_find_nothing(shared, bundle, tmp_path):
+def test_the_sanitizers_find_nothing(shared, bundle, vision_bundle, adapters, tmp_path):
     for family in FAMILIES:  # exporting them under the sanitizers would take many times as long
         bundle(family)
     for name, options, *_ in PAGED.values():
         bundle(name, **options)
     bundle("long-qwen2")
+    vision_bundle("gemma3")
+    bundle("llama", quantize="int8")
     bundle("llama", speculative_tokens=4)
     library = build("gcc", tmp_path, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the first must find C++'s exceptions when it starts
     ]
-    tests = [f"tests/native/test_{name}.py" for name in ("steps", "bad_graphs", "chains", "pages")]
+    tests = [f"tests/native/test_{name}.py" for name in ("steps", "bad_graphs", "chains", "pages", "seeing_ahead")]
     tests += ["tests/native/test_program.py::test_a_damaged_program_answers_or_is_refused"]
+    tests += [f"tests/native/test_adapters.py::test_{name}" for name in ADAPTED]
     tests += [f"tests/nn/test_{name}.py" for name in ("filters", "penalties", "drafts")]
     script = f"""
 import sys, pytest

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 from scipy.special import log_softmax
 
 from qsample import QsampleError, kernels
@@ -84,7 +85,35 @@ def test_a_row_has_the_same_bits_alone_as_among_others(storage):
     assert np.array_equal(np.concatenate(alone, 1), case.run()[0])
 
 
-@pytest.mark.parametrize("storage", ["int8", "int4"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_zeros_are_read_as_matmulnbits_reads_them(bits):
+    case = cases.linear(f"int{bits} with zeros", 1)
+    constants = case.constants | {"scales": case.constants["scales"].astype(np.float32)}
+    operands, sizes = ["x", "weight", "scales", "zeros"], {"K": 96, "N": 70, "bits": bits, "block_size": 32}
+    graph = helper.make_graph(
+        [helper.make_node("MatMulNBits", operands, ["out"], domain="com.microsoft", **sizes)],
+        "stock",
+        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("x", "out")),
+        [numpy_helper.from_array(constants[name], name) for name in operands[1:]],
+    )
+    opsets = [helper.make_opsetid("", 24), helper.make_opsetid("com.microsoft", 1)]
+    stock = cases.session(helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString())
+    case.feeds["x"] = np.eye(96, dtype=np.float32)[None]
+    np.testing.assert_allclose(case.run()[0], stock.run(None, case.feeds)[0] + constants["bias"], rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sum_of_a_block_is_right_everywhere(each_way, bits, sign):
+    case = cases.linear(f"int{bits} with zeros", 2, block=1024)
+    for name, value in {"weight": 255 * (sign > 0), "zeros": 255 * (sign < 0), "scales": 1, "bias": 0}.items():
+        case.constants[name][:] = value
+    case.feeds["x"][:] = 127
+    assert (case.run()[0] == np.float32(sign * (2**bits - 1) * 127 * 3 * 1024)).all()
+    assert len({found[0] for found in each_way(case.run).values()}) == 1
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4", "int4 with zeros"])
 @pytest.mark.parametrize("spoilt", [np.nan, np.inf])
 def test_rounding_to_8_bits_hides_no_nan_and_spreads_none(storage, spoilt):
     case = cases.linear(storage, 3)

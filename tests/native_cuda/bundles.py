@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 
+from qsample.backends.native_cuda.lowering import OPERANDS
 from qsample.bundle import Bundle, write_manifest
 from qsample.bundle.program import PROGRAM
 
@@ -36,3 +37,34 @@ def rounded_to(dtype):
             matrix.flush()
 
     return change
+
+
+def with_zeros(of_scales):
+    """A change that gives every matrix of integers random zero points, and scales of this type and of either sign."""
+
+    def change(folder, program):
+        rng, operations, first = np.random.default_rng(0), program["operations"], len(program["inputs"])
+        readers = [(each, name) for each in operations for name in each if name.startswith("scales")]
+        bits = {each[name]: each["bits"] for each, name in readers}
+        for each in operations:  # the results are numbered after the inputs
+            each |= {name: each[name] + len(bits) for name in {*OPERANDS, "writer"} & set(each) if each[name] >= first}
+        for index, width in bits.items():
+            stored = program["inputs"][index]["stored"]
+            path, (rows, blocks) = folder / stored["file"], stored["shape"]
+            scales = np.fromfile(path, stored["dtype"], rows * blocks, offset=stored["offset"]).reshape(rows, blocks)
+            zeros = rng.integers(256, size=(rows, -(-blocks * width // 8)), dtype=np.uint8)
+            stored |= appended(path, (scales * rng.choice([-0.5, 0.5], scales.shape)).astype(of_scales))
+            program["inputs"].append({"name": f"zeros of {index}", "stored": appended(path, zeros)})
+        for each, name in readers:
+            each[name.replace("scales", "zeros")] = first + list(bits).index(each[name])
+
+    return change
+
+
+def appended(path, array):
+    """Where a program finds `array`, which this adds to a file of weights."""
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % 16))
+        stored = {"file": path.name, "offset": file.tell(), "dtype": array.dtype.name, "shape": array.shape}
+        file.write(array.tobytes())
+    return stored

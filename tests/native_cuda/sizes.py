@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from qsample.backends.native_cuda import step
+from qsample.backends.native_cuda.adapters import Updates
 from qsample.backends.native_cuda.launches import Buffer
 from qsample.backends.native_cuda.lowering import lower
 from qsample.backends.native_cuda.sampler import SamplerLaunches
@@ -49,8 +50,8 @@ def resize(program, constants, sizes, weights):
         operation |= {"bits": bits, "scales": [each.name for each in program.inputs].index(scales)}
 
 
-def launches_of(folder, slots, sizes=None, weights=None, cache_type="float16"):
-    """By bucket, with one that scores."""
+def launches_of(folder, slots, sizes=None, weights=None, cache_type="float16", rank=0):
+    """By bucket, with one that scores. With a `rank`, adapters change every matrix."""
     bundle = Bundle(folder)
     program, constants = read_program(bundle)
     if weights:
@@ -65,6 +66,9 @@ def launches_of(folder, slots, sizes=None, weights=None, cache_type="float16"):
     model = Model(
         program, constants, Weights(lambda *_: Buffer()), Buffer(), Buffer(), state, layout, tables, tables, Buffer()
     )
+    if rank:
+        updates = {module.operation: Updates(Buffer(), rank) for module in program.modules}
+        model = model._replace(updates=updates, adapters=Buffer())
     found = {}
     for bucket in [*step.usual_buckets(slots, 1), step.Bucket.of(256, slots, 1, scores=True)]:
         launches, made = lower(model, bucket, {})

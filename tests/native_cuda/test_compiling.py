@@ -8,6 +8,7 @@ from qsample.backends.native_cuda.compiler import Compiler, headers, source_of
 from qsample.backends.native_cuda.step import Bucket
 from tests.checkpoints import FAMILIES
 from tests.native_cuda import sizes
+from tests.native_cuda.bundles import QUANTIZED, edited, with_zeros
 
 pytestmark = pytest.mark.emulator
 CAPABILITIES = [(8, 0), (8, 7), (8, 9), (9, 0), (10, 0), (12, 0)]
@@ -59,8 +60,31 @@ def test_so_does_every_other_function(bundle, capability):
             called |= functions
     text = b"".join(headers().values()).decode()
     offered = set(re.findall(r"template <class Op>\nDEVICE void (\w+)\([A-Z]\w+ \w+\)", text))
-    assert offered - called == {"quantize", "multiply_few", "multiply_many", "score"}
+    assert offered - called == {"quantize", "multiply_few", "multiply_many", "score", "shrink"}
     check_compiles(chosen, capability)
+
+
+@pytest.mark.parametrize("weights", QUANTIZED)
+def test_so_do_products_with_zero_points(bundle, tmp_path, weights):
+    folder = edited(bundle("llama", **QUANTIZED[weights]), tmp_path / "zeros", with_zeros("bfloat16"))
+    kernels = kernels_of(sizes.launches_of(folder, 2))
+    check_compiles(
+        {kernel.function: kernel for kernel in sorted(kernels) if "has_zeros = 1" in kernel.text}.values(), (9, 0)
+    )
+
+
+def test_so_do_adapters(bundle):
+    """One kernel for each function that reads them."""
+    buckets = [sizes.launches_of(bundle("llama", **options), 2, rank=48) for options in ({}, QUANTIZED["int8"])]
+    chosen = {
+        call.function: launch.kernel
+        for launches in (launches for each in buckets for launches in each.values())
+        for launch in launches
+        for call in launch.calls
+        if "loras" in call.arguments
+    }
+    assert set(chosen) == {"shrink", "lookup", "multiply_floats", "multiply_few", "multiply_many"}
+    check_compiles(set(chosen.values()), (9, 0))
 
 
 @pytest.mark.parametrize(("slots", "most"), [(1, 160), (16, 250)])

@@ -14,10 +14,11 @@ from qsample.runtime.batch import Batch
 from qsample.runtime.request import Request
 from tests.backends.workload import SETTINGS
 from tests.checkpoints import FAMILIES
+from tests.images.models import drawn, user
 from tests.native.test_odd_sizes import ODD
 from tests.native.test_pages import ids
 from tests.native.test_program import STORED
-from tests.native_cuda.bundles import QUANTIZED, edited, rounded_to
+from tests.native_cuda.bundles import QUANTIZED, appended, edited, rounded_to, with_zeros
 
 pytestmark = pytest.mark.usefixtures("gpu")
 PROMPTS = [ids(0, length) for length in (3, 40, 1, 11)]
@@ -46,9 +47,22 @@ def test_each_family_in_each_type_of_weight(bundle, tmp_path, family, weights):
     assert_same_bits(edited(folder, tmp_path / "half", rounded_to(HALVES[weights])) if weights in HALVES else folder)
 
 
+@pytest.mark.parametrize(
+    ("family", "weights", "of_scales"), [("llama", "int8", ml_dtypes.bfloat16), ("mixtral", "int4", np.float32)]
+)
+def test_weights_with_zero_points(bundle, tmp_path, family, weights, of_scales):
+    assert_same_bits(edited(bundle(family, **QUANTIZED[weights]), tmp_path / "zeros", with_zeros(of_scales)))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_weights_that_are_stored_in_16_bits(bundle, dtype):
     assert_same_bits(bundle("llama", dtype=dtype))
+
+
+def test_images_whose_tokens_see_ahead(vision_bundle):
+    """The second image lies across the end of the first segment."""
+    folder, messages = vision_bundle("gemma3"), [user(drawn(), "x" * 85, drawn("square"), "What?")]
+    assert_same_bits(folder, [LLM(folder).chat_prompt(messages), PROMPTS[0]], PARAMS[:2])
 
 
 @pytest.mark.parametrize("name", ["format-3-program", "format-3-program-hybrid"])
@@ -94,12 +108,8 @@ def test_every_function_of_a_row_even_of_what_is_not_finite(bundle, tmp_path):
         head, logits = operations[-1], first + len(operations) - 1
 
         def constant(array):
-            with (folder / head_file).open("ab") as file:
-                file.write(bytes(-file.tell() % 16))
-                stored = {"file": head_file, "offset": file.tell(), "dtype": array.dtype.name, "shape": array.shape}
-                file.write(array.tobytes())
             at = spare.pop()
-            program["inputs"][at] = {"name": f"added {at}", "stored": stored}
+            program["inputs"][at] = {"name": f"added {at}", "stored": appended(folder / head_file, array)}
             return at
 
         def add(operation, **operands):

@@ -68,6 +68,7 @@ REFUSED = [
     (CHAT, {"max_tokens": None, "max_completion_tokens": -1}, "max_completion_tokens"),
     (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}]}, "messages"),
     (CHAT, {"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "messages[0].tool_calls[0].id"),
     (CHAT, {"messages": [{"role": "user", "content": "a"}, "b"]}, "messages[1]"),

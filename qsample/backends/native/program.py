@@ -9,6 +9,7 @@ import psutil
 
 from qsample import kernels
 from qsample.backends import Arrays, Setup, Step, forks, pages, programs
+from qsample.backends.adapters import ADAPTER, Adapter, by_operation
 from qsample.backends.host import free_addresses, free_memory, untouched
 from qsample.backends.native.page_memory import PageMemory
 from qsample.backends.native.sampler import OwnProcessors, open_sampler
@@ -20,7 +21,7 @@ from qsample.bundle.program import Program, Settings, read_program
 from qsample.kernels.host import Array, FlatStep, Host, Run, Use
 from qsample.limits import TOP_LOGPROBS
 from qsample.processing import PROCESSED, TOKEN_STATE
-from qsample.signature import TARGET_IDS, scorer_signature
+from qsample.signature import BY_TOKEN, TARGET_IDS, scorer_signature
 
 SPIN_MICROSECONDS = 2000  # longer than the engine takes between two steps
 
@@ -48,8 +49,10 @@ class ProgramBackend(PagedBackend):
             self._own = OwnProcessors(bundle, self.state[TOKEN_STATE]) if processing.own else None
             layout = PageLayout(program.operations, len(program.inputs), str(chosen.kv_cache))
             memory = PageMemory(layout)
-            self._allocate_pages(memory, setup._replace(cache=chosen), sum(each.nbytes for each in constants.values()))
-            self._open_chain(program, layout, memory)
+            adapters = list(setup.adapters.values())
+            weights = [*constants.values(), *(each for own in adapters for lora in own.values() for each in lora)]
+            self._allocate_pages(memory, setup._replace(cache=chosen), sum(each.nbytes for each in weights))
+            self._open_chain(program, layout, memory, adapters)
             self._open_sampler(program, manifest, setup.slots)
 
     def _allocate_rows(self, layouts: tuple[Layout, Layout], setup: Setup) -> None:
@@ -69,7 +72,9 @@ class ProgramBackend(PagedBackend):
         programs.check_room(self.pool)
         memory.allocate(pages.capacities(memory.groups, setup.slots, context, budget))
 
-    def _open_chain(self, program: Program, layout: PageLayout, memory: PageMemory) -> None:
+    def _open_chain(
+        self, program: Program, layout: PageLayout, memory: PageMemory, adapters: Sequence[Adapter]
+    ) -> None:
         """The pages and their tables take the places of the graph's caches, which a program does not read."""
         inputs = [self._array(each.name) for each in program.inputs]
         spare = [at for at, each in enumerate(program.inputs) if each.name.startswith(("key_cache", "value_cache"))]
@@ -83,7 +88,17 @@ class ProgramBackend(PagedBackend):
             settings |= {f"{at}.{name}": value for name, value in own.items()}
         self._made = {name: Array(Use.GROWS) for name in program.outputs}
         self._given["logits"] = self._made["logits"]
+        if adapters:
+            settings |= {"adapters": len(adapters), ADAPTER: len(inputs)}
+            inputs.append(self._array(ADAPTER))
+        first = len(inputs)
+        for at, loras in by_operation(adapters).items():
+            for index, lora in loras.items():
+                settings |= {f"{at}.lora_{name}.{index}": place for place, name in enumerate(lora._fields, len(inputs))}
+                inputs += [Array(Use.CONSTANT, array) for array in lora]
         self._chain = self._host.open("Chain", settings, inputs, [*self._made.values(), Array(Use.GROWS)])
+        for copied in inputs[first:]:
+            copied.let_go()
 
     def _open_sampler(self, program: Program, manifest: Manifest, slots: int) -> None:
         """Open the sampler, and the scorer beside it."""
@@ -111,8 +126,8 @@ class ProgramBackend(PagedBackend):
 
         def step(moving: Arrays) -> Arrays:
             flat.run_count, flat.tokens, flat.picked = sizes
-            if "previous_hidden" in moving:
-                self._array("previous_hidden").point_at(moving["previous_hidden"][None])
+            for name in moving.keys() & BY_TOKEN:
+                self._array(name).point_at(moving[name][None])
             self.run_kernels(flat)
             outputs = sampled(sizes[0])
             if grown:

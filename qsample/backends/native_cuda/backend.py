@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qsample.backends import Arrays, Setup, Step, programs
+from qsample.backends.adapters import ADAPTER
 from qsample.backends.cuda.driver import Driver
 from qsample.backends.native_cuda import requirements
 from qsample.backends.native_cuda import step as steps
+from qsample.backends.native_cuda.adapters import upload_updates
 from qsample.backends.native_cuda.gpu import Gpu
 from qsample.backends.native_cuda.launches import Buffer, Launch
 from qsample.backends.native_cuda.layers import FULL_GRID
@@ -29,7 +31,6 @@ from qsample.kernels.host import Run
 from qsample.options import NATIVE
 from qsample.signature import TARGET_IDS, Role
 
-HIDDEN = "previous_hidden"
 _SCORES = {"target_logprobs": "token_logprobs", "scored_ids": "top_ids", "scored_logprobs": "top_logprobs"}
 
 
@@ -66,7 +67,8 @@ class CudaProgramBackend(PagedBackend):
         rows, self.layout = programs.layouts(manifest, processing)
         self.outputs, self.returns_logits = programs.sampled_ports(manifest), setup.logits
         self.runs_ahead = program.outputs == ["logits"] and not setup.logits
-        self._given = {port.name: int(port.shape[2]) for port in manifest.signature.inputs if port.name == HIDDEN}
+        self._sent_adapters = b""
+        self._given = manifest.signature.token_widths
         self._gpu = gpu = Gpu()
         with gpu.current(), programs.fitting(bundle):
             rows.check_fits(setup.slots, gpu.free_memory(), "GPU")
@@ -81,6 +83,8 @@ class CudaProgramBackend(PagedBackend):
             self._model = Model(
                 *(program, constants, Weights(gpu.upload_all), self._sampler.step, self._sampler.latest, state),
                 *(layout, self._memory.pages, self._memory.tables, gpu.buffer(4, FULL_GRID)),
+                upload_updates(list(setup.adapters.values()), gpu.upload_all),
+                gpu.buffer(4, setup.slots) if setup.adapters else None,
             )
             self._workspace = Workspace(lambda size: gpu.allocate(size, zeroed=False))
             usual = {bucket: self._prepare(bucket) for bucket in steps.usual_buckets(setup.slots, positions)}
@@ -120,6 +124,9 @@ class CudaProgramBackend(PagedBackend):
             with gpu.current():
                 prepared, graph = self._graph(bucket)
                 self._memory.send_tables(self.pool)
+                if self._model.adapters and (adapters := inputs[ADAPTER].tobytes()) != self._sent_adapters:
+                    gpu.send(self._model.adapters.address, inputs[ADAPTER])
+                    self._sent_adapters = adapters
                 for name, value in prepared.given.items():
                     gpu.send(value.buffer.address, moving[name].reshape(tokens, value.width), np.float32)
                 sampled = self._sampler.start(graph, lists, inputs)

@@ -56,15 +56,17 @@ def attention(schedule: Schedule, operation: Operation, at: int) -> Value:
         schedule.add(Launch([Call("write_caches", constants, arguments)], (bucket.tokens, 1), threads))
 
     grid = bucket.tokens * kv_heads * divide_up(sharing, members)
-    room = min(segments, (window + tile) // SEGMENT + 2) if window else segments
+    remaining = None if bucket.is_decoding else _of_tokens(schedule, operation, "remaining")
+    room = min(segments, (window + (bucket.tokens if remaining else tile)) // SEGMENT + 2) if window else segments
     partial_bytes = grid * room * members * tile * 4 * (2 + size)
     splits = min(room, FULL_GRID // grid) if grid < FULL_GRID and partial_bytes <= MOST_PARTIAL_BYTES else 1
     result = schedule.next_result(heads * size, TOKENS)
     constants = constants | {"window": window, "chunked": int(operation.get("chunked", 0)), "writes": writes}
     constants |= {"scale": float(operation.get("scale", 1)), "softcap": float(operation.get("softcap", 0))}
     constants |= {"members": members, "tile": tile, "across": min(SEGMENT, power_of_two(size))}
+    constants["sees_ahead"] = remaining is not None
     arguments = arguments | {"partials": Buffer.scratch(1, partial_bytes) if splits > 1 else 0, "room": room}
-    arguments |= {"arrivals": model.arrivals, "out": result.buffer}
+    arguments |= {"arrivals": model.arrivals, "remaining": remaining and remaining.start, "out": result.buffer}
     schedule.add(Launch([Call("attend", constants, arguments)], (grid, splits), SEGMENT))
     return result
 

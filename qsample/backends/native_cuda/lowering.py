@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qsample.backends.native_cuda import layers, products
 from qsample.backends.native_cuda.launches import Launch
 from qsample.backends.native_cuda.rows import BY_ROW, parts_of
-from qsample.backends.native_cuda.schedule import Model, Operation, Schedule, Value
+from qsample.backends.native_cuda.schedule import INDEX, Model, Operation, Schedule, Value
 from qsample.backends.native_cuda.step import Bucket
 
 # The settings that may name another operation's result.
-_OPERANDS = "x a b c d factor angles indices updates choices weights query key value decay rate before after"
+OPERANDS: tuple[str, ...] = ("x", "a", "b", "c", "d", "factor", "angles", "indices", "updates", "choices", "weights")
+OPERANDS += ("query", "key", "value", "decay", "rate", "before", "after", "remaining")
 
 
 class Lowered(NamedTuple):
@@ -22,7 +23,8 @@ class Lowered(NamedTuple):
 def lower(model: Model, bucket: Bucket, given: Mapping[str, Value]) -> Lowered:
     """The CPU's kernels have checked the program's shapes and indices. What they take and these do not is an error."""
     program, schedule = model.program, Schedule(model, bucket, given)
-    operations = dict(enumerate(program.operations, len(program.inputs)))  # by their results' operands
+    indexed = ({**each, INDEX: at} for at, each in enumerate(program.operations))
+    operations: dict[int, Any] = dict(enumerate(indexed, len(program.inputs)))  # by their results' operands
     norms, summed = _taken_in(operations)
     waiting = {*norms.values(), *(product for product, _ in summed.values())}
 
@@ -38,7 +40,7 @@ def lower(model: Model, bucket: Bucket, given: Mapping[str, Value]) -> Lowered:
         elif (kind := operation["kind"]) == "linear":
             result = linear(operand)
         elif kind == "attention":
-            result = layers.attention(schedule, operation, operand - len(program.inputs))
+            result = layers.attention(schedule, operation, operation[INDEX])
         else:
             result = _OTHERS[str(kind)](schedule, operation)
         schedule.results[operand] = result
@@ -50,7 +52,7 @@ def lower(model: Model, bucket: Bucket, given: Mapping[str, Value]) -> Lowered:
 
 def _taken_in(operations: Mapping[int, Operation]) -> tuple[dict[int, int], dict[int, tuple[int, int]]]:
     """By product, the norm that only it reads. And by sum, the product that only it reads, and its other operand."""
-    readers = Counter(each[name] for each in operations.values() for name in _OPERANDS.split() if name in each)
+    readers = Counter(each[name] for each in operations.values() for name in OPERANDS if name in each)
 
     def is_private(operand: int, kind: str) -> bool:
         found = operations.get(operand, {})

@@ -13,7 +13,7 @@ MANY = 32  # tokens of one block, in a prompt
 SHARED_BYTES = 47 << 10  # what a kernel may declare on every GPU, less some for alignment
 FULL_GRID = 1024  # tiles that keep the largest GPU busy
 ONE_WAVE = 400  # tiles that it works on at once
-_PLAIN = {"parts": 1, "has_experts": False, "choices_a_row": 1, "rounds": False, "has_norm": False}
+_PLAIN = {"parts": 1, "has_experts": False, "choices_a_row": 1, "rounds": False, "has_norm": False, "shrunk_width": 0}
 SHARE_BYTES = 4 * (2 + FEW)
 
 
@@ -57,7 +57,10 @@ def linear(
     """`norm` is a plain RMSNorm that makes x, and that nothing else reads. `added` goes onto the result."""
     matrix, parts = schedule.matrix(operation), parts_of(operation)
     x = schedule.value((norm or operation)["x"])
-    tokens = schedule.capacity(same_rows(x, added)) * parts
+    tokens, updates = schedule.capacity(same_rows(x, added)) * parts, schedule.updates(operation)
+    if norm and updates:  # they read x too
+        x, norm = BY_ROW["norm"](schedule, norm), None
+    shrunk = updates and schedule.shrunk(updates, x, matrix.columns)
     tiling = Tiling.of(matrix, tokens)
     has_launch = schedule.joinable(x.rows, x.made_in) is not None  # which can round x at no cost
     rounds = not has_launch and tiling.can_round(matrix, norm is not None)
@@ -69,6 +72,9 @@ def linear(
     constants["epsilon"] = float((norm or {}).get("epsilon", 0))
     arguments: dict[str, Argument] = {"bias": schedule.vector(operation.get("bias"))}
     arguments |= {"norm": schedule.vector(norm and norm["weight"]), "x": x.buffer, "added": added and added.buffer}
+    if updates and shrunk:
+        constants["shrunk_width"] = shrunk.width
+        arguments |= {"loras": updates.loras, "shrunk": shrunk.buffer}
     product = _Product(matrix, tiling, operation, x.rows, parts, divide_up(tokens, tiling.tokens))
     return product.launch(schedule, constants, {"rows": schedule.count_of(x.rows)}, arguments)
 
@@ -120,7 +126,7 @@ class _Product(NamedTuple):
         result = schedule.next_result(self.parts * (matrix.rows if gate == "none" else matrix.rows // 2), self.rows)
         constants = {**matrix.constants, "gate": Member("Gate", gate), **_PLAIN} | constants
         constants |= {"tokens": tiling.tokens, "warps": tiling.warps, "depth": tiling.depth}
-        arguments = {**tokens, "weight": matrix.weight, "scales": matrix.scales, **operands, "out": result.buffer}
+        arguments = {**tokens, **matrix.buffers, **operands, "out": result.buffer}
         blocks = divide_up(matrix.rows, TILE * tiling.tiles) * self.groups
         schedule.add(Launch([Call(tiling.function, constants, arguments)], (blocks, 1), tiling.warps * WARP))
         return result

@@ -29,7 +29,9 @@ def _pick(schedule: Schedule, operation: Operation) -> Value:
 
 def _lookup(schedule: Schedule, operation: Operation) -> Value:
     x, table = schedule.value(operation["x"]), schedule.matrix(operation)
-    operands: dict[str, Value | Argument] = {"x": x, "weight": table.weight, "scales": table.scales}
+    operands: dict[str, Value | Argument] = {"x": x, **table.buffers}
+    if updates := schedule.updates(operation):
+        operands |= {"loras": updates.loras, "shrunk": schedule.shrunk(updates, x, table.rows, is_table=True)}
     return schedule.by_row(
         "lookup", table.constants | {"parts": x.width}, operands, x.width * table.columns, spreads=True
     )

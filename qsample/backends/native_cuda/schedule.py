@@ -1,10 +1,12 @@
 """The launches of one bucket's step, while they are being made from a program's operations."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qsample.backends.native_cuda.adapters import Updates
 from qsample.backends.native_cuda.launches import (
     WARP,
     Argument,
@@ -20,9 +22,12 @@ from qsample.backends.native_cuda.step import COUNT_AT, Bucket
 from qsample.backends.native_cuda.weights import Matrix, Weights
 from qsample.backends.page_layout import PageLayout
 from qsample.bundle.program import Program
+from qsample.kernels import GROUP
 
 TOKENS, PICKS = COUNT_AT
 Operation = Mapping[str, Any]
+INDEX = "index"  # the setting that gives an operation its place in the program
+RANKS_OF_A_BLOCK = 8  # rows of an adapter's A
 MOST_CALLS = 24  # in one launch
 WIDE = 1 << 14  # columns, from which several blocks share a row
 
@@ -58,6 +63,8 @@ class Model(NamedTuple):
     pages: list[Buffer]  # by group
     tables: list[Buffer]
     arrivals: Buffer  # counters for attention
+    updates: Mapping[int, Updates] = MappingProxyType({})  # by the index of an operation
+    adapters: Buffer | None = None  # by slot: the index of its own, or -1
 
 
 class Schedule:
@@ -123,6 +130,19 @@ class Schedule:
             del self._open[number]
         return result
 
+    def updates(self, operation: Operation) -> Updates | None:
+        return self.model.updates.get(operation[INDEX])
+
+    def shrunk(self, updates: Updates, x: Value, columns: int, *, is_table: bool = False) -> Value:
+        """Add a launch that gives each row of `x` its adapter, and its product with that adapter's A."""
+        result = self.next_result(1 + updates.rank, x.rows)
+        constants = {"columns": columns, "of_picks": x.rows == PICKS, "is_table": is_table}
+        arguments: dict[str, Argument] = {"step": self.model.step, "by_slot": self.model.adapters}
+        arguments |= {"loras": updates.loras, "x": x.own_row, "out": result.own_row}
+        grid = self.capacity(x.rows), divide_up(updates.rank, RANKS_OF_A_BLOCK)
+        self.add(Launch([Call("shrink", constants, arguments)], grid, RANKS_OF_A_BLOCK * GROUP, self.count_of(x.rows)))
+        return result
+
     def value(self, operand: Any) -> Value:
         index, inputs = int(operand), self.model.program.inputs
         if index >= len(inputs):
@@ -145,10 +165,10 @@ class Schedule:
     def matrix(self, operation: Operation, suffixes: tuple[str, ...] = ("",)) -> Matrix:
         weights = [operation[f"weight{suffix}"] for suffix in suffixes]
         scales = [operation[f"scales{suffix}"] for suffix in suffixes if self.array(weights[0]).dtype == np.uint8]
+        zeros = [operation[f"zeros{suffix}"] for suffix in suffixes if scales and f"zeros{suffix}" in operation]
         bits = int(operation.get("bits", 8))
-        return self.model.weights.matrix(
-            (*weights, *scales, bits), [*map(self.array, weights)], [*map(self.array, scales)], bits
-        )
+        arrays = [[*map(self.array, operands)] for operands in (weights, scales, zeros)]
+        return self.model.weights.matrix((*weights, *scales, *zeros, bits), arrays[0], arrays[1], arrays[2], bits)
 
 
 def same_rows(*values: Value | None) -> str | None:

@@ -5,6 +5,7 @@ given, and the model afterwards computes what the bundle should.
 """
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +33,13 @@ class Origin(NamedTuple):
 
 
 Table = dict[Origin, Quantized]  # a tied matrix is there under each of its names
+# Given matrices, the bits that rounding would give them, and whether they are a table or a head: what to store for
+# them in its place, if a quantized checkpoint settles that.
+Keep = Callable[[Sequence[Tensor], int, bool], Sequence[Quantized] | None]
 
 
 class _Quantizing(TorchFunctionMode):
-    def __init__(self, model: Any, options: Options, calibrated: bool) -> None:
+    def __init__(self, model: Any, options: Options, calibrated: bool, keep: Keep | None) -> None:
         super().__init__()
         self.mode, self.calibrated = options.quantize, calibrated
         self.is_sparse = options.sparsity is not None
@@ -43,6 +47,8 @@ class _Quantizing(TorchFunctionMode):
         self.parameters = list(model.named_parameters(remove_duplicate=False))
         self.done: Table = {}
         self._visited: set[Origin] = set()
+        self._keep = keep
+        self._kept: dict[str, Sequence[Quantized] | None] = {}  # by parameter, with one for each expert of a stack
         self._last: Tensor | None = None  # query, key and value share their input
         self._of_last: dict[bool, Inputs] = {}
 
@@ -85,8 +91,27 @@ class _Quantizing(TorchFunctionMode):
             else:
                 pruning.by_error(weight, self._inputs(fitted, by_energy=False))
         blocks = [size for size in BLOCKS.get(str(self.mode), ()) if weight.shape[1] % size == 0]
-        if blocks:
+        if kept := self._from_checkpoint(weight, origins[0], layer):
+            kept.write_to(weight)
+            self.done |= dict.fromkeys(origins, kept)
+        elif blocks:
             self.done |= dict.fromkeys(origins, self._round(weight, blocks[0], layer, fitted))
+
+    def _from_checkpoint(self, weight: Tensor, origin: Origin, layer: int | None) -> Quantized | None:
+        if self._keep is None:
+            return None
+        if origin.parameter not in self._kept:
+            matrices = [weight]
+            if origin.expert is not None:
+                stack = next(each for name, each in self.parameters if name == origin.parameter)
+                matrices = list(stack if stack[0].stride() == weight.stride() else stack.mT)
+            self._kept[origin.parameter] = self._keep(matrices, self._bits(layer), layer is None)
+        kept = self._kept[origin.parameter]
+        return kept[origin.expert or 0] if kept else None
+
+    def _bits(self, layer: int | None) -> int:
+        is_sensitive = layer in (None, 0, self.config.num_hidden_layers - 1)  # the tables, and the outermost layers
+        return 4 if self.mode == "int4" and not is_sensitive else 8
 
     def _inputs(self, activations: Tensor, by_energy: bool) -> Inputs:
         if self._last is not activations:
@@ -96,8 +121,7 @@ class _Quantizing(TorchFunctionMode):
         return self._of_last[by_energy]
 
     def _round(self, weight: Tensor, block: int, layer: int | None, fitted: Tensor | None) -> Quantized:
-        is_sensitive = layer in (None, 0, self.config.num_hidden_layers - 1)  # the tables, and the outermost layers
-        bits = 4 if self.mode == "int4" and not is_sensitive else 8
+        bits = self._bits(layer)
         if self.mode == "fp8" and layer is not None:
             result = rounding.to_fp8(weight)
         elif fitted is not None:
@@ -110,7 +134,7 @@ class _Quantizing(TorchFunctionMode):
 
 
 @torch.no_grad()
-def quantize(model: Any, options: Options, calibration: Tensor | None) -> Table:
+def quantize(model: Any, options: Options, calibration: Tensor | None, keep: Keep | None = None) -> Table:
     use_experts(model)
     head, hidden = model.get_output_embeddings(), []
     width = head.weight.shape[1]
@@ -122,7 +146,7 @@ def quantize(model: Any, options: Options, calibration: Tensor | None) -> Table:
         return args[0][:1, :1]
 
     ids = torch.zeros(1, 1, dtype=torch.long) if calibration is None else calibration
-    run = _Quantizing(model, options, calibration is not None)
+    run = _Quantizing(model, options, calibration is not None, keep)
     with head.register_forward_pre_hook(one_position), other_mixtures(model), run:
         model(input_ids=ids, use_cache=False)
     if options.coarse_head:

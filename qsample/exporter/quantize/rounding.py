@@ -18,18 +18,30 @@ class Quantized(NamedTuple):
     scales: Tensor  # [out, blocks], float16, or float32 for float8
     bits: int
     coarse: "Quantized | None" = None  # for a coarse head: the same matrix, mixed, in 4 bits
+    zeros: Tensor | None = None  # [out, blocks] int8, subtracted from the values. Only a checkpoint brings them
 
     @property
     def block(self) -> int:
         return self.values.shape[1] // self.scales.shape[1]
 
     @property
-    def format(self) -> tuple[torch.dtype, int, int]:
-        return self.values.dtype, self.bits, self.block
+    def format(self) -> tuple[torch.dtype, int, int, torch.dtype, bool]:
+        return self.values.dtype, self.bits, self.block, self.scales.dtype, self.zeros is not None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether it has neither zero points nor negative scales, as is true of all that is rounded here."""
+        return self.zeros is None and not (self.scales < 0).any()
+
+    def with_blocks(self, values: Tensor, take: Callable[[Tensor], Tensor]) -> "Quantized":
+        """A part of this matrix: its `values`, and what `take` makes of the scales and of the zero points."""
+        return Quantized(values, take(self.scales), self.bits, zeros=None if self.zeros is None else take(self.zeros))
 
     def write_to(self, weight: Tensor) -> None:
-        for values, scales, rows in zip(*_by_rows(self.values, self.scales, weight), strict=True):
-            rows.copy_((values.float().unflatten(1, (-1, self.block)) * scales[..., None]).flatten(1))
+        zeros = torch.zeros(len(weight), 1) if self.zeros is None else self.zeros
+        for values, scales, zero, rows in zip(*_by_rows(self.values, self.scales, zeros, weight), strict=True):
+            blocks = values.float().unflatten(1, (-1, self.block))
+            rows.copy_(((blocks - zero[..., None]) * scales[..., None]).flatten(1))
 
 
 def _by_rows(*matrices: Tensor) -> list[tuple[Tensor, ...]]:

@@ -42,7 +42,7 @@ class Target(ABC):
         """The passes over a decoder, in order. They must lower `Attention` and every quantized weight."""
 
     def encoder_passes(self, options: Options) -> Sequence[Pass]:
-        """The passes over a speech model's encoder, if the target takes such models."""
+        """The passes over an encoder of audio or of images, if the target takes such models."""
         raise NotImplementedError
 
     def sampler(self, options: Options) -> type[Sampler]:

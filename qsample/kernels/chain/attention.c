@@ -37,6 +37,7 @@ static bool create(Chain *chain, Node *node, void *settings) {
         .is_chunked = int_attribute(node, "chunked", 0, 1, 0),
         .writer = optional_operand(chain, node, "writer"),
         .sees = (int)int_attribute(node, "sees", 0, node->host->is_flat ? 0 : MAX_SIZE, 0),
+        .remaining = optional_operand(chain, node, "remaining"),
         .slots = slot_inputs(chain, node),
         .scale = float_attribute(node, "scale", 1),
         .softcap = float_attribute(node, "softcap", 0),
@@ -120,6 +121,7 @@ static bool read_operands(Plan *plan, Node *node, Job *job) {
         if (!read_beside(plan, node, attention->angles, query, &job->angles)) return false;
         if (job->angles.width > attention->size) return fail(node, "angles has more pairs than a head");
     }
+    if (attention->remaining >= 0 && !read_beside(plan, node, attention->remaining, query, &job->remaining)) return false;
     job->slots = (Slots){.runs = query->leading[0], .capacity = query->leading[0], .width = query->leading[1]};
     return attention->sees || read_slots_of(node, attention->slots, query, &job->slots);
 }

@@ -24,6 +24,7 @@ typedef struct {
     bool writes;     /* or it has no key and no value, and reads the caches of another layer */
     int writer;      /* the result of that layer, if it is in this chain, and otherwise -1 */
     int sees;        /* if not 0, every token sees so many positions, and none has one of its own */
+    int remaining;   /* an operand by which a token sees ahead: so many positions from its own on. Or -1 */
     SlotInputs slots;
     const float *sinks;
     float scale, softcap;
@@ -38,7 +39,7 @@ typedef struct {
 
 typedef struct {
     const Attention *attention;
-    Value projected[3], angles, out;
+    Value projected[3], angles, remaining, out;
     Buffer *queries, *partials;
     Caches caches;
     Slots slots;

@@ -23,6 +23,7 @@ struct Chain {
     const Isa *isa;
     Team team;
     int inputs, outputs, count; /* the last output is the chain's scratch memory, and is not counted */
+    int adapters, by_slot;      /* how many, and the input that has each slot's */
     Step *steps;
     bool *is_written; /* by output */
     size_t job_bytes;
@@ -35,11 +36,14 @@ struct Plan {
     Phase *phases;
     Buffer *placed, *scratch; /* those that are tensors of the graph, and those that are not */
     int phase_count, placed_count, scratch_count;
+    Assignment assignments[2]; /* of the tokens and of the picks, once a step has asked */
 };
 
 const Isa *isa_of(const Chain *chain) { return chain->isa; }
 
-/* The node's inputs are numbered first, and then the steps' results. */
+int adapter_count(const Chain *chain) { return chain->adapters; }
+
+/* The node's inputs are numbered first, apart from those of adapters, and then the steps' results. */
 int optional_operand(Chain *chain, Node *node, const char *name) {
     int index = (int)int_attribute(node, name, 0, chain->inputs + node->step - 1, -1);
     if (index >= chain->inputs) {
@@ -113,7 +117,9 @@ static void *create(Node *node) {
     if (!chain) return NULL;
     team_init(&chain->team);
     chain->isa = choose_isa(node);
-    chain->inputs = node->inputs;
+    chain->adapters = (int)int_attribute(node, "adapters", 0, MAX_ADAPTERS, 0);
+    chain->by_slot = (int)int_attribute(node, "adapter", 0, node->inputs - 1, -1);
+    chain->inputs = chain->by_slot < 0 ? node->inputs : chain->by_slot;
     chain->outputs = node->outputs - 1;
     int count = (int)int_attribute(node, "steps", 1, MAX_STEPS, 1);
     chain->steps = allocate(node, count, sizeof *chain->steps);
@@ -183,6 +189,14 @@ bool read_slots_of(Node *node, SlotInputs inputs, const Value *like, Slots *slot
 const void *job_of(const Plan *plan, int index, const Kind *kind) {
     const Step *step = index < plan->chain->inputs ? NULL : &plan->chain->steps[index - plan->chain->inputs];
     return step && step->kind == kind ? plan->jobs + step->job_at : NULL;
+}
+
+const Assignment *assignment_of(Plan *plan, Node *node, const Value *x) {
+    const Chain *chain = plan->chain;
+    bool is_picked = chain->steps[node->step].is_picked;
+    Assignment *found = &plan->assignments[is_picked];
+    if (!found->adapters && !assign_adapters(node, chain->by_slot, chain->adapters, is_picked, found)) return NULL;
+    return x->rows == found->rows || fail(node, "an adapter needs one row of x for each token") ? found : NULL;
 }
 
 /* A buffer is used again only in its own shape, so that phases by row never touch each other's rows. */
@@ -270,6 +284,7 @@ static bool run(void *kernel, Node *node) {
     free(plan.phases);
     free(plan.placed);
     free(plan.scratch);
+    for (int index = 0; index < LENGTH(plan.assignments); index++) free_assignment(&plan.assignments[index]);
     return is_done;
 }
 

@@ -7,6 +7,7 @@
 #include "../isa/isa.h"
 #include "../slots.h"
 #include "../team.h"
+#include "adapters.h"
 
 extern const Operator CHAIN;
 
@@ -76,9 +77,13 @@ int successor_named(Chain *, Node *, const char *name);
 SlotInputs slot_inputs(Chain *, Node *);
 /* A constant float32 [count], or NULL. */
 const float *vector_named(Chain *, Node *, const char *name, int64_t *count);
+/* How many adapters the chain has. This one reads no attribute. */
+int adapter_count(const Chain *);
 
 /* While it is planned. */
 
+/* The adapter of each row of `x`, or NULL after a failure. */
+const Assignment *assignment_of(Plan *, Node *, const Value *x);
 bool read_value(Plan *, Node *, int operand, Value *);
 /* An operand with the rows of `like`, or a constant [width], which all of those rows then share. */
 bool read_beside(Plan *, Node *, int operand, const Value *like, Value *);

@@ -50,6 +50,7 @@ static bool create(Chain *chain, Node *node, void *settings) {
         if (own->rows != first->rows || own->columns != first->columns || own->block != first->block) {
             return fail(node, "the experts must have one shape");
         }
+        if (own->has_zeros != first->has_zeros) return fail(node, "all of the experts must have zeros, or none");
     }
     return true;
 }

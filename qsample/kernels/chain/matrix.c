@@ -36,10 +36,8 @@ static inline bool all_are(bool (*test)(float), const Tensor *weight, const Mapp
 
 /* With no `source`, float32 stays as it is. */
 static bool describe_floats(Node *node, const Tensor *weight, const Mapping *source, Matrix *matrix) {
-    int type = weight->type == FLOAT16 || weight->type == BFLOAT16 ? weight->type : FLOAT32;
-    if (!HAS_FORM(node, weight, "weight", type, ANY, ANY)) return false;
-    if (type != FLOAT32) matrix->storage = type == FLOAT16 ? AS_FLOAT16 : AS_BFLOAT16;
-    else if (!source) matrix->storage = AS_FLOAT32;
+    if (!HAS_FORM(node, weight, "weight", float_type(weight), ANY, ANY)) return false;
+    if (weight->type != FLOAT32 || !source) matrix->storage = storage_of(weight);
     else if (all_are(is_bfloat16, weight, source)) matrix->storage = AS_BFLOAT16;
     else matrix->storage = all_are(is_float16, weight, source) ? AS_FLOAT16 : AS_FLOAT32;
 
@@ -51,22 +49,26 @@ static bool describe_floats(Node *node, const Tensor *weight, const Mapping *sou
     return true;
 }
 
-static bool describe_integers(Node *node, const Isa *isa, const Tensor *weight, const Tensor *scales, Matrix *matrix) {
+static bool describe_integers(Node *node, const Isa *isa, const Stored *stored, Matrix *matrix) {
+    const Tensor *weight = &stored->weight, *scales = &stored->scales, *zeros = &stored->zeros;
     int64_t bits = int_attribute(node, "bits", 4, 8, 8);
     if (!HAS_FORM(node, weight, "weight", UINT8, ANY, ANY, ANY)) return false;
     int64_t blocks = weight->shape[1], block = weight->shape[2] * 8 / bits;
-    if (!HAS_FORM(node, scales, "scales", scales->type == FLOAT16 ? FLOAT16 : FLOAT32, weight->shape[0], blocks)) {
-        return false;
-    }
+    if (!HAS_FORM(node, scales, "scales", float_type(scales), weight->shape[0], blocks)) return false;
     if (bits % 4 || block % GROUP || block > MAX_BLOCK || blocks * block > MAX_SIZE) {
         return fail(node, "weight must have 4 or 8 bits, in blocks of a multiple of %d up to %d", GROUP, MAX_BLOCK);
     }
+    if (zeros->data && !HAS_FORM(node, zeros, "zeros", UINT8, weight->shape[0], divide_up(blocks * bits, 8))) {
+        return false;
+    }
+    matrix->has_zeros = zeros->data;
+    matrix->of_scales = storage_of(scales);
     matrix->storage = bits == 4 ? AS_INT4 : AS_INT8;
     matrix->zero = bits == 4 ? 8 : isa->signed_weights ? 0 : 128;
     matrix->columns = blocks * block;
     matrix->block = (int)block;
     matrix->scale_bytes = (int)size_of(scales);
-    matrix->block_bytes = PANEL * (matrix->scale_bytes + (int)weight->shape[2]);
+    matrix->block_bytes = PANEL * (matrix->scale_bytes + matrix->has_zeros + (int)weight->shape[2]);
     matrix->panel_bytes = blocks * matrix->block_bytes;
     return true;
 }
@@ -90,6 +92,17 @@ static uint32_t interleave_nibbles(uint32_t word) {
     return word ^ (change | change << 4);
 }
 
+/* The bundle's value for 0 if it has no zero points. */
+static int middle_of(const Matrix *matrix) { return matrix->storage == AS_INT4 ? 8 : 128; }
+
+/* A row of 4-bit zero points is padded to whole bytes. */
+static int zero_at(const Matrix *matrix, const uint8_t *zeros, int64_t row, int64_t block) {
+    int64_t blocks = matrix->columns / matrix->block;
+    if (!zeros) return middle_of(matrix);
+    if (matrix->storage == AS_INT8) return zeros[row * blocks + block];
+    return zeros[row * divide_up(blocks, 2) + block / 2] >> block % 2 * 4 & 15;
+}
+
 static void pack_integers(const Matrix *matrix, const Packed *from, int64_t row, char *panel, int place) {
     int64_t blocks = matrix->columns / matrix->block;
     int words = matrix->block / (matrix->storage == AS_INT4 ? 8 : 4), scale_bytes = matrix->scale_bytes;
@@ -98,7 +111,10 @@ static void pack_integers(const Matrix *matrix, const Packed *from, int64_t row,
     uint32_t flip = matrix->zero ? 0 : 0x80808080;
     for (int64_t block = 0; block < blocks; block++, panel += matrix->block_bytes) {
         memcpy(panel + place * scale_bytes, scales + block * scale_bytes, scale_bytes);
-        uint32_t *to = (uint32_t *)(panel + PANEL * scale_bytes) + place;
+        if (matrix->has_zeros) {
+            panel[PANEL * scale_bytes + place] = (char)(zero_at(matrix, from->zeros, row, block) - middle_of(matrix));
+        }
+        uint32_t *to = (uint32_t *)(panel + PANEL * (scale_bytes + matrix->has_zeros)) + place;
         for (int at = 0; at < words; at++, values += 4) {
             uint32_t word;
             memcpy(&word, values, sizeof word);
@@ -107,11 +123,13 @@ static void pack_integers(const Matrix *matrix, const Packed *from, int64_t row,
     }
 }
 
-static Packed *pack(Node *node, const Isa *isa, const Tensor *weight, const Tensor *scales, Gate gate) {
+static Packed *pack(Node *node, const Isa *isa, const Stored *stored, Gate gate) {
+    const Tensor *weight = &stored->weight, *scales = &stored->scales;
     Mapping values = mapping_of(weight->data, weight->count * size_of(weight));
     Mapping factors = mapping_of(scales->data, scales->count * size_of(scales));
+    Mapping zeros = mapping_of(stored->zeros.data, stored->zeros.count);
     Matrix matrix = {.rows = weight->shape[0], .gate = gate};
-    if (!(scales->data ? describe_integers(node, isa, weight, scales, &matrix)
+    if (!(scales->data ? describe_integers(node, isa, stored, &matrix)
                        : describe_floats(node, weight, &values, &matrix))) {
         return NULL;
     }
@@ -123,7 +141,7 @@ static Packed *pack(Node *node, const Isa *isa, const Tensor *weight, const Tens
         fail(node, "out of memory");
         return NULL;
     }
-    *packed = (Packed){matrix, weight->data, scales->data, packed->slab, 1};
+    *packed = (Packed){matrix, weight->data, scales->data, stored->zeros.data, packed->slab, 1};
     for (int64_t panel = 0; panel < panels; panel++) {
         for (int place = 0; place < PANEL; place++) {
             int64_t row = row_at(&matrix, panel * PANEL + place);
@@ -134,6 +152,7 @@ static Packed *pack(Node *node, const Isa *isa, const Tensor *weight, const Tens
         if ((panels - 1 - panel) % read_at_once == 0) {
             let_go(&values);
             let_go(&factors);
+            let_go(&zeros);
         }
     }
     return packed;
@@ -145,10 +164,12 @@ static void drop(Packed *packed) {
     free(packed);
 }
 
-static bool constant_named(Chain *chain, Node *node, const char *stem, const char *suffix, Tensor *tensor) {
+static bool constant_named(Chain *chain, Node *node, const char *stem, const char *suffix, bool is_optional,
+                           Tensor *tensor) {
     char name[24];
     snprintf(name, sizeof name, "%s%s", stem, suffix);
-    return get_constant(node, input_named(chain, node, name), name, tensor);
+    int index = input_named(chain, node, name);
+    return index < 0 && is_optional ? !has_failed(node) : get_constant(node, index, name, tensor);
 }
 
 Gate gate_of(Node *node) {
@@ -156,32 +177,38 @@ Gate gate_of(Node *node) {
     return choice_attribute(node, "gate", GATES, LENGTH(GATES));
 }
 
-static bool read_tensors(Chain *chain, Node *node, const char *suffix, Tensor *weight, Tensor *scales) {
-    *scales = (Tensor){0};
-    return constant_named(chain, node, "weight", suffix, weight) &&
-           (weight->type != UINT8 || constant_named(chain, node, "scales", suffix, scales));
+static bool read_tensors(Chain *chain, Node *node, const char *suffix, Stored *stored) {
+    *stored = (Stored){0};
+    if (!constant_named(chain, node, "weight", suffix, false, &stored->weight)) return false;
+    return stored->weight.type != UINT8 || (constant_named(chain, node, "scales", suffix, false, &stored->scales) &&
+                                            constant_named(chain, node, "zeros", suffix, true, &stored->zeros));
 }
 
-bool read_matrix(Chain *chain, Node *node, Matrix *matrix, Tensor *weight, Tensor *scales) {
-    if (!read_tensors(chain, node, "", weight, scales)) return false;
-    *matrix = (Matrix){.rows = weight->shape[0], .gate = NO_GATE};
-    return scales->data ? describe_integers(node, isa_of(chain), weight, scales, matrix)
-                        : describe_floats(node, weight, NULL, matrix);
+bool read_matrix(Chain *chain, Node *node, Matrix *matrix, Stored *stored) {
+    if (!read_tensors(chain, node, "", stored)) return false;
+    *matrix = (Matrix){.rows = stored->weight.shape[0], .gate = NO_GATE};
+    return stored->scales.data ? describe_integers(node, isa_of(chain), stored, matrix)
+                               : describe_floats(node, &stored->weight, NULL, matrix);
 }
 
 Packed *pack_matrix(Chain *chain, Node *node, Gate gate, const char *suffix) {
-    Tensor weight, scales;
-    if (!read_tensors(chain, node, suffix, &weight, &scales)) return NULL;
-    if (gate != NO_GATE && weight.shape[0] % 2) fail(node, "with a gate, weight must have an even number of rows");
+    Stored stored;
+    if (!read_tensors(chain, node, suffix, &stored)) return NULL;
+    if (gate != NO_GATE && stored.weight.shape[0] % 2) {
+        fail(node, "with a gate, weight must have an even number of rows");
+    }
     bool is_shared = int_attribute(node, "shared", 0, gate == NO_GATE, 0);
     if (has_failed(node)) return NULL;
-    if (!is_shared) return pack(node, isa_of(chain), &weight, &scales, gate);
+    if (!is_shared) return pack(node, isa_of(chain), &stored, gate);
 
     Packed *found = offered;
     offered = NULL;
-    if (found && found->values == weight.data && found->scales == scales.data) return found;
+    if (found && found->values == stored.weight.data && found->scales == stored.scales.data &&
+        found->zeros == stored.zeros.data) {
+        return found;
+    }
     drop(found);
-    if ((offered = pack(node, isa_of(chain), &weight, &scales, gate))) offered->users++;
+    if ((offered = pack(node, isa_of(chain), &stored, gate))) offered->users++;
     return offered;
 }
 
@@ -193,7 +220,7 @@ void release_matrix(Packed *packed) {
     drop(packed);
 }
 
-static float float_at(const char *floats, Storage storage, int64_t at) {
+float float_at(const char *floats, Storage storage, int64_t at) {
     if (storage == AS_FLOAT32) return ((const float *)floats)[at];
     uint16_t bits = ((const uint16_t *)floats)[at];
     return storage == AS_FLOAT16 ? float_of_float16(bits) : float_of_bfloat16(bits);
@@ -209,29 +236,31 @@ void unpack_row(const Matrix *matrix, int64_t row, float *out) {
         return;
     }
     for (int64_t start = 0; start < matrix->columns; start += matrix->block, panel += matrix->block_bytes) {
-        float scale = float_at(panel, matrix->scale_bytes == 2 ? AS_FLOAT16 : AS_FLOAT32, place);
-        const uint8_t *bytes = (const uint8_t *)panel + PANEL * matrix->scale_bytes + place * 4;
+        float scale = float_at(panel, matrix->of_scales, place);
+        int own_zero = matrix->has_zeros ? (int8_t)panel[PANEL * matrix->scale_bytes + place] : 0;
+        const uint8_t *bytes = (const uint8_t *)panel + PANEL * (matrix->scale_bytes + matrix->has_zeros) + place * 4;
         for (int at = 0; at < matrix->block; at++) {
             int value = matrix->storage == AS_INT4 ? bytes[at / 8 * PANEL * 4 + at % 4] >> (at & 4) & 15
                                                    : bytes[at / 4 * PANEL * 4 + at % 4];
-            out[start + at] = (float)(int8_t)(value - matrix->zero) * scale;
+            out[start + at] = (float)((int8_t)(value - matrix->zero) - own_zero) * scale;
         }
     }
 }
 
-void read_row(const Matrix *matrix, const Tensor *weight, const Tensor *scales, int64_t row, float *out) {
+void read_row(const Matrix *matrix, const Stored *stored, int64_t row, float *out) {
+    const Tensor *weight = &stored->weight;
     int64_t first = row * matrix->columns;
     if (!is_quantized(matrix)) {
         for (int64_t at = 0; at < matrix->columns; at++) out[at] = float_at(weight->data, matrix->storage, first + at);
         return;
     }
     const uint8_t *bytes = weight->data;
-    Storage of_scales = matrix->scale_bytes == 2 ? AS_FLOAT16 : AS_FLOAT32;
     for (int64_t start = first; start < first + matrix->columns; start += matrix->block) {
-        float scale = float_at(scales->data, of_scales, start / matrix->block);
+        float scale = float_at(stored->scales.data, matrix->of_scales, start / matrix->block);
+        int zero = zero_at(matrix, stored->zeros.data, row, (start - first) / matrix->block);
         for (int64_t at = start; at < start + matrix->block; at++) {
-            int value = matrix->storage == AS_INT4 ? (bytes[at / 2] >> at % 2 * 4 & 15) - 8 : bytes[at] - 128;
-            *out++ = (float)value * scale;
+            int value = matrix->storage == AS_INT4 ? bytes[at / 2] >> at % 2 * 4 & 15 : bytes[at];
+            *out++ = (float)(value - zero) * scale;
         }
     }
 }

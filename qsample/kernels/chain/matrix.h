@@ -4,26 +4,42 @@
 #include "chain.h"
 #include "slabs.h"
 
+/* A matrix as the bundle has it. A tensor that it lacks has no data. */
+typedef struct {
+    Tensor weight, scales, zeros;
+} Stored;
+
 typedef struct {
     Matrix matrix;
-    const void *values, *scales; /* what it was made from */
+    const void *values, *scales, *zeros; /* what it was made from */
     Slab *slab;
     atomic_int users;
 } Packed;
 
-/* From the attributes `weight`, which is floats [rows, columns] or MatMulNBits' bytes; for those, `scales` and `bits`;
- * and `shared`, which is 1 on both of two steps that read one matrix. Floats keep 16 bits if that loses nothing.
- * The names `weight` and `scales` end in `suffix`. */
+/* From the attributes `weight`, which is floats [rows, columns] or MatMulNBits' bytes; for those, `scales`, `bits`
+ * and perhaps `zeros`; and `shared`, which is 1 on both of two steps that read one matrix. Floats keep 16 bits if that
+ * loses nothing. The names `weight`, `scales` and `zeros` end in `suffix`. */
 Packed *pack_matrix(Chain *, Node *, Gate, const char *suffix);
 /* The same tensors, checked and left as they are. The matrix describes them, and has no panels. */
-bool read_matrix(Chain *, Node *, Matrix *, Tensor *weight, Tensor *scales);
+bool read_matrix(Chain *, Node *, Matrix *, Stored *);
 /* From the attribute `gate`. */
 Gate gate_of(Node *);
 void release_matrix(Packed *);
 /* Of a matrix with no gate. */
 void unpack_row(const Matrix *, int64_t row, float *out);
 /* Of what `read_matrix` gave. */
-void read_row(const Matrix *, const Tensor *weight, const Tensor *scales, int64_t row, float *out);
+void read_row(const Matrix *, const Stored *, int64_t row, float *out);
+
+float float_at(const char *floats, Storage, int64_t at);
+
+/* What a tensor of floats must be, given what it is. */
+static inline int float_type(const Tensor *tensor) {
+    return tensor->type == FLOAT16 || tensor->type == BFLOAT16 ? tensor->type : FLOAT32;
+}
+
+static inline Storage storage_of(const Tensor *floats) {
+    return floats->type == FLOAT32 ? AS_FLOAT32 : floats->type == FLOAT16 ? AS_FLOAT16 : AS_BFLOAT16;
+}
 
 static inline bool is_quantized(const Matrix *matrix) {
     return matrix->storage == AS_INT4 || matrix->storage == AS_INT8;

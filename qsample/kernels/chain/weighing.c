@@ -128,6 +128,13 @@ static const char *first_keys(const Job *job, int64_t row, int head) {
     return segment_of(&job->caches, run.slot, head, first_seen(job->attention, run.start + row - run.first_row)).keys;
 }
 
+/* The position after the last that a run's token sees. It sees no further than the run. */
+static int64_t end_seen(const Job *job, const Run *run, int64_t token) {
+    if (job->attention->sees) return job->attention->sees;
+    float remaining = job->attention->remaining < 0 ? 0 : *row_of(&job->remaining, run->first_row + token);
+    return run->start + token + (remaining > 1 ? (int64_t)MIN(remaining, (float)(run->count - token)) : 1);
+}
+
 /* An item is a key head, a row and a part. Only a tile's first row has work, which is that of the whole tile. */
 void attend(const void *argument, int64_t item) {
     const Job *job = argument;
@@ -141,7 +148,7 @@ void attend(const void *argument, int64_t item) {
     for (int64_t row = first_row; row < first_row + tokens; row++) {
         for (int member = 0; member < group; member++) partial_of(job, row, head * group + member, part)->sum = 0;
     }
-    int64_t position = run.start + first_token, last_end = attention->sees ? attention->sees : position + tokens;
+    int64_t position = run.start + first_token, last_end = end_seen(job, &run, first_token + tokens - 1);
     int64_t start = (first_seen(attention, position) / SEGMENT + part) * SEGMENT;
     for (int64_t stop = job->parts > 1 ? MIN(start + 1, last_end) : last_end; start < stop; start += SEGMENT) {
         Segment segment = segment_of(&job->caches, run.slot, head, start);
@@ -151,12 +158,13 @@ void attend(const void *argument, int64_t item) {
                                               : first_keys(job, first_row + tokens, head);
         }
         Queries queries = {0};
-        for (int64_t token = 0; token < tokens; token++) {
-            int64_t row = first_row + token, end = attention->sees ? attention->sees : position + token + 1;
+        for (int64_t token = 0, end = 0; token < tokens; token++) {
+            int64_t row = first_row + token;
+            end = MAX(end, end_seen(job, &run, first_token + token)); /* the ends must be in order, whatever is given */
             for (int query_head = head * group; query_head < (head + 1) * group; query_head++) {
                 int each = queries.count++;
                 queries.components[each] = (float *)row_in(job->queries, row) + query_head * attention->size;
-                queries.first[each] = place_in(start, first_seen(attention, end - 1));
+                queries.first[each] = place_in(start, first_seen(attention, position + token));
                 queries.end[each] = place_in(start, end);
                 queries.partials[each] = partial_of(job, row, query_head, part);
                 if (queries.count < MAX_QUERIES) continue;

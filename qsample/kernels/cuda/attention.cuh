@@ -43,9 +43,10 @@ struct Queries {
 
     Run run;
     int first_row, tokens, kv_head, first_member;
+    const float *remaining;
 
     /* Only a tile's first row has any tokens. */
-    DEVICE explicit Queries(const Step &step) {
+    DEVICE Queries(const Step &step, const float *of_tile) : remaining(of_tile) {
         first_row = blockIdx.x / (Op::kv_heads * BLOCKS_A_HEAD);
         kv_head = blockIdx.x / BLOCKS_A_HEAD % Op::kv_heads, first_member = blockIdx.x % BLOCKS_A_HEAD * Op::members;
         run = step.run_of_row(min(first_row, step.tokens - 1));
@@ -61,11 +62,17 @@ struct Queries {
     DEVICE int head(int query) const {
         return kv_head * SHARING + min(first_member + query % Op::members, SHARING - 1);
     }
-    DEVICE int end(int query) const { return run.start + (int)row(query) - run.first_row + 1; }
+    DEVICE int position(int query) const { return run.start + (int)row(query) - run.first_row; }
+
+    DEVICE int end(int query) const {
+        if constexpr (!Op::sees_ahead) return position(query) + 1;
+        else if (tokens <= 0) return position(query) + 1;
+        else return min(position(query) + max(1, (int)remaining[row(query)]), run.start + run.count);
+    }
 
     DEVICE int first_seen(int query) const {
         if constexpr (Op::window == 0) return 0;
-        else return Op::chunked ? (end(query) - 1) / Op::window * Op::window : max(0, end(query) - Op::window);
+        else return Op::chunked ? position(query) / Op::window * Op::window : max(0, position(query) + 1 - Op::window);
     }
 
     static DEVICE int own_query(int deep) { return min((int)threadIdx.x / Op::across + deep * TURNS, COUNT - 1); }
@@ -194,7 +201,7 @@ DEVICE void attend(Attention of) {
     using Own = Queries<Op>;
     using Result = typename Own::Result;
     SHARED(float, components, Own::COUNT * Op::size);
-    Own queries(*of.step);
+    Own queries(*of.step, of.remaining);
     int first = queries.first_seen(0) / SEGMENT, group = threadIdx.x / GROUP, split = blockIdx.y, splits = gridDim.y;
     int count = divide_up(queries.end(Own::COUNT - 1), SEGMENT) - first;
     bool has_work = queries.tokens > 0 && split < count;

@@ -19,6 +19,7 @@ struct Attention {
     float *partials;
     int room;      /* for segments, in each block's partials */
     int *arrivals; /* for each block along the grid's first axis. They are 0 between launches */
+    const float *remaining; /* from the host: each token sees so many positions from its own on, if that is several */
     float *out;
 };
 

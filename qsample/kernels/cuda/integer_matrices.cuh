@@ -11,8 +11,12 @@ template <class Op>
 struct Integers {
     static constexpr int BLOCKS = Op::columns / Op::block, ROW_BYTES = Op::columns * Op::bits / 8;
     static constexpr int PASSES = Op::block / 32; /* through the tensor core, for one block */
-    using Weights = Pack<unsigned, PASSES * Op::bits / 4>;
+    using Words = Pack<unsigned, PASSES * Op::bits / 4>;
     using Factors = Pack<unsigned, PASSES * 2>;
+    struct Weights {
+        Words words;
+        unsigned char zeros; /* as it is stored, since taking it apart would wait for it */
+    };
 
     /* A lane's quarter of one block of a row. */
     template <class Quarter>
@@ -20,12 +24,18 @@ struct Integers {
         return ((const Quarter *)row)[block * 4 + threadIdx.x % 4];
     }
 
+    static DEVICE Weights weights(const Product &product, Offset row, int block) {
+        Weights found = {quarter<Words>(product.weight + row * ROW_BYTES, block), 0};
+        if constexpr (Op::has_zeros) found.zeros = byte_of_zero<Op>(product.zeros, row, block);
+        return found;
+    }
+
     static DEVICE typename Op::Float scale(const Product &product, Offset row, int block) {
         return ((const typename Op::Float *)product.scales)[row * BLOCKS + block];
     }
 
     /* Eight weights as signed bytes. Four bits become the high half of one, so they count 16 times. */
-    static DEVICE uint2 signed_bytes(const Weights &weights, int pass) {
+    static DEVICE uint2 signed_bytes(const Words &weights, int pass) {
         if constexpr (Op::bits == 8) {
             return {weights.items[2 * pass] ^ 0x80808080, weights.items[2 * pass + 1] ^ 0x80808080};
         } else {
@@ -34,17 +44,26 @@ struct Integers {
         }
     }
 
-    /* The sums start from the bits of ROUNDER, which makes a float of them. They stay within 2^22 of it. */
-    static DEVICE Pack<float, 4> sums(const Weights &low, const Weights &high, const Factors &x) {
+    /* The sums start from the bits of ROUNDER, which makes a float of them. They stay within 2^22 of it.
+     * With zero points they may not, so they start from 0. A product with ones then sums each token's own block. */
+    static DEVICE Pack<float, 4> sums(const Weights &low, const Weights &high, const Factors &x, int block) {
         constexpr float UNIT = Op::bits == 4 ? 1 / 16.f : 1;
-        int whole[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
+        constexpr unsigned ONES = 0x01010101;
+        constexpr int START = Op::has_zeros ? 0 : ROUNDER_BITS;
+        int whole[4] = {START, START, START, START}, of_x[4] = {};
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             uint2 token = {x.items[2 * pass], x.items[2 * pass + 1]};
-            multiply_bytes(whole, signed_bytes(low, pass), signed_bytes(high, pass), token);
+            multiply_bytes(whole, signed_bytes(low.words, pass), signed_bytes(high.words, pass), token);
+            if constexpr (Op::has_zeros) multiply_bytes(of_x, {ONES, ONES}, {ONES, ONES}, token);
         }
         Pack<float, 4> result;
         UNROLL for (int at = 0; at < 4; at++) {
-            result.items[at] = fmaf(__uint_as_float(whole[at]), UNIT, -ROUNDER * UNIT);
+            if constexpr (Op::has_zeros) {
+                int zero = zero_in<Op>(at < 2 ? low.zeros : high.zeros, block) - (1 << (Op::bits - 1));
+                result.items[at] = (float)((whole[at] >> (8 - Op::bits)) - zero * of_x[at]);
+            } else {
+                result.items[at] = fmaf(__uint_as_float(whole[at]), UNIT, -ROUNDER * UNIT);
+            }
         }
         return result;
     }
@@ -99,8 +118,8 @@ DEVICE void multiply_few(Product product) {
     auto fetch = [&](int first) {
         UNROLL for (int each = 0; each < EACH; each++) {
             int block = min(first + own + each, BLOCKS - 1);
-            low[each] = Matrix::template quarter<typename Matrix::Weights>(weights_at(place), block);
-            high[each] = Matrix::template quarter<typename Matrix::Weights>(weights_at(place + HALF_TILE), block);
+            low[each] = Matrix::weights(product, row_at(place), block);
+            high[each] = Matrix::weights(product, row_at(place + HALF_TILE), block);
         }
         UNROLL for (int each = 0; each < SCALES; each++) {
             int at = (thread + each * THREADS) % (ROUND * TILE);
@@ -143,7 +162,7 @@ DEVICE void multiply_few(Product product) {
             if (at < ROUND * TILE) of_rows[at + at / ROUND] = widened(scales[each]);
         }
         UNROLL for (int each = 0; each < EACH; each++) {
-            Pack<float, 4> found = Matrix::sums(low[each], high[each], factors[each]);
+            Pack<float, 4> found = Matrix::sums(low[each], high[each], factors[each], first + own + each);
             UNROLL for (int odd = 0; odd < 2; odd++) {
                 int of_token = thread % 4 * 2 + odd, at = ((own + each) * Op::tokens + of_token) * HALF_TILE + place;
                 if (of_token < Op::tokens) sums[at] = {found.items[odd], found.items[2 + odd]};
@@ -175,17 +194,14 @@ DEVICE void multiply_many(Product product) {
 
     Offset low_row = tile.row(place), high_row = tile.row(place + HALF_TILE);
     auto x_at = [&](int token) { return product.x + tokens.x_row(token) * ROUNDED_BYTES<Op>; };
-    auto weights_at = [&](Offset row, int block) {
-        return Matrix::template quarter<typename Matrix::Weights>(product.weight + row * Matrix::ROW_BYTES, block);
-    };
     float totals[SETS][4] = {};
     UNROLL_BY(4) for (int block = 0; block < Matrix::BLOCKS; block++) {
-        auto low = weights_at(low_row, block), high = weights_at(high_row, block);
+        auto low = Matrix::weights(product, low_row, block), high = Matrix::weights(product, high_row, block);
         float of_low = widened(Matrix::scale(product, low_row, block));
         float of_high = widened(Matrix::scale(product, high_row, block));
         UNROLL for (int set = 0; set < SETS; set++) {
             auto factors = Matrix::template quarter<typename Matrix::Factors>(x_at(set * FEW + place), block);
-            Pack<float, 4> found = Matrix::sums(low, high, factors);
+            Pack<float, 4> found = Matrix::sums(low, high, factors, block);
             UNROLL for (int odd = 0; odd < 2; odd++) {
                 float of_token = scale_of_block<Op>(x_at(set * FEW + pair + odd), block);
                 totals[set][odd] = fmaf(found.items[odd], of_low * of_token, totals[set][odd]);

@@ -3,6 +3,7 @@
  * A matrix lies in memory as it does in the bundle, row by row. The experts of a mixture follow one another. */
 #pragma once
 
+#include "adapters.cuh"
 #include "functions.cuh"
 
 constexpr int TILE = 16, HALF_TILE = 8; /* rows of a matrix */
@@ -15,10 +16,12 @@ struct Share { /* some choices of one expert */
 struct Product {
     const int *rows; /* of the step: its tokens, or its picks. Each has `Op::parts` rows of x */
     const Share *shares;
-    const char *weight, *scales;
+    const char *weight, *scales, *zeros;
     const float *bias, *norm;
     const char *x;
     const float *added; /* to the result */
+    const Lora *loras;
+    const float *shrunk; /* with a row of `Op::shrunk_width` for each of x */
     float *out;
 };
 
@@ -38,13 +41,13 @@ struct Tile {
     /* What goes onto a pair of results: that of a place in the first half, and that of the one half a tile on. */
     struct Extras {
         Offset first; /* of the row in the result */
-        int column;
+        int out_row, column;
         float biases[2], added[2];
     };
 
     /* They can be read well before they are needed. */
     DEVICE Extras extras(const Product &product, int place, int out_row) const {
-        Extras found = {(Offset)out_row * WIDTH, index * (IS_GATED ? HALF_TILE : TILE) + place, {}, {}};
+        Extras found = {(Offset)out_row * WIDTH, out_row, index * (IS_GATED ? HALF_TILE : TILE) + place, {}, {}};
         UNROLL for (int half = 0; half < 2; half++) {
             if (product.bias) found.biases[half] = product.bias[row(place + half * HALF_TILE)];
             if (product.added) found.added[half] = product.added[found.first + row(place + half * HALF_TILE) % WIDTH];
@@ -57,6 +60,15 @@ struct Tile {
             int column = with.column + half * HALF_TILE;
             if (column < WIDTH) product.out[with.first + column] = product.added ? with.added[half] + value : value;
         };
+        if (product.loras) {
+            const float *shrunk = product.shrunk + (Offset)with.out_row * Op::shrunk_width;
+            auto adapted = [&](float result, int half) {
+                int column = min(with.column + (IS_GATED ? 0 : half * HALF_TILE), WIDTH - 1);
+                int place = IS_GATED ? column + (column / GROUP + half) * GROUP : column;
+                return expanded(result, product.loras, shrunk, place);
+            };
+            low = adapted(low, 0), high = adapted(high, 1);
+        }
         if (product.bias) low += with.biases[0], high += with.biases[1];
         if (IS_GATED) write(0, activated(Op::gate, low) * high);
         else write(0, low), write(1, high);

@@ -28,6 +28,18 @@ DEVICE float scale_of_block(const char *rounded, int block) {
     return ((const float *)(rounded + Op::columns))[block];
 }
 
+/* The byte that holds the zero point of a block of a matrix's row. A row of 4-bit ones is padded to whole bytes. */
+template <class Op>
+DEVICE unsigned char byte_of_zero(const void *zeros, Offset row, int block) {
+    constexpr int ROW_BYTES = divide_up(Op::columns / Op::block * Op::bits, 8);
+    return ((const unsigned char *)zeros)[row * ROW_BYTES + block * Op::bits / 8];
+}
+
+template <class Op>
+DEVICE int zero_in(unsigned char byte, int block) {
+    return Op::bits == 4 ? byte >> block % 2 * 4 & 15 : byte;
+}
+
 /* Round the eight values from the column `at` on. Neighbouring lanes bring the rest of their block.
  * For 4-bit weights the even columns go first, as they do when a word of those is taken apart. */
 template <class Op>

@@ -4,6 +4,7 @@
  * Those that use EACH_COLUMN alone can also share a wide row out over the grid's second axis. */
 #pragma once
 
+#include "adapters.cuh"
 #include "rounding.cuh"
 #include "step.cuh"
 
@@ -45,7 +46,9 @@ DEVICE void pick(OfStep of) {
 
 struct Lookup {
     const float *x;
-    const void *weight, *scales;
+    const void *weight, *scales, *zeros;
+    const Lora *loras;
+    const float *shrunk;
     float *out;
 };
 
@@ -60,9 +63,12 @@ DEVICE void lookup(Lookup of) {
             of.out[at] = widened(((const typename Op::Float *)of.weight)[place]);
         } else {
             int byte = ((const unsigned char *)of.weight)[place * Op::bits / 8];
-            int value = Op::bits == 4 ? (byte >> place % 2 * 4 & 15) - 8 : byte - 128;
+            int block = at % Op::columns / Op::block, zero = 1 << (Op::bits - 1);
+            if (Op::has_zeros) zero = zero_in<Op>(byte_of_zero<Op>(of.zeros, id, block), block);
+            int value = (Op::bits == 4 ? byte >> place % 2 * 4 & 15 : byte) - zero;
             of.out[at] = (float)value * widened(((const typename Op::Float *)of.scales)[place / Op::block]);
         }
+        if (of.loras && id >= 0) of.out[at] = expanded(of.out[at], of.loras, of.shrunk, at);
     }
 }
 

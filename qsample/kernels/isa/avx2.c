@@ -34,9 +34,7 @@ INLINE Floats load_bfloat16(const char *from) {
     return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
 }
 
-INLINE Floats load_bytes(const char *from) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
-}
+INLINE Sums load_signed(const char *from) { return (Sums)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)); }
 
 INLINE void store_float16(uint16_t *to, Floats x) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -35,9 +35,7 @@ INLINE Floats load_bfloat16(const char *from) {
     return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
 }
 
-INLINE Floats load_bytes(const char *from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
-}
+INLINE Sums load_signed(const char *from) { return (Sums)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)); }
 
 INLINE void store_float16(uint16_t *to, Floats x) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -14,6 +14,7 @@ enum {
     MAX_QUERIES = 6, /* in one pass over keys or values */
     COLLECTED_AT_ONCE = 64,
     CLASSES = 512,
+    MAX_SHRUNK = 16, /* rows of activations that pass an adapter's A together */
 };
 
 typedef enum { AS_INT4, AS_INT8, AS_FLOAT32, AS_BFLOAT16, AS_FLOAT16 } Storage;
@@ -28,8 +29,9 @@ typedef struct {
 /* A matrix [rows, columns] in panels, each of which is read from its start to its end.
  *
  * Floats: for each column, a value for each row.
- * Integers: for each block of columns, a scale for each row; then for each four columns, four bytes for each row. In
- * four bits those are the low halves of the bytes, and the next four columns are the high ones.
+ * Integers: for each block of columns, a scale for each row; with zero points, a signed byte for each row, which is
+ * added to `zero`; then for each four columns, four bytes for each row. In four bits those are the low halves of the
+ * bytes, and the next four columns are the high ones.
  * With a gate, a panel's first half is rows of the gate's projection, and its second those that they multiply. */
 typedef struct {
     char *panels;
@@ -37,17 +39,58 @@ typedef struct {
     Storage storage;
     int block, block_bytes; /* columns, and what a panel has of them */
     int scale_bytes, zero;  /* of integers. `zero` is the stored value that stands for 0 */
+    Storage of_scales;
+    bool has_zeros; /* whether each row of a block has a zero point of its own */
     Gate gate;
 } Matrix;
 
 /* A row of activations in 8 bits is its values, then one of these for each block. */
 typedef struct {
     float scale;
-    int32_t offset; /* what makes up for the weights' `zero` */
+    int32_t offset; /* what makes up for the weights' `zero`, or with zero points for a zero of 1 */
 } BlockOfActivations;
+
+/* What an adapter adds to GROUP places of a panel: the shrunk values from `first` on, times b's rows from `at`. */
+typedef struct {
+    int32_t first, count, at;
+} Band;
+
+/* One adapter's update of a matrix. x shrinks to (A x) * scales, and that expands to the results, band by band. */
+typedef struct {
+    const char *a; /* [rank, the matrix's columns, padded with zeros to whole groups] */
+    const char *b; /* [any, GROUP] */
+    const float *scales;
+    const Band *bands; /* in the panels' order */
+    int rank;
+    Storage storage; /* of a and b */
+} Lora;
+
+/* The rows of A from `first` to `end`, times some rows of activations. */
+typedef struct {
+    const Lora *lora;
+    const float *x[MAX_SHRUNK];
+    float *out[MAX_SHRUNK];
+    int64_t columns;
+    int rows, first, end;
+} Shrinking;
+
+/* The adapters of a product's rows, once those have shrunk. */
+typedef struct {
+    const Lora *loras;
+    const int32_t *adapters; /* by row: an index into `loras`, or -1 */
+    const float *shrunk;
+    int64_t stride; /* floats */
+} Adapted;
+
+/* NULL if the row has no adapter, or one that leaves this matrix alone. */
+static inline const Lora *lora_of(const Adapted *adapted, int64_t row) {
+    const Lora *lora = adapted->adapters[row] < 0 ? NULL : &adapted->loras[adapted->adapters[row]];
+    return lora && lora->rank ? lora : NULL;
+}
 
 typedef struct {
     const Matrix *matrix;
+    const Adapted *adapted; /* or NULL */
     const float *bias; /* in the panels' order, or NULL */
     const char *x;     /* floats, or for an integer matrix what `quantize` wrote */
     int64_t x_stride;  /* bytes */
@@ -78,6 +121,9 @@ typedef struct {
 
     void (*quantize)(const Matrix *, const float *x, char *out);
     void (*multiply)(const Product *, int64_t panel, int64_t first_row, int64_t end_row);
+    void (*shrink)(const Shrinking *);
+    /* Add a panel's part of the update to the results of `rows` rows, whose shrunk values are `stride` floats apart. */
+    void (*expand)(const Lora *, int64_t panel, const float *shrunk, int64_t stride, int rows, float (*results)[PANEL]);
     /* `weight` may be NULL. */
     void (*normalize)(const float *x, const float *weight, float epsilon, int64_t count, float *out);
     /* out = x less its mean. */

@@ -17,6 +17,16 @@ INLINE Floats load(const float *from) {
     return x;
 }
 
+INLINE Floats load_bytes(const char *from) { return floats_of(load_signed(from)); }
+
+INLINE int bytes_of(Storage storage) { return storage == AS_FLOAT32 ? 4 : 2; }
+
+INLINE Floats load_as(Storage storage, const char *from) {
+    return storage == AS_FLOAT16   ? load_float16(from)
+           : storage == AS_FLOAT32 ? load((const float *)from)
+                                   : load_bfloat16(from);
+}
+
 INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 /* From index `at` of `count` values, with `fill` in the lanes past them. */
@@ -66,6 +76,7 @@ INLINE Floats exponential(Floats x) {
     return series * keep_if_above(power, bounded, splat(-87));
 }
 
+#include "loops_adapters.h"
 #include "loops_attention.h"
 #include "loops_linear.h"
 #include "loops_logits.h"
@@ -75,4 +86,4 @@ INLINE Floats exponential(Floats x) {
     .quantize = quantize, .multiply = multiply, .normalize = normalize, .add = add, .blend = blend,              \
     .rotate = rotate, .accumulate = accumulate, .soften = soften, .survey = survey,                              \
     .count_at_least = count_at_least, .collect = collect, .weigh = weigh, .weigh_blocks = weigh_blocks,          \
-    .centre = centre, .gate = gate, .times = times, .narrow = narrow
+    .centre = centre, .gate = gate, .times = times, .narrow = narrow, .shrink = shrink, .expand = expand

@@ -54,7 +54,8 @@ INLINE Floats quantize_blocks(const float *x, int count, const int block, int ze
 
 static TARGET void quantize(const Matrix *matrix, const float *x, char *out) {
     BlockOfActivations *of_blocks = (BlockOfActivations *)(out + matrix->columns);
-    const int block = matrix->block, zero = matrix->zero, blocks = (int)(matrix->columns / block);
+    const int block = matrix->block, blocks = (int)(matrix->columns / block);
+    const int zero = matrix->has_zeros ? 1 : matrix->zero;
     Floats spoilt = splat(0);
     for (int first = 0; first < blocks; first += LANES) {
         char *to = out + first * block;
@@ -91,10 +92,12 @@ INLINE Words load_words(const char *from) {
 }
 
 /* `span` is the columns in one stretch of code, and divides the block. */
-INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, const int vectors, const int span) {
+INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, const int vectors, const int span,
+                             const bool has_zeros) {
     const Matrix *matrix = pass->matrix;
     const int block = matrix->block, scale_bytes = matrix->scale_bytes, first = pass->first_vector * LANES;
     const int columns_at_once = storage == AS_INT4 ? 8 : 4;
+    const Storage of_scales = matrix->of_scales;
     const int64_t columns = matrix->columns, stride = pass->x_stride;
     const char *weights = pass->panel, *x = pass->x, *of_blocks = x + columns;
     uintptr_t ahead = pass->fetch;
@@ -108,8 +111,12 @@ INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, 
         Sums sums[MAX_ROWS][MAX_VECTORS];
         UNROLLED(row, rows) {
             Sums offset = sums_from(((const BlockOfActivations *)(of_blocks + row * stride))->offset);
-            UNROLLED(v, vectors) sums[row][v] = offset;
+            UNROLLED(v, vectors) {
+                sums[row][v] = offset;
+                if (has_zeros) sums[row][v] *= load_signed(weights + first + v * LANES) + sums_from(matrix->zero);
+            }
         }
+        if (has_zeros) weights += PANEL;
         for (const char *end = x + block; x < end;) {
             Sums small[MAX_ROWS][MAX_VECTORS];
             UNROLLED(row, rows) UNROLLED(v, vectors) small[row][v] = begin_small(sums[row][v]);
@@ -130,8 +137,7 @@ INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, 
             UNROLLED(row, rows) UNROLLED(v, vectors) sums[row][v] = end_small(sums[row][v], small[row][v]);
         }
         UNROLLED(v, vectors) {
-            Floats scale =
-                scale_bytes == 2 ? load_float16(scales + v * LANES * 2) : load((const float *)scales + v * LANES);
+            Floats scale = load_as(of_scales, scales + v * LANES * scale_bytes);
             UNROLLED(row, rows) {
                 float of_x = ((const BlockOfActivations *)(of_blocks + row * stride))->scale;
                 totals[row][v] = fused(floats_of(sums[row][v]), scale * of_x, totals[row][v]);
@@ -142,7 +148,7 @@ INLINE void pass_of_integers(Pass *pass, const Storage storage, const int rows, 
 }
 
 INLINE void pass_of_floats(Pass *pass, const Storage storage, const int rows, const int vectors) {
-    const int size = storage == AS_FLOAT32 ? 4 : 2, first = pass->first_vector * LANES, block = pass->matrix->block;
+    const int size = bytes_of(storage), first = pass->first_vector * LANES, block = pass->matrix->block;
     const int64_t columns = pass->matrix->columns, stride = pass->x_stride / sizeof(float);
     const char *weights = pass->panel + first * size;
     const float *x = (const float *)pass->x;
@@ -154,10 +160,7 @@ INLINE void pass_of_floats(Pass *pass, const Storage storage, const int rows, co
         ahead = fetch(pass, ahead);
         for (int64_t column = start; column < MIN(start + block, columns); column++) {
             UNROLLED(v, vectors) {
-                const char *from = weights + (column * PANEL + v * LANES) * size;
-                Floats weight = storage == AS_FLOAT32    ? load((const float *)from)
-                                : storage == AS_BFLOAT16 ? load_bfloat16(from)
-                                                         : load_float16(from);
+                Floats weight = load_as(storage, weights + (column * PANEL + v * LANES) * size);
                 UNROLLED(row, rows) totals[row][v] = fused(weight, splat(x[row * stride + column]), totals[row][v]);
             }
         }
@@ -168,31 +171,33 @@ INLINE void pass_of_floats(Pass *pass, const Storage storage, const int rows, co
 INLINE int rows_at_once(Storage storage) { return storage == AS_INT8 ? INT8_ROWS : MAX_ROWS; }
 INLINE int vectors_at_once(int rows) { return rows == 1 ? MAX_VECTORS : MIN(PANEL_VECTORS, (int)WIDE); }
 
-INLINE void pass_with(Pass *pass, const Storage storage, const int rows) {
+INLINE void pass_with(Pass *pass, const Storage storage, const bool has_zeros, const int rows) {
     const int vectors = vectors_at_once(rows);
     const bool is_long = storage == AS_INT4 && (int)SMALL_SPAN > GROUP && pass->matrix->block % SMALL_SPAN == 0;
     if (storage != AS_INT4 && storage != AS_INT8) pass_of_floats(pass, storage, rows, vectors);
-    else if (is_long) pass_of_integers(pass, storage, rows, vectors, SMALL_SPAN);
-    else pass_of_integers(pass, storage, rows, vectors, GROUP);
+    else if (is_long) pass_of_integers(pass, storage, rows, vectors, SMALL_SPAN, has_zeros);
+    else pass_of_integers(pass, storage, rows, vectors, GROUP, has_zeros);
 }
 
 /* A function for each storage, with a loop for each count of rows. */
-#define DEFINE_PASS(storage)                                    \
-    static TARGET void pass_##storage(Pass *pass, int rows) {   \
-        switch (rows) {                                         \
-        case 1: pass_with(pass, storage, 1); break;             \
-        case 2: pass_with(pass, storage, 2); break;             \
-        case 3: pass_with(pass, storage, MIN(3, rows_at_once(storage))); break;             \
-        case 4: pass_with(pass, storage, MIN(4, rows_at_once(storage))); break; \
-        case 5: pass_with(pass, storage, MIN(5, rows_at_once(storage))); break; \
-        default: pass_with(pass, storage, rows_at_once(storage));            \
-        }                                                       \
+#define DEFINE_PASS(name, storage, has_zeros)                                              \
+    static TARGET void pass_##name(Pass *pass, int rows) {                                 \
+        switch (rows) {                                                                    \
+        case 1: pass_with(pass, storage, has_zeros, 1); break;                             \
+        case 2: pass_with(pass, storage, has_zeros, 2); break;                             \
+        case 3: pass_with(pass, storage, has_zeros, MIN(3, rows_at_once(storage))); break; \
+        case 4: pass_with(pass, storage, has_zeros, MIN(4, rows_at_once(storage))); break; \
+        case 5: pass_with(pass, storage, has_zeros, MIN(5, rows_at_once(storage))); break; \
+        default: pass_with(pass, storage, has_zeros, rows_at_once(storage));               \
+        }                                                                                  \
     }
-DEFINE_PASS(AS_INT4)
-DEFINE_PASS(AS_INT8)
-DEFINE_PASS(AS_FLOAT32)
-DEFINE_PASS(AS_BFLOAT16)
-DEFINE_PASS(AS_FLOAT16)
+DEFINE_PASS(int4, AS_INT4, false)
+DEFINE_PASS(int4_with_zeros, AS_INT4, true)
+DEFINE_PASS(int8, AS_INT8, false)
+DEFINE_PASS(int8_with_zeros, AS_INT8, true)
+DEFINE_PASS(float32, AS_FLOAT32, false)
+DEFINE_PASS(bfloat16, AS_BFLOAT16, false)
+DEFINE_PASS(float16, AS_FLOAT16, false)
 
 /* Both are x times the logistic function of something. */
 INLINE Floats activate(Gate gate, Floats x) {
@@ -214,8 +219,10 @@ INLINE void finish(const Product *product, int64_t panel, float *results, float 
 }
 
 static TARGET void multiply(const Product *product, int64_t panel, int64_t first_row, int64_t end_row) {
-    static void (*const PASSES[])(Pass *, int) = {pass_AS_INT4, pass_AS_INT8, pass_AS_FLOAT32, pass_AS_BFLOAT16,
-                                                  pass_AS_FLOAT16};
+    static void (*const PASSES[][2])(Pass *, int) = {
+        {pass_int4, pass_int4_with_zeros}, {pass_int8, pass_int8_with_zeros}, {pass_float32}, {pass_bfloat16},
+        {pass_float16},
+    };
     const Matrix *matrix = product->matrix;
     _Alignas(LINE) float results[CHUNK][PANEL];
     Pass pass;
@@ -232,6 +239,7 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
     pass.is_fleeting = passes == 1 && gains_by_bypassing();
     int width = matrix->gate == NO_GATE ? PANEL : PANEL / 2;
     uintptr_t fetch_end = pass.fetch + matrix->panel_bytes;
+    if (product->adapted) fetch_bands(product->adapted, panel, first_row, end_row);
 
     for (int64_t row = first_row; row < end_row; row += most) {
         int rows = (int)MIN(most, end_row - row);
@@ -242,11 +250,12 @@ static TARGET void multiply(const Product *product, int64_t panel, int64_t first
         pass.results = results + (row - first_row);
         pass.x = product->x + row * product->x_stride;
         for (pass.first_vector = 0; pass.first_vector < PANEL_VECTORS; pass.first_vector += vectors_at_once(rows)) {
-            PASSES[matrix->storage](&pass, rows);
+            PASSES[matrix->storage][matrix->has_zeros](&pass, rows);
             pass.fetch += (uintptr_t)blocks * pass.fetch_bytes;
             if (pass.fetch >= fetch_end) pass.fetch_bytes = 0;
         }
     }
+    if (product->adapted) expand_all(product->adapted, panel, first_row, end_row, results);
     /* A gate is a long chain of steps, so it is quicker for many rows in a row than between the passes. */
     for (int each = 0; each < count; each++) {
         finish(product, panel, results[each], product->out + (first_row + each) * product->out_width);

@@ -35,10 +35,10 @@ INLINE Floats load_float16(const char *from) {
 
 INLINE Floats load_bfloat16(const char *from) { return (Floats)vshll_n_u16(vld1_u16((const uint16_t *)from), 16); }
 
-INLINE Floats load_bytes(const char *from) {
+INLINE Sums load_signed(const char *from) {
     int32_t four;
     memcpy(&four, from, sizeof four);
-    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
 }
 
 INLINE void store_float16(uint16_t *to, Floats x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }

@@ -36,7 +36,7 @@ INLINE Floats odd_lanes(UNUSED Floats a, Floats b) { return b; }
 
 INLINE Floats load_float16(const char *from) { return float_of_float16(*(const uint16_t *)from); }
 INLINE Floats load_bfloat16(const char *from) { return float_of_bfloat16(*(const uint16_t *)from); }
-INLINE Floats load_bytes(const char *from) { return (int8_t)*from; }
+INLINE Sums load_signed(const char *from) { return (int8_t)*from; }
 /* To the nearest, or on a tie to the even one. No lane is too large. */
 INLINE void store_float16(uint16_t *to, Floats x) { *to = float16_of_float(x); }
 INLINE void store_bytes(char *to, Floats whole_numbers) { *(int8_t *)to = (int8_t)whole_numbers; }

@@ -120,7 +120,7 @@ class ModelDrafter:
         for other, held in enumerate(self.slots):
             if held is not None and held.request.finish_reason and isinstance(self.batch.backend, PagedBackend):
                 self._forget(other)  # to free its pages
-        params = replace(request.params, logprobs=None)
+        params = replace(request.params, logprobs=None, adapter=None)
         self.batch.admit(slot, replace(request, params=params, prompt_length=request.prompt_length - self.skipped))
         held = self.slots[slot] = DraftSlot(request, [])
         return held

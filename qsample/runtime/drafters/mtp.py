@@ -14,6 +14,7 @@ from qsample.backends import Arrays, Setup
 from qsample.bundle import Bundle
 from qsample.runtime.drafters.model import DraftSlot, ModelDrafter
 from qsample.runtime.request import Request
+from qsample.signature import PREVIOUS_HIDDEN
 
 
 @dataclass
@@ -27,7 +28,6 @@ class MtpDrafter(ModelDrafter):
 
     def __init__(self, backend: str, bundle: Bundle, setup: Setup) -> None:
         super().__init__(backend, bundle, setup)
-        self._width = next(int(p.shape[2]) for p in bundle.manifest.signature.inputs if p.name == "previous_hidden")
         self._states: WeakKeyDictionary[Request, _States] = WeakKeyDictionary()
 
     def observe(self, request: Request, outputs: Arrays, row: int, settled: int) -> None:
@@ -40,13 +40,14 @@ class MtpDrafter(ModelDrafter):
         return min(held.verified, len(tokens) - 1)
 
     def feed(self, rows: range, chunks: Sequence[list[int]]) -> Arrays:
-        hidden = np.zeros((len(rows), max(map(len, chunks)), self._width), np.float32)
+        by_token = {}
         active = [(row, held) for row, held in enumerate(self.slots[rows.start : rows.stop]) if held and chunks[row]]
         for row, held in active:
             states = self._states[held.request]
             start, count = len(held.fed), len(chunks[row])
-            hidden[row, :count] = states.real[start : start + count] if start < len(states.real) else states.drafted
-        outputs = self.batch.run(rows, chunks, {"previous_hidden": hidden})
+            hidden = states.real[start : start + count] if start < len(states.real) else [states.drafted]
+            by_token[row] = {PREVIOUS_HIDDEN: np.array(hidden)}
+        outputs = self.batch.run(rows, chunks, by_token=by_token)
         for row, held in active:
             self._states[held.request].drafted = outputs["hidden_states"][row, len(chunks[row]) - 1].copy()
         return outputs

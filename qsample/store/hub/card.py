@@ -73,6 +73,7 @@ def _options(manifest: Manifest) -> list[str]:
     options = with_retired_options(stored(manifest.options), manifest)
     options |= {"target": ", ".join(manifest.options.targets), "vocab_size": manifest.vocab_size}
     options["processors"] = ", ".join([*manifest.processing.own, *manifest.processing.built_in]) or None
+    options["source_scheme"] = manifest.weights.scheme if manifest.weights else None
     rows = [f"| `{name}` | {as_code(str(value))} |" for name, value in options.items() if value is not None]
     return ["## Export options", "", "| Option | Value |", "|---|---|", *rows]
 

@@ -23,8 +23,8 @@ def shared_names(bundle: Bundle) -> list[str]:
 
 def hub_id(source: Source | None) -> str | None:
     """The Hub id of a bundle's checkpoint, or None if that was a folder."""
-    named = source and source.revision and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source.model)
-    return named[0] if named else None
+    named = source and source.revision and re.fullmatch(r"(\w[\w.-]*(/\w[\w.-]*)?)(/.+\.(?i:gguf))?", source.model)
+    return named[1] if named else None
 
 
 def short_name(path: str) -> str:

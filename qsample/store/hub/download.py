@@ -39,6 +39,18 @@ def download_checkpoint(repo: str, revision: str | None, wanted: list[str], skip
         raise QsampleError(_explain(error, repo, revision)) from error
 
 
+def list_files(repo: str, revision: str | None) -> list[str]:
+    """The paths of a repository's files. If the Hub is not to be reached, they are those that were downloaded."""
+    with needing_the_full_install(f"{repo} is not a folder here, and downloading it"):
+        from huggingface_hub import list_repo_files
+
+    if not _access.get().get("local_files_only"):
+        with suppress(Exception):  # the download below says why
+            return list_repo_files(repo, revision=revision, token=_access.get().get("token"))
+    folder = download_checkpoint(repo, revision, ["README.md"], [])
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
 def _unknown(repo: str) -> str:
     return (
         f"unknown model {repo!r}: it is not a folder, a model on the Hugging Face Hub that you can read, "

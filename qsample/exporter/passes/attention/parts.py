@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from qsample.exporter.editing import SWAP_HEADS, Builder, attribute, inputs, made_by, only_consumer, replace, size
 from qsample.exporter.passes.layers.rotary import tables_of
-from qsample.nn.attention import CHUNKED, WINDOW
+from qsample.nn.attention import CHUNKED, SEES_AHEAD, WINDOW
 from qsample.nn.markers import ROTARY
 
 RING = "qsample.ring"  # marks an Attention node whose caches wrap round, and each of those with its `Port.ring`
@@ -31,7 +31,7 @@ class Attended(NamedTuple):
 def needs_its_mask(node: ir.Node) -> bool:
     """Whether a row's length and a sliding window cannot say what it sees."""
     has_chunks = CHUNKED in node.metadata_props and int(node.metadata_props[WINDOW]) < size(inputs(node)[1], 2)
-    return has_chunks or RING in node.metadata_props
+    return has_chunks or RING in node.metadata_props or SEES_AHEAD in node.metadata_props
 
 
 class Parts(NamedTuple):

@@ -15,6 +15,7 @@ from qsample.exporter.passes.weights.quantized import (
     readers,
     stacked_scales,
     stacked_values,
+    stacked_zeros,
     unsigned,
 )
 
@@ -25,7 +26,7 @@ def lower_to_dequantize(model: ir.Model) -> None:
     looked_up = {reader.matrix for reader in found if reader.matrix.meta.get(IS_TABLE)}
     stored = cache(lambda matrix: _store(Builder(model.graph), matrix, is_unsigned=matrix in looked_up))
     for node, x, matrix, parts in found:
-        add, (values, scales) = Builder(model.graph, node), stored(matrix)
+        add, (values, scales, *zeros) = Builder(model.graph, node), stored(matrix)
         block, dtype = parts[0].block, weight(matrix).dtype
         if node.op_type == "Gather":
             replace_node(node, _look_up(add, x, values, scales, block, dtype))
@@ -34,12 +35,12 @@ def lower_to_dequantize(model: ir.Model) -> None:
             values = add("Cast", centred(add, values), to=int(ir.DataType.INT8))
         by_row = len(weight(scales).shape) == 1
         layout = {"axis": 1} if by_row else {"axis": 0, "block_size": block}
-        dequantized = add("DequantizeLinear", values, cast(add, scales, dtype), **layout)
+        dequantized = add("DequantizeLinear", values, cast(add, scales, dtype), *zeros, **layout)
         replace_node(node, add("MatMul", x, dequantized))
 
 
-def _store(add: Builder, matrix: ir.Value, is_unsigned: bool) -> tuple[ir.Value, ir.Value]:
-    """The values as [in, out], which the fusion needs, and their scales."""
+def _store(add: Builder, matrix: ir.Value, is_unsigned: bool) -> list[ir.Value]:
+    """The values as [in, out], which the fusion needs, their scales, and any zero points. A table has none."""
     parts, (rows, columns) = matrix.meta[PARTS], weight(matrix).shape.numpy()
     scales = np.ascontiguousarray(stacked_scales(parts).T)
     if is_unsigned:
@@ -49,7 +50,11 @@ def _store(add: Builder, matrix: ir.Value, is_unsigned: bool) -> tuple[ir.Value,
         values = lazy(lambda: stacked_values(parts).T.astype(kind.numpy(), copy=False), kind, columns, rows)
     else:
         values, scales = lazy(lambda: stacked_values(parts).T, ir.DataType.FLOAT8E4M3FN, columns, rows), scales[0]
-    return add.constant(values, f"{matrix.name}.values"), add.constant(scales, f"{matrix.name}.scales")
+    stored = [add.constant(values, f"{matrix.name}.values"), add.constant(scales, f"{matrix.name}.scales")]
+    if (zeros := stacked_zeros(parts)) is not None:
+        like_values = ir.Tensor(np.ascontiguousarray(zeros.T).astype(values.dtype.numpy()), values.dtype)
+        stored.append(add.constant(like_values, f"{matrix.name}.zeros"))
+    return stored
 
 
 def _look_up(

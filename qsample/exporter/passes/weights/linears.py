@@ -23,6 +23,7 @@ from qsample.exporter.editing import (
     to_rewrite,
     weight,
 )
+from qsample.exporter.passes.weights.module_rows import note_module_rows
 from qsample.exporter.passes.weights.quantized import ORIGIN, PARTS
 
 LINEAR = "Linear"
@@ -62,8 +63,9 @@ def pack_linears(model: ir.Model) -> None:
     siblings: dict[Any, list[ir.Node]] = defaultdict(list)
     for node in nodes(model.graph, LINEAR):
         x, matrix = inputs(node)
-        if len(matrix.uses()) == 1:
-            siblings[x, *(part.format for part in matrix.meta.get(PARTS, ()))].append(node)
+        alike = (x, *(part.format for part in matrix.meta.get(PARTS, ())))
+        siblings[alike if len(matrix.uses()) == 1 else node].append(node)
+    note_module_rows(model, list(siblings.values()))
     groups = [group for group in siblings.values() if len(group) > 1]
     for group in groups:
         _pack(Builder(model.graph, group[0]), group)

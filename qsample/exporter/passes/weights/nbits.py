@@ -11,6 +11,7 @@ from qsample.exporter.passes.weights.quantized import (
     centred,
     lazy,
     packed,
+    packed_zeros,
     readers,
     stacked_scales,
     stacked_values,
@@ -32,7 +33,7 @@ def lower_to_gpu_nbits(model: ir.Model) -> None:
 def _lower(model: ir.Model, dtype: ir.DataType | None, **accuracy: int) -> None:
     stored = cache(lambda matrix: _store(Builder(model.graph), matrix))
     for node, x, matrix, (first, *_) in readers(model):
-        add, (values, scales) = Builder(model.graph, node), stored(matrix)
+        add, (values, scales, *zeros) = Builder(model.graph, node), stored(matrix)
         computed = dtype or weight(matrix).dtype
         if node.op_type == "Gather":
             # Gathering the bytes first works on the very tensor that a tied head multiplies by.
@@ -47,12 +48,12 @@ def _lower(model: ir.Model, dtype: ir.DataType | None, **accuracy: int) -> None:
             rows, columns = weight(matrix).shape.numpy()
             sizes = {"N": rows, "K": columns, "bits": first.bits, "block_size": first.block}
             scales = cast(add, scales, computed)
-            result = add("MatMulNBits", x, values, scales, domain=MICROSOFT, **sizes, **accuracy)
+            result = add("MatMulNBits", x, values, scales, *zeros, domain=MICROSOFT, **sizes, **accuracy)
         replace_node(node, result)
 
 
-def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The values as [out, blocks, bytes], and their scales."""
+def _store(add: Builder, matrix: ir.Value) -> list[ir.Value]:
+    """The values as [out, blocks, bytes], their scales, and any zero points. A table has none."""
     parts = matrix.meta[PARTS]
     bits, block, scales = parts[0].bits, parts[0].block, stacked_scales(parts)
 
@@ -62,4 +63,5 @@ def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value]:
         )
     else:
         values = lazy(lambda: stacked_values(parts), ir.DataType.FLOAT8E4M3FN, len(scales), block)
-    return add.constant(values, f"{matrix.name}.values"), add.constant(scales, f"{matrix.name}.scales")
+    stored = {"values": values, "scales": scales, "zeros": packed_zeros(parts)}
+    return [add.constant(each, f"{matrix.name}.{name}") for name, each in stored.items() if each is not None]

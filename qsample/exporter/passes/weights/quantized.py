@@ -67,8 +67,25 @@ def unsigned(parts: Parts) -> np.ndarray:
 
 def packed(parts: Parts) -> np.ndarray:
     """The unsigned values, two to a byte if they have four bits."""
-    values = unsigned(parts)
-    return values[:, 0::2] | values[:, 1::2] << 4 if parts[0].bits == 4 else values
+    return _in_bytes(unsigned(parts), parts[0].bits)
+
+
+def stacked_zeros(parts: Parts) -> np.ndarray | None:
+    zeros = [part.zeros.numpy() for part in parts if part.zeros is not None]
+    return np.concatenate(zeros) if zeros else None
+
+
+def packed_zeros(parts: Parts) -> np.ndarray | None:
+    """The zero points as `MatMulNBits` takes them: like the values, with each row filled up to whole bytes."""
+    if (zeros := stacked_zeros(parts)) is None:
+        return None
+    bits = parts[0].bits
+    filled = np.pad(zeros, [(0, 0), (0, zeros.shape[1] % (8 // bits))])
+    return np.ascontiguousarray(_in_bytes(filled.view(np.uint8) + np.uint8(1 << (bits - 1)), bits))
+
+
+def _in_bytes(values: np.ndarray, bits: int) -> np.ndarray:
+    return values[:, 0::2] | values[:, 1::2] << 4 if bits == 4 else values
 
 
 def centred(add: Builder, unsigned_bytes: ir.Value) -> ir.Value:
@@ -76,7 +93,7 @@ def centred(add: Builder, unsigned_bytes: ir.Value) -> ir.Value:
 
 
 def stacked_scales(parts: Parts) -> np.ndarray:
-    return np.concatenate([part.scales.numpy() for part in parts])
+    return np.ascontiguousarray(np.concatenate([part.scales.numpy() for part in parts]))
 
 
 def lazy(make: Callable[[], np.ndarray], dtype: ir.DataType, *shape: int) -> ir.TensorProtocol:

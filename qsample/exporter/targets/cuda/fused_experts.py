@@ -22,7 +22,8 @@ def fuse_experts(model: ir.Model) -> None:
             continue
         ups, downs = ([inputs(expert)[1] for expert in experts_of(merge)] for merge in (first, second))
         formats = {tuple(part.format for part in matrix.meta.get(PARTS, ())) for matrix in ups + downs}
-        if len(formats) == 1:
+        is_symmetric = all(part.is_symmetric for matrix in ups + downs for part in matrix.meta.get(PARTS, ()))
+        if len(formats) == 1 and is_symmetric:  # QMoE's kernels have not been tried with anything else
             _fuse(add, second, routed_input(first), ups, downs)
 
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qsample.exporter.editing import attribute, columns_of, made_by, size, to_rewrite
+from qsample.exporter.editing import attribute, columns_of, graph_input, made_by, size, to_rewrite
 from qsample.exporter.passes.attention.parts import RING, Attended, put_in_place, take_apart
 from qsample.exporter.targets.native.chains import add_operation, slot_operands
-from qsample.nn.attention import CHUNKED
+from qsample.nn.attention import CHUNKED, SEES_AHEAD
 from qsample.nn.markers import NORM
+from qsample.signature import IMAGE_REMAINING
 
 
 def attend_natively(model: ir.Model) -> None:
@@ -20,6 +21,8 @@ def attend_natively(model: ir.Model) -> None:
         settings |= {"scale": parts.scale, "softcap": parts.softcap, "window": parts.window}
         settings |= {"chunked": int(CHUNKED in node.metadata_props), "ring": int(RING in node.metadata_props)}
         operands["sinks"] = Attended.of(node).sinks
+        if SEES_AHEAD in node.metadata_props:
+            operands["remaining"] = graph_input(model.graph, IMAGE_REMAINING)
         for name, projection in zip(("query", "key", "value"), parts.projections, strict=False):
             flat, weight, epsilon = _before_head_norm(projection)
             operands[name], settings[f"{name}_at"] = columns_of(flat)

@@ -7,6 +7,7 @@ from qsample.exporter.passes.attention.parts import flattened, put_in_place, tok
 from qsample.exporter.targets.native.chains import add_operation
 from qsample.kernels import GROUP
 from qsample.nn.attention import ATTEND_ALL
+from qsample.signature import IMAGE_EMBEDDINGS
 
 
 def attend_all_natively(model: ir.Model) -> None:
@@ -22,9 +23,11 @@ def attend_all_natively(model: ir.Model) -> None:
 
 
 def lay_out_natively(model: ir.Model) -> None:
-    """Give an encoder's outputs the layout of the kernels' caches."""
+    """Give a speech encoder's outputs the layout of the kernels' caches."""
     add, outputs = Builder(model.graph), model.graph.outputs
     for place, output in enumerate(list(outputs)):
+        if output.name == IMAGE_EMBEDDINGS:
+            continue
         laid_out = (_as_keys if "key" in str(output.name) else _as_values)(add, output)
         laid_out.name, output.name = output.name, laid_out.name
         outputs[place] = laid_out

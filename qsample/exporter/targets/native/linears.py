@@ -95,9 +95,10 @@ def _dequantized(gather: ir.Node) -> ir.Value | None:
 
 
 def _matrix(node: ir.Node) -> _Matrix:
-    values, *scales = map(before_casts, inputs(node)[1:])  # the kernels take half precision as it is
-    settings = {"bits": attribute(node.outputs[0], "bits")} if scales else {}
-    return _Matrix({"weight": values, "scales": scales[0] if scales else None}, settings, size(values, 0))
+    values, *others = map(before_casts, inputs(node)[1:])  # the kernels take half precision as it is
+    settings = {"bits": attribute(node.outputs[0], "bits")} if others else {}
+    operands = {"weight": values, "scales": None} | dict(zip(("scales", "zeros"), others, strict=False))
+    return _Matrix(operands, settings, size(values, 0))
 
 
 def _with_bias(product: ir.Value, width: int | None = None) -> tuple[ir.Value, ir.Value | None]:

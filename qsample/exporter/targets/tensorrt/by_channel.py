@@ -48,6 +48,8 @@ def _store(add: Builder, matrix: ir.Value) -> tuple[ir.Value, ir.Value, dict[str
 
 
 def _by_channel(part: Quantized) -> Quantized:
+    if part.zeros is None and (part.scales == part.scales[:, :1]).all():  # as a checkpoint may have it
+        return Quantized(part.values, part.scales[:, :1], 8)
     matrix = torch.empty(part.values.shape)
     part.write_to(matrix)
     return to_nearest(matrix, 8, block=matrix.shape[1])

@@ -14,16 +14,18 @@ from onnx.reference import ReferenceEvaluator
 
 from qsample.errors import first_line
 from qsample.exporter.editing import FREQUENCIES, MODULE, UNPICKED, capacity, inputs, replace, size, weight
+from qsample.exporter.passes.weights.module_rows import module_rows
 from qsample.exporter.targets.native.chains import OPERATION, names_of
 from qsample.exporter.targets.native.program.arithmetic import Arithmetic, kind_of
 from qsample.exporter.targets.native.program.columns import EVERY_TOKEN, Columns, Emitter, Tensor, Unfusable
 from qsample.exporter.targets.native.program.frequencies import frequencies_of
 from qsample.nn.lm import PICK
-from qsample.signature import STAGE_INPUT
+from qsample.signature import BY_TOKEN, STAGE_INPUT
 
 # Keys of a model's metadata.
 UNFUSED = "qsample.unfused"  # why it keeps stock nodes
 BOUNDED = "qsample.bounded"  # it reads a table that was made for the exported context, so it cannot go further
+MODULES = "modules"  # a setting that only the writing of a program reads: where its matrix's rows came from, as JSON
 # The operators that only move values, each with the inputs that are moved. The other inputs must be constants.
 _MOVES: dict[str, Sequence[int]] = dict.fromkeys(
     ["Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape", "Slice", "Split"], (0,)
@@ -103,7 +105,7 @@ class _Fuser:
         if name in ("input_ids", "start_position"):
             operands = {each: self.given[each] for each in ("input_ids", *_OF_THE_STEP)}
             return self.emit.call("ids" if name == "input_ids" else "positions", operands, (1, 1))[0].of_kind("i")
-        if name in (STAGE_INPUT, "previous_hidden", "hidden_states") or name.startswith(UNPICKED):
+        if name in (STAGE_INPUT, *BY_TOKEN, "hidden_states") or name.startswith(UNPICKED):
             return self.emit.source(value, (1, 1, size(value, 2)), EVERY_TOKEN)
         return _State(value)
 
@@ -117,7 +119,7 @@ class _Fuser:
         if op_type == "Gather" and not settings.get("axis") and first is not None and first.is_initializer():
             ids = self.read(inputs(node)[1])
             if isinstance(ids, Columns) and len(weight(first).shape) == 2 and weight(first).dtype.is_floating_point():
-                return self._look_up({"weight": first}, ids, size(first, 1))
+                return self._look_up({"weight": first}, ids, size(first, 1), **self._modules("lookup", node, first))
 
         given: list[Any] = [None if value is None else self.read(value) for value in node.inputs]
         if any(isinstance(each, _State) for each in given):
@@ -170,6 +172,10 @@ class _Fuser:
         self._note_table(size(table["weight"], 0))
         return self.emit.by_rows("lookup", {"x": ids[..., None], **table}, width, **settings)
 
+    def _modules(self, kind: str, node: ir.Node, matrix: ir.Value) -> dict[str, str]:
+        rows = module_rows(self.model, kind, node, matrix)
+        return {MODULES: json.dumps(rows)} if any(name for name, _ in rows) else {}
+
     def _angles_of(self, cos: ir.Value, sin: ir.Value) -> Columns:
         if (cos, sin) not in self._angles:
             tables, positions = [self.read(cos), self.read(sin)], self.read(self.given["start_position"])
@@ -198,6 +204,8 @@ class _Fuser:
             operands["choices"] = operands.pop("chosen")
 
         width = _result_width(kind, operands, settings)
+        if kind in ("linear", "lookup"):
+            settings |= self._modules(kind, node, old["weight"])
         if kind == "lookup":
             return [self._look_up(operands, operands.pop("ids"), width, **settings)]
         if kind in ("linear", "norm", "gate"):

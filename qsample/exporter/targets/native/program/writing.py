@@ -1,6 +1,7 @@
 """Write a step that is one `Chain` and a `Sampler` as a program, which needs neither ONNX nor a runtime."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ import msgspec
 import onnx_ir as ir
 
 from qsample.bundle.manifest import Manifest, ProgramDetails
-from qsample.bundle.program import PROGRAM, VERSION, Input, Program, Settings, Stored
+from qsample.bundle.program import PROGRAM, VERSION, Input, Module, Program, Settings, Stored
 from qsample.exporter.editing import inputs, weight
-from qsample.exporter.targets.native.program.fusing import BOUNDED, UNFUSED
+from qsample.exporter.targets.native.program.fusing import BOUNDED, MODULES, UNFUSED
 from qsample.kernels import DOMAIN, SAMPLER_INPUTS
 
 _OUTPUTS = ("logits", "hidden_states")
@@ -57,9 +58,18 @@ def _write(chain: ir.Node, sampler: ir.Node, folder: Path) -> tuple[str, ...]:
     # Whoever runs a program gives its sampler the inputs of every built-in processor, whichever the graph has.
     settings: Settings = {name: sampler.attributes[name].as_int() for name in ("num_valid", "max_top_k", "ahead")}
     usual = [each for each in _inputs(sampler) if each.stored or each.name in SAMPLER_INPUTS]
-    program = Program(VERSION, _inputs(chain), operations, outputs, usual, settings)
+    modules = [each for at, own in enumerate(operations) for each in _modules(at, own.pop(MODULES, "[]"))]
+    program = Program(VERSION, _inputs(chain), operations, outputs, usual, settings, modules)
     (folder / PROGRAM).write_bytes(msgspec.json.encode(program))
     return (PROGRAM, *sorted({each.stored.file for each in (*program.inputs, *program.sampler_inputs) if each.stored}))
+
+
+def _modules(operation: int, listed: str) -> Iterator[Module]:
+    first_row = 0
+    for name, rows in json.loads(listed):
+        if name is not None:
+            yield Module(name, operation, first_row, rows)
+        first_row += rows
 
 
 def _inputs(node: ir.Node) -> list[Input]:

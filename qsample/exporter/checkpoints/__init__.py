@@ -1,0 +1,1 @@
+"""What people bring: adapters, and checkpoints in each quantized format."""

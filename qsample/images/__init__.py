@@ -1,0 +1,1 @@
+"""Images for a model with a vision tower: decoding them, and cutting them into tiles. Nothing here imports torch."""
