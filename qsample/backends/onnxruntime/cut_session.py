@@ -131,8 +131,8 @@ def _serialized(
 ) -> bytes:
     piece = ir.Graph(inputs, [ir.Value(name=name) for name in outputs], nodes=[], opset_imports=whole.opset_imports)
     piece.name = "piece"
-    proto = ir.to_proto(ir.Model(piece, ir_version=whole.ir_version))
-    proto.graph.node.extend(map(ir.to_proto, nodes))
+    proto = ir.serde.serialize_model(ir.Model(piece, ir_version=whole.ir_version))
+    proto.graph.node.extend(map(ir.serde.serialize_node, nodes))
     proto.graph.initializer.extend(ir.serde.serialize_tensor(value.const_value) for value in weights)  # type: ignore[arg-type]
     return proto.SerializeToString()
 
