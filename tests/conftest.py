@@ -66,9 +66,9 @@ def interruptible_children():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def lasting_imports():
-    """Spare the collector the millions of objects that the imports made."""
+@pytest.fixture(scope="module", autouse=True)
+def lasting_objects():
+    """Spare the collector the millions of objects that the imports made, and that torch keeps from each trace."""
     gc.collect()
     gc.freeze()
 
