@@ -120,6 +120,11 @@ class Options:
         return self.target or ((PORTABLE,) if is_static else (PORTABLE, ONNXRUNTIME))
 
     @property
+    def has_device_target(self) -> bool:
+        """Whether one of the targets has a runtime that the export's check does not use."""
+        return any(target not in (PORTABLE, ONNXRUNTIME) for target in self.targets)
+
+    @property
     def keeps_integers(self) -> bool:
         """Whether a quantized checkpoint's own integers can go into the bundle."""
         return not (self.dequantize or self.sparsity) and self.opset >= 21

@@ -168,9 +168,9 @@ class _Export:
             self.prediction = predict(model, text, self.num_valid, self.context)
         sampler = make_sampler(self.vocab, self.num_valid, options, self.context)
         speech = model.speech if isinstance(model, Listener) else None
-        if self_test.is_wanted(options) and not isinstance(model, MtpHead):
+        if not isinstance(model, MtpHead) and (speech is None or options.has_device_target):
             with model.hearing_nothing() if speech else nullcontext():
-                write_self_test(folder, self_test.for_model(model, sampler, self.context, self.chunk))
+                write_self_test(folder, self_test.for_model(model, sampler, self.context, self.chunk, text))
         if speech is None:
             lm = SamplingLM(model, sampler, max_context=self.context, hidden_states=hidden_states, vision=vision)
         else:

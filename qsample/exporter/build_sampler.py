@@ -19,7 +19,7 @@ def build_sampler(vocab_size: int, output: Path, options: Options) -> None:
     sampler = make_sampler(vocab_size, vocab_size, options)
     manifest = sampler_manifest(sampler, options)
     with new_bundle(output) as folder:
-        if self_test.is_wanted(options):
+        if options.has_device_target:
             write_self_test(folder, self_test.for_sampler(sampler, manifest.max_chunk))
         write_manifest(folder, write_graphs(folder, manifest, None, sampler, sampler.signature))
         check(Bundle(folder), sampler_expectation(vocab_size), options.processors)

@@ -1,6 +1,6 @@
 """Choose a self-test that a device's rounding passes, and that greedy or otherwise wrong sampling fails."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -12,7 +12,6 @@ from qsample.bundle.self_test import Case, Logits, SelfTest
 from qsample.exporter.processors.tracing import Traced
 from qsample.exporter.reference import expectation
 from qsample.nn import Sampler
-from qsample.options import ONNXRUNTIME, PORTABLE, Options
 from qsample.processing import TOKEN_STATE
 from qsample.signature import BATCH
 
@@ -33,13 +32,9 @@ JITTER, TRIALS = 0.15, 24
 SEEDS = 64
 
 
-def is_wanted(options: Options) -> bool:
-    """Whether a bundle needs a self-test: it does if a target's own runtime is not in the export's check."""
-    return any(target not in (PORTABLE, ONNXRUNTIME) for target in options.targets)
-
-
-def for_model(model: Any, sampler: Sampler, context: int, max_chunk: int) -> SelfTest:
-    expected = expectation(model, sampler.num_valid, min(context, LENGTH), past_window=False, decoded=LENGTH)
+def for_model(model: Any, sampler: Sampler, context: int, max_chunk: int, text: Sequence[int]) -> SelfTest:
+    """The steps feed random ids, unless there is a `text`."""
+    expected = expectation(model, sampler.num_valid, min(context, LENGTH), False, LENGTH, text)
     return _choose(sampler, expected.ids[0].tolist(), torch.from_numpy(expected.logprobs[0]), max_chunk, None)
 
 

@@ -17,9 +17,9 @@ from qsample.runtime.gpu_check import open_checked
 
 
 def open_batch(backend: str, bundle: Bundle, setup: Setup) -> Batch:
-    """Open a batch, and refuse a back end that fails the bundle's self-test."""
+    """Open a batch, and refuse a back end that fails the self-test. The export has run it on those for the CPU."""
     batch = _open(backend, bundle, setup)
-    if not passes_self_test(batch, bundle):
+    if bundle.manifest.options.has_device_target and not passes_self_test(batch, bundle):
         raise QsampleError(
             f"this runtime or device samples wrongly: it does not give the tokens of {bundle.path / SELF_TEST}. "
             "Use another --backend, or another version of the runtime or its driver.",
