@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from qsample import __version__
-from qsample.cli import bench, chat, dataset, env, export, generate, push, serve, transcribe, triton, verify
+from qsample.cli import bench, chat, dataset, env, export, generate, push, sdk, serve, transcribe, triton, verify
 from qsample.errors import QsampleError, needing_the_full_install
 
 _NO_HUB_BARS = "HF_HUB_DISABLE_PROGRESS_BARS"  # huggingface_hub and transformers both obey it
@@ -49,6 +49,7 @@ for command in (
     transcribe.transcribe,
     serve.serve,
     triton.triton,
+    sdk.sdk,
     dataset.dataset,
     bench.bench,
     env.env,

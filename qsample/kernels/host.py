@@ -82,9 +82,9 @@ def _library(path: str) -> Any:
     signatures = {
         "open_threads": (c_void_p, c_int, c_int),
         "close_threads": (None, c_void_p),
-        "open": (c_void_p, c_char_p, POINTER(_Attribute), c_int, *arrays, *arrays, c_void_p, c_char_p),
-        "close": (None, c_void_p),
-        "run": (c_bool, c_void_p, POINTER(FlatStep), c_char_p),
+        "open_operator": (c_void_p, c_char_p, POINTER(_Attribute), c_int, *arrays, *arrays, c_void_p, c_char_p),
+        "close_operator": (None, c_void_p),
+        "run_operator": (c_bool, c_void_p, POINTER(FlatStep), c_char_p),
     }
     for name, (result, *parameters) in signatures.items():
         function = getattr(library, f"qsample_{name}")
@@ -113,7 +113,7 @@ class Host:
         ]
         given, made = ((POINTER(Array) * len(each))(*map(ctypes.pointer, each)) for each in (inputs, outputs))
         listed = (_Attribute * len(attributes))(*attributes)
-        handle = self._library.qsample_open(
+        handle = self._library.qsample_open_operator(
             name.encode(), listed, len(listed), given, len(given), made, len(made), self._threads, self._error
         )
         if not handle:
@@ -122,13 +122,13 @@ class Host:
         return handle
 
     def run(self, handle: int, step: FlatStep | None) -> None:
-        if not self._library.qsample_run(handle, step, self._error):
+        if not self._library.qsample_run_operator(handle, step, self._error):
             raise self._failure()
 
     def close(self) -> None:
         while self._opened:
             handle, _arrays = self._opened.popitem()
-            self._library.qsample_close(handle)
+            self._library.qsample_close_operator(handle)
         self._library.qsample_close_threads(self._threads)
 
     def _failure(self) -> QsampleError:

@@ -1,39 +1,22 @@
-/* The library as its own host, which runs a bundle's program with no runtime around it.
- *
- * The caller opens each operator once, on arrays that it keeps, and then runs it on one flat step after another.
- * qsample/kernels/host.py is that caller. Functions that can fail write the reason to `error`, of ERROR_BYTES. */
+#include "standalone.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "../chain/chain.h"
 #include "../sampler/sampler.h"
 #include "../sampler/scorer.h"
-#include "threads.h"
 
-enum { ERROR_BYTES = sizeof((Node){0}.error), WORTH_SHRINKING = 1 << 25 };
+enum { WORTH_SHRINKING = 1 << 25 };
 
-typedef struct {
-    const char *name, *text; /* `text` is NULL for a number */
-    double number;
-} Attribute;
-
-/* What the operators may do with an array. One that grows is an output whose memory the library finds. */
-typedef enum { CONSTANT, INPUT, STATE, OUTPUT, GROWS } Use;
-
-typedef struct {
-    void *data;
-    int64_t bytes, shape[MAX_RANK];
-    int32_t type, rank, use;
-} Array;
-
-typedef struct {
+struct Instance {
     const Operator *operator;
     void *kernel;
     Threads *threads;
     const Attribute *attributes; /* sorted by name. They last only while the operator is made */
     Array *const *inputs, *const *outputs;
     int attribute_count, input_count, output_count;
-} Instance;
+};
 
 static const Instance *instance_of(const Node *node) { return node->own; }
 
@@ -100,7 +83,7 @@ static bool in_parallel(Node *node, Task *task, int count, void *argument) {
 
 static const Host HOST = {true, find_int, find_float, find_text, find_constant, find_input, output_memory, in_parallel};
 
-EXPORTED void qsample_close(Instance *instance) {
+EXPORTED void qsample_close_operator(Instance *instance) {
     instance->operator->destroy(instance->kernel);
     for (int index = 0; index < instance->output_count; index++) {
         Array *array = instance->outputs[index];
@@ -111,9 +94,9 @@ EXPORTED void qsample_close(Instance *instance) {
     free(instance);
 }
 
-EXPORTED Instance *qsample_open(const char *name, const Attribute *attributes, int attribute_count,
-                                Array *const *inputs, int input_count, Array *const *outputs, int output_count,
-                                Threads *threads, char *error) {
+EXPORTED Instance *qsample_open_operator(const char *name, const Attribute *attributes, int attribute_count,
+                                         Array *const *inputs, int input_count, Array *const *outputs,
+                                         int output_count, Threads *threads, char *error) {
     static const Operator *const OPERATORS[] = {&CHAIN, &SAMPLER, &SCORER};
     Node node = {.host = &HOST, .inputs = input_count, .outputs = output_count, .step = -1};
     Instance *instance = NULL;
@@ -127,7 +110,7 @@ EXPORTED Instance *qsample_open(const char *name, const Attribute *attributes, i
     }
     if (!instance) fail(&node, "there is no operator %s", name);
     if (!has_failed(&node)) return instance;
-    if (instance) qsample_close(instance);
+    if (instance) qsample_close_operator(instance);
     memcpy(error, node.error, ERROR_BYTES);
     return NULL;
 }
@@ -147,8 +130,7 @@ static bool check_step(Node *node, const FlatStep *step) {
            fail(node, "the step's runs do not add up");
 }
 
-/* With no `step`, the sampler takes a padded step from its inputs, as it does in a graph. */
-EXPORTED bool qsample_run(Instance *instance, const FlatStep *step, char *error) {
+EXPORTED bool qsample_run_operator(Instance *instance, const FlatStep *step, char *error) {
     Node node = {.host = &HOST, .own = instance, .flat = step, .step = -1};
     bool can_run = step ? check_step(&node, step) : instance->operator == &SAMPLER || fail(&node, "there is no step");
     if (can_run) instance->operator->run(instance->kernel, &node);

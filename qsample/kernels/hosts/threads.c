@@ -99,7 +99,6 @@ void share_task(Threads *threads, Task *task, int count, void *argument) {
     for (int64_t spins = 0; atomic_load(&threads->finished) < joined; spins++) keep_waiting(spins);
 }
 
-/* `count` includes the calling thread. The others start with the first task. */
 EXPORTED Threads *qsample_open_threads(int count, int spin_microseconds) {
     Threads *threads = aligned_alloc(LINE, sizeof *threads);
     pthread_t *helpers = calloc(count, sizeof *helpers);

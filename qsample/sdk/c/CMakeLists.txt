@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.20)
+project(qsample C)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(NEEDED REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc libcjson)
+
+file(GLOB_RECURSE sources src/*.c)
+list(FILTER sources EXCLUDE REGEX "src/backends/onnxruntime/")
+add_library(qsample_static STATIC ${sources})
+target_include_directories(qsample_static PUBLIC include PRIVATE src)
+target_compile_definitions(qsample_static PRIVATE _GNU_SOURCE)
+target_compile_options(qsample_static PRIVATE -std=gnu11 -ffp-contract=off -fno-fast-math -fno-math-errno -Wall -Wextra)
+target_link_libraries(qsample_static PUBLIC PkgConfig::NEEDED m pthread)
