@@ -15,7 +15,9 @@ enum { MAX_RANK = 6, ANY = -1, LINE = 64 /* bytes in a cache line */ };
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#ifndef EXPORTED /* the C library keeps the kernels to itself */
 #define EXPORTED __attribute__((visibility("default")))
+#endif
 #define UNUSED __attribute__((unused))
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 

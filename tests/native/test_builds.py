@@ -13,9 +13,9 @@ import pytest
 from qsample.bundle import Bundle
 from tests.checkpoints import FAMILIES, HYBRIDS
 from tests.examples.cases import program, require
-from tests.examples.test_c import onnxruntime_headers
 from tests.native import cases, draws
 from tests.native.test_pages import MODELS as PAGED
+from tests.sdk.builds import onnxruntime_headers
 
 pytestmark = pytest.mark.system
 

@@ -1,0 +1,14 @@
+# The tests' programs, one for each .c file here, around the project that `qsample sdk c` wrote to QSAMPLE_PROJECT.
+cmake_minimum_required(VERSION 3.21)
+project(qsample_tests C)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(QSAMPLE_BUILD_PROGRAMS ON)
+add_subdirectory(${QSAMPLE_PROJECT} qsample)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+foreach(source ${sources})
+    cmake_path(GET source STEM name)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE qsample::static qsample_settings qsample_dependencies)
+endforeach()
