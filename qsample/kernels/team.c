@@ -1,7 +1,6 @@
 #include "team.h"
 
 #include <stdalign.h>
-#include <unistd.h>
 
 #include "isa/fetch.h"
 
@@ -26,12 +25,8 @@ typedef struct {
 } Work;
 
 void team_init(Team *team) {
-    long cores = sysconf(_SC_NPROCESSORS_ONLN);
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = CPU_COUNT(&allowed);
-#endif
-    team->cores = (int)MAX(1, MIN(cores, MAX_THREADS));
+    int cores = allowed_threads();
+    team->cores = MAX(1, MIN(cores, MAX_THREADS));
     atomic_init(&team->came, team->cores);
 }
 

@@ -3,10 +3,10 @@
  * A phase is items that do not depend on each other. No result depends on which thread took which item. */
 #pragma once
 
-#include <sched.h>
 #include <stdatomic.h>
 
 #include "node.h"
+#include "system/system.h"
 
 typedef struct {
     void (*work)(const void *job, int64_t item);
@@ -40,5 +40,5 @@ static inline void relax(void) {
 /* One more turn of a loop that has waited `spins` turns for another thread, which may need this one's core. */
 static inline void keep_waiting(int64_t spins) {
     if (spins < 4096) relax();
-    else sched_yield();
+    else yield_core();
 }

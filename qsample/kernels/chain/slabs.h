@@ -9,9 +9,9 @@ typedef struct Slab Slab;
 char *take_from_slab(size_t bytes, Slab **slab);
 void leave_slab(Slab *slab);
 
-/* The whole pages of some bytes if they are a file's, and otherwise nothing. */
+/* Some bytes if they are a file's, and otherwise nothing. */
 typedef struct {
-    void *start;
+    const void *start;
     size_t bytes;
 } Mapping;
 

@@ -1,9 +1,8 @@
 /* ONNX Runtime as the host: the operators are custom operators of its graphs. */
-#include <pthread.h>
-
 #include "../chain/chain.h"
 #include "../sampler/sampler.h"
 #include "../sampler/scorer.h"
+#include "../system/system.h"
 #include "ort_api.h"
 
 enum { CUSTOM_OP_VERSION = 16, UNDEFINED_TYPE = 0, REQUIRED = 0, OPTIONAL = 1 };
@@ -177,7 +176,7 @@ static OrtStatus *make_domain(const AnyFunction *table, OrtCustomOpDomain **made
 }
 
 EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const ApiBase *base) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static Lock lock = UNLOCKED;
     static OrtCustomOpDomain *domain;
     const AnyFunction *table = base->GetApi(API_VERSION);
     if (!table) {
@@ -185,8 +184,8 @@ EXPORTED OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const ApiBase 
             (OrtStatus * (*)(unsigned, const char *)) base->GetApi(1)[0];
         return create_status(INVALID_ARGUMENT, "qsample's kernels need a later ONNX Runtime");
     }
-    pthread_mutex_lock(&lock);
+    take_lock(&lock);
     OrtStatus *status = domain ? NULL : make_domain(table, &domain);
-    pthread_mutex_unlock(&lock);
+    leave_lock(&lock);
     return status ? status : ort.AddCustomOpDomain(options, domain);
 }

@@ -6,6 +6,7 @@
 #include "../chain/chain.h"
 #include "../sampler/sampler.h"
 #include "../sampler/scorer.h"
+#include "../system/system.h"
 
 enum { WORTH_SHRINKING = 1 << 25 };
 
@@ -66,8 +67,8 @@ static void *output_memory(Node *node, int index, int rank, const int64_t *shape
     if (array->use != GROWS) return bytes <= array->bytes ? array->data : NULL;
 
     if (bytes > array->bytes || (array->bytes > WORTH_SHRINKING && bytes < array->bytes / 4)) {
-        free(array->data);
-        array->data = aligned_alloc(LINE, round_up(bytes, LINE));
+        free_aligned(array->data);
+        array->data = allocate_aligned(LINE, round_up(bytes, LINE));
         array->bytes = array->data ? bytes : 0;
         if (!array->data) fail(node, "out of memory");
     }
@@ -88,7 +89,7 @@ EXPORTED void qsample_close_operator(Instance *instance) {
     for (int index = 0; index < instance->output_count; index++) {
         Array *array = instance->outputs[index];
         if (array->use != GROWS) continue;
-        free(array->data);
+        free_aligned(array->data);
         *array = (Array){.type = array->type, .use = GROWS};
     }
     free(instance);

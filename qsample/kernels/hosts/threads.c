@@ -1,11 +1,7 @@
 #include "threads.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "../team.h"
 
@@ -14,10 +10,10 @@ enum { SPINS_A_CHECK = 64, STACK_BYTES = 1 << 21 };
 struct Threads {
     int wanted, started; /* helpers, beside the calling thread */
     int64_t spin_nanoseconds;
-    pid_t process; /* a forked child has none of the helpers, and starts its own */
-    pthread_t *helpers;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    int64_t process; /* a forked child has none of the helpers, and starts its own */
+    Thread *helpers;
+    Lock lock;
+    Condition wake;
     bool is_closing;
 
     Task *task;
@@ -27,29 +23,23 @@ struct Threads {
     alignas(LINE) atomic_int finished;
 };
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
-}
-
 /* False if the threads are closing. */
 static bool await_task(Threads *threads) {
-    for (int64_t until = now() + threads->spin_nanoseconds; now() < until;) {
+    for (int64_t until = clock_nanoseconds() + threads->spin_nanoseconds; clock_nanoseconds() < until;) {
         for (int spin = 0; spin < SPINS_A_CHECK; spin++, relax()) {
             if (atomic_load(&threads->places)) return true;
         }
     }
-    pthread_mutex_lock(&threads->lock);
+    take_lock(&threads->lock);
     atomic_fetch_add(&threads->sleeping, 1);
-    while (!atomic_load(&threads->places) && !threads->is_closing) pthread_cond_wait(&threads->wake, &threads->lock);
+    while (!atomic_load(&threads->places) && !threads->is_closing) await_condition(&threads->wake, &threads->lock);
     atomic_fetch_sub(&threads->sleeping, 1);
     bool is_open = !threads->is_closing;
-    pthread_mutex_unlock(&threads->lock);
+    leave_lock(&threads->lock);
     return is_open;
 }
 
-static void *help(void *argument) {
+static void help(void *argument) {
     Threads *threads = argument;
     while (await_task(threads)) {
         int place = atomic_load(&threads->places);
@@ -57,42 +47,33 @@ static void *help(void *argument) {
         threads->task(threads->argument, place);
         atomic_fetch_add(&threads->finished, 1);
     }
-    return NULL;
 }
 
 /* If the system refuses a thread, the others do its work. */
 static void start_helpers(Threads *threads) {
-    threads->process = getpid();
+    threads->process = process_number();
     threads->started = 0;
     atomic_store(&threads->sleeping, 0);
-    pthread_mutex_init(&threads->lock, NULL);
-    pthread_cond_init(&threads->wake, NULL);
-
-    sigset_t all, before; /* signals are for the host's own threads */
-    pthread_attr_t attributes;
-    sigfillset(&all);
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (threads->started < threads->wanted &&
-           !pthread_create(&threads->helpers[threads->started], &attributes, help, threads)) {
-        threads->started++;
+    open_lock(&threads->lock);
+    open_condition(&threads->wake);
+    for (; threads->started < threads->wanted; threads->started++) {
+        Thread *helper = &threads->helpers[threads->started];
+        *helper = (Thread){.run = help, .argument = threads};
+        if (!start_thread(helper, STACK_BYTES)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
 }
 
 void share_task(Threads *threads, Task *task, int count, void *argument) {
-    if (threads->process != getpid()) start_helpers(threads);
+    if (threads->process != process_number()) start_helpers(threads);
     int offered = MIN(count - 1, threads->started);
     threads->task = task;
     threads->argument = argument;
     atomic_store(&threads->finished, 0);
     atomic_store(&threads->places, offered);
     if (offered && atomic_load(&threads->sleeping)) {
-        pthread_mutex_lock(&threads->lock);
-        pthread_cond_broadcast(&threads->wake);
-        pthread_mutex_unlock(&threads->lock);
+        take_lock(&threads->lock);
+        wake_all(&threads->wake);
+        leave_lock(&threads->lock);
     }
     task(argument, 0);
     int joined = offered - atomic_exchange(&threads->places, 0);
@@ -100,10 +81,10 @@ void share_task(Threads *threads, Task *task, int count, void *argument) {
 }
 
 EXPORTED Threads *qsample_open_threads(int count, int spin_microseconds) {
-    Threads *threads = aligned_alloc(LINE, sizeof *threads);
-    pthread_t *helpers = calloc(count, sizeof *helpers);
+    Threads *threads = allocate_aligned(LINE, sizeof *threads);
+    Thread *helpers = calloc(count, sizeof *helpers);
     if (!threads || !helpers) {
-        free(threads);
+        free_aligned(threads);
         free(helpers);
         return NULL;
     }
@@ -113,13 +94,15 @@ EXPORTED Threads *qsample_open_threads(int count, int spin_microseconds) {
 }
 
 EXPORTED void qsample_close_threads(Threads *threads) {
-    if (threads->process == getpid()) {
-        pthread_mutex_lock(&threads->lock);
+    if (threads->process == process_number()) {
+        take_lock(&threads->lock);
         threads->is_closing = true;
-        pthread_cond_broadcast(&threads->wake);
-        pthread_mutex_unlock(&threads->lock);
-        for (int index = 0; index < threads->started; index++) pthread_join(threads->helpers[index], NULL);
+        wake_all(&threads->wake);
+        leave_lock(&threads->lock);
+        for (int index = 0; index < threads->started; index++) join_thread(&threads->helpers[index]);
+        close_condition(&threads->wake);
+        close_lock(&threads->lock);
     }
     free(threads->helpers);
-    free(threads);
+    free_aligned(threads);
 }

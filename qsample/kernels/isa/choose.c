@@ -1,11 +1,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../system/system.h"
 #include "isa.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 static int supported(const Isa **best_first) {
     int count = 0;
@@ -16,10 +13,8 @@ static int supported(const Isa **best_first) {
         if (has_avx512) best_first[count++] = &AVX512BW;
         best_first[count++] = &AVX2;
     }
-#elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) best_first[count++] = &NEON;
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
-    best_first[count++] = &NEON;
+#elif defined(__aarch64__)
+    if (has_dot_products()) best_first[count++] = &NEON;
 #endif
     best_first[count++] = &PLAIN;
     return count;

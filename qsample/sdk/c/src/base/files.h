@@ -15,4 +15,9 @@ void unmap_file(MappedFile *file);
 /* Stop holding a part of a mapped file in this process's memory. Reading it again brings it back. */
 void evict_file_pages(const MappedFile *file, size_t offset, size_t size);
 
+#ifdef _WIN32
+/* A path as Windows takes it, however long it is, for `free`. NULL if it is not UTF-8, or memory ran out. */
+wchar_t *wide_path(const char *path);
+#endif
+
 bool random_bytes(void *bytes, size_t count);

@@ -1,12 +1,13 @@
+#include "files.h"
+
 #ifndef _WIN32
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "files.h"
 
 const char *map_file(const char *path, MappedFile *file) {
     *file = (MappedFile){0};
@@ -33,5 +34,12 @@ void evict_file_pages(const MappedFile *file, size_t offset, size_t size) {
     if (size) madvise((char *)file->data + offset - before, size + before, MADV_DONTNEED);
 }
 
-bool random_bytes(void *bytes, size_t count) { return !getentropy(bytes, count); }
+bool random_bytes(void *bytes, size_t count) {
+#if defined(__APPLE__) || defined(__ANDROID__) /* iOS has no getentropy, and nor has Android before version 9 */
+    arc4random_buf(bytes, count);
+    return true;
+#else
+    return !getentropy(bytes, count);
+#endif
+}
 #endif
