@@ -36,7 +36,7 @@ def onnxruntime_options(folder):
 
 def cmake(*arguments):
     """With ccache, so that builds with the same flags compile the kernels only once."""
-    environment = os.environ | {"CMAKE_C_COMPILER_LAUNCHER": program("ccache")}
+    environment = os.environ | {"CMAKE_C_COMPILER_LAUNCHER": program("ccache"), "QSAMPLE_STRICT_BUILD": "1"}
     result = subprocess.run([program("cmake"), *arguments], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
 
@@ -47,7 +47,7 @@ class Build:
     def __init__(self, project, kind, options):
         self.project, self.folder = project, project.with_name(f"build-{kind}")
         self._lock, self._made = FileLock(f"{self.folder}.lock"), set()
-        self._options = {"QSAMPLE_PROJECT": project, "QSAMPLE_STRICT": "ON", **options}
+        self._options = {"QSAMPLE_PROJECT": project, **options}
 
     def make(self, target):
         """Bring one of CMake's targets up to date."""
