@@ -20,6 +20,7 @@ from qsample.exporter.passes.structure.join import join
 from qsample.exporter.processors import with_traced_processors
 from qsample.exporter.recorder import declare
 from qsample.exporter.targets.portable import TARGET
+from qsample.exporter.text_tables.writing import write_text_tables
 from qsample.limits import MAX_POSITION
 from qsample.options import PORTABLE, Options
 from qsample.processing import WITHOUT_A_CONTEXT
@@ -85,7 +86,9 @@ def attach(foreign: Foreign, output: Path, logits_name: str | None, vocab_size: 
             details[PORTABLE] = replace(details[PORTABLE], signature=replace(signature, handover=handover))
         graphs |= write_processors(folder, sampler)
         manifest = replace(manifest, kind=ATTACHED, signature=signature, graphs=graphs, graph_details=details)
-        write_manifest(folder, replace(manifest, source=foreign.write_assets(folder), generation=generation))
+        manifest = replace(manifest, source=foreign.write_assets(folder), generation=generation)
+        write_text_tables(folder, manifest)
+        write_manifest(folder, manifest)
 
 
 def _load(path: Path) -> ir.Model:

@@ -32,6 +32,7 @@ from qsample.exporter.speech import check_speech_options
 from qsample.exporter.stages import check_stages
 from qsample.exporter.targets import check_state, targets_of
 from qsample.exporter.targets.native.program.writing import Contexts
+from qsample.exporter.text_tables.writing import write_text_tables
 from qsample.exporter.trace import trace_decoder, trace_encoder
 from qsample.exporter.vision.encoder import convert_tower, forward_with_image
 from qsample.exporter.vision.planning import plan_vision
@@ -199,6 +200,8 @@ class _Export:
             encoder = encoder if tower is None else tower
             stage("writing the bundle")
             manifest = graphs.write_graphs(folder, manifest, decoder, sampler, lm.signature, encoder, self.contexts)
+        if speech is None:
+            write_text_tables(folder, manifest)
         write_manifest(folder, manifest)
         return expected
 

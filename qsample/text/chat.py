@@ -62,7 +62,7 @@ class Chat:
         conversation = _digests([tools, variables], messages, (picture.digest for picture in pictures))
         source, support, continues = self._source, None, bool(options.continue_final_message)
         if has_several(messages):
-            messages = for_system_support(messages, self._system_support)
+            messages = for_system_support(messages, self.system_support)
         if choice or tool_history.has_calls(messages):
             support = self._tool_support
             messages = tool_history.for_template(messages, support)
@@ -96,11 +96,11 @@ class Chat:
             messages = messages if support.shows_calls else tool_history.as_plain_conversation(messages)
         else:
             has_own_prompt = support.format.prompt not in ("", tool_history.generic_prompt(support.format))
-            messages = tool_history.written(messages, tools, support, has_own_prompt and self._system_support.first)
+            messages = tool_history.written(messages, tools, support, has_own_prompt and self.system_support.first)
         return variables | {"messages": messages} | ({"tools": None} if support.format.prompt else {})
 
     @cached_property
-    def _system_support(self) -> SystemSupport:
+    def system_support(self) -> SystemSupport:
         return conventions.system_support(partial(self._renderer.render, self._source))
 
     @cached_property

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -79,6 +80,15 @@ class Renderer:
             if not has_parts(variables["messages"]):
                 raise
         return template.render(source, _joined(variables), limit)  # some templates take only strings
+
+    def render_each(
+        self, source: str, conversations: list[list[Message]], now: datetime | None
+    ) -> list[template.Outcome]:
+        """Render many conversations whose contents are strings, as `template.render_each` does."""
+        if "image" in source and self._shows_only_parts(source):
+            conversations = [list(map(_in_parts, messages)) for messages in conversations]
+        cases = [{**self._special_tokens, "messages": messages} for messages in conversations]
+        return template.render_each(source, cases, now, _PROBE_CHARACTERS)
 
     def _with_images(
         self, source: str, variables: Variables, limit: int, rendered: str, images: Sequence[tuple[int, int]]

@@ -10,7 +10,7 @@ AT_ONCE = 2048  # tokens to decode in one call; the engine's thread can run betw
 # Byte-level BPE names a printable byte by its own character, and the others by the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
 class Spelling:
@@ -69,6 +69,6 @@ class Spelling:
             name = self.tokenizer.name(token)
             if self.tokenizer.is_byte(token):
                 return bytes.fromhex(name[3:5])
-            if all(character in _BYTES for character in name):
-                return bytes(_BYTES[character] for character in name)
+            if all(character in BYTE_OF_CHARACTER for character in name):
+                return bytes(BYTE_OF_CHARACTER[character] for character in name)
         return text.encode()

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import msgspec
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
@@ -19,11 +20,42 @@ from qsample.errors import ParameterError, QsampleError, first_line
 from qsample.text import confined
 from qsample.textfile import read_text
 
+DATE_MARK = "\ue000"
+_BATCH_SECONDS = 5
+
+
+class Outcome(NamedTuple):
+    text: str
+    error: str = ""  # why there is no text
+    is_refusal: bool = False  # whether the template raised that error on purpose
+
+
+class Constants(NamedTuple):
+    """What a template's source might compare a message with."""
+
+    tested: list[str]  # the strings that are not merely written out or used as keys
+    at_ends: list[str]  # those of them that are given to `startswith` or `endswith`
+    largest_number: int
+
 
 def render(source: str, variables: dict[str, Any], limit: int) -> str:
     """Render a template with `variables`, which are plain data. The result is cut just past `limit` characters."""
+    return str(_call(_render, source, variables, limit))
+
+
+def render_each(source: str, cases: list[dict[str, Any]], now: datetime | None, limit: int) -> list[Outcome]:
+    """Render many sets of variables as at the time `now`. With no time, a date is its format between two DATE_MARK."""
+    outcomes = _call(_render_each, source, cases, now and now.isoformat(), limit, seconds=_BATCH_SECONDS)
+    return [Outcome(*each) for each in outcomes]
+
+
+def constants(source: str) -> Constants:
+    return Constants(*_call(_constants, source))
+
+
+def _call(function: Any, *arguments: Any, seconds: float = confined.SECONDS) -> Any:
     try:
-        return str(confined.call(_render, source, variables, limit))
+        return confined.call(function, *arguments, seconds=seconds)
     except confined.Exceeded as limits:
         raise QsampleError(f"the chat template needs more than {limits}", field="messages") from None
 
@@ -121,6 +153,38 @@ def _render(source: str, variables: dict[str, Any], limit: int) -> str:
     given = {"add_generation_prompt": True, "tools": None, "documents": None} | variables
     with _explained():
         return _compiled(source).render(given)[: limit + 1]
+
+
+def _render_each(source: str, cases: list[dict[str, Any]], now: str | None, limit: int) -> list[Outcome]:
+    def strftime_now(form: str) -> str:
+        return datetime.fromisoformat(now).strftime(form) if now else DATE_MARK + form + DATE_MARK
+
+    def outcome(variables: dict[str, Any]) -> Outcome:
+        try:
+            return Outcome(_render(source, {"strftime_now": strftime_now} | variables, limit))
+        except QsampleError as error:
+            return Outcome("", first_line(error)[:300], isinstance(error, ParameterError))
+
+    return list(map(outcome, cases))
+
+
+def _constants(source: str) -> Constants:
+    def strings(node: nodes.Node) -> Iterator[str]:
+        if isinstance(node, nodes.Const) and isinstance(node.value, str) and node.value:
+            yield node.value
+        for child in node.iter_child_nodes(exclude=("arg",) if isinstance(node, nodes.Getitem) else None):
+            yield from strings(child)
+
+    with _explained():
+        tree = _compiled(source).environment.parse(source)
+    calls = [call for call in tree.find_all(nodes.Call) if getattr(call.node, "name", "") != "raise_exception"]
+    users = [*calls, *tree.find_all((nodes.Compare, nodes.Filter, nodes.Test, nodes.Assign, nodes.List, nodes.Tuple))]
+    at_ends = [call for call in calls if getattr(call.node, "attr", "") in ("startswith", "endswith")]
+    numbers = [each.value for each in tree.find_all(nodes.Const) if isinstance(each.value, int)]
+    tested, ends = (
+        sorted({x for node in each for x in strings(node)}, key=lambda x: (len(x), x)) for each in (users, at_ends)
+    )
+    return Constants(tested, ends, max(numbers, default=0))
 
 
 @contextmanager

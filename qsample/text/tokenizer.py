@@ -17,10 +17,10 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 class Tokenizer:
     def __init__(self, bundle: Bundle) -> None:
-        self._core = _load(bundle)
+        self.core = _load(bundle)
         self._context = bundle.manifest.max_context
         self.max_characters = min(CHARACTERS_PER_TOKEN * self._context, MAX_CHARACTERS)  # the longest prompt
-        added = self._core.get_added_tokens_decoder()
+        added = self.core.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.added = frozenset(token.content for token in added.values())
         self.special_ids = frozenset(self.special.values())
@@ -37,31 +37,31 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Encode a raw prompt as transformers does: with BOS if the model uses one, and special tokens recognised."""
-        return encoding_of(self._core, check_text(text, "prompt"), add_special_tokens=True).ids
+        return encoding_of(self.core, check_text(text, "prompt"), add_special_tokens=True).ids
 
     def encode_plain(self, text: str, field: str = "prompt") -> list[int]:
         """Encode text with no BOS. An error names `field` as the text's source."""
-        return encoding_of(self._core, check_text(text, field)).ids
+        return encoding_of(self.core, check_text(text, field)).ids
 
     def encode_each(self, texts: Sequence[str], field: str) -> list[list[int]]:
         checked = [check_text(text, field) for text in texts]
-        return [each.ids for each in self._core.encode_batch_fast(checked, add_special_tokens=False)]
+        return [each.ids for each in self.core.encode_batch_fast(checked, add_special_tokens=False)]
 
     @cached_property
     def literal(self) -> Literal:
-        return Literal(self._core)
+        return Literal(self.core)
 
     def vocabulary(self) -> dict[str, int]:
-        return self._core.get_vocab()
+        return self.core.get_vocab()
 
     def name(self, token: int) -> str:
-        return self._core.id_to_token(token) or ""
+        return self.core.id_to_token(token) or ""
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._core.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self.core.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        return self._core.decode_batch(sequences, skip_special_tokens=True)
+        return self.core.decode_batch(sequences, skip_special_tokens=True)
 
     def is_byte(self, token: int) -> bool:
         return bool(_BYTE_TOKEN.fullmatch(self.name(token)))
