@@ -32,10 +32,11 @@ def integer(low: int, high: int = 2**63 - 1) -> Kind:
 
 
 def token_ids(limit: int) -> Kind:
-    def check(name: str, value: Any) -> tuple[int, ...]:
-        return tuple(_token_id(name, token) for token in check_list(name, value, limit))
+    return Kind(partial(_token_ids, limit=limit), int, is_list=True)
 
-    return Kind(check, int, is_list=True)
+
+def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
+    return tuple(_token_id(name, token) for token in check_list(name, value, limit))
 
 
 def _token_id(name: str, value: Any) -> int:

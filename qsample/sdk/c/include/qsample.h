@@ -83,6 +83,8 @@ typedef struct {
     int32_t max_context;  /* the most tokens of a prompt and its output together */
     int32_t vocab_size;
     int32_t slots;        /* how many requests run at once. Others wait for a slot */
+    int32_t takes_text;   /* 0 if it takes and gives only ids. Submitting text then fails with the reason */
+    int32_t takes_messages;
 } qsample_details;
 
 typedef struct qsample_model qsample_model;
@@ -110,7 +112,8 @@ QSAMPLE_API qsample_code qsample_submit_ids(qsample_model *model, const int32_t 
 QSAMPLE_API qsample_code qsample_read(qsample_request *request, qsample_piece *piece, qsample_error *error);
 /* Call this from the thread that reads the request. */
 QSAMPLE_API qsample_progress qsample_get_progress(const qsample_request *request);
-/* End a request. Its next piece is its last, even if another thread is already waiting for that piece. */
+/* End a request, even while another thread reads it. Pieces that are ready can still be read, and a last one follows.
+ */
 QSAMPLE_API void qsample_cancel(qsample_request *request);
 /* Free a request, and cancel it if it has not finished. NULL is allowed. */
 QSAMPLE_API void qsample_release(qsample_request *request);

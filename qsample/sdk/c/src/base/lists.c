@@ -27,6 +27,27 @@ void cut_bytes(Bytes *bytes, size_t length) {
     if (bytes->data) bytes->data[bytes->length = length] = 0;
 }
 
+void drop_bytes(Bytes *bytes, size_t length) {
+    if (length) memmove(bytes->data, bytes->data + length, bytes->length - length);
+    cut_bytes(bytes, bytes->length - length);
+}
+
+bool has_at(const Bytes *bytes, size_t at, const char *string) {
+    size_t length = strlen(string);
+    return length <= bytes->length - at && !memcmp(string_of(bytes) + at, string, length);
+}
+
+bool begins_at(const Bytes *bytes, size_t at, const char *string) {
+    return bytes->length - at <= strlen(string) && !memcmp(string_of(bytes) + at, string, bytes->length - at);
+}
+
+size_t find_string(const Bytes *bytes, size_t start, const char *string) {
+    for (size_t at = start; at < bytes->length; at++) {
+        if (bytes->data[at] == *string && has_at(bytes, at, string)) return at;
+    }
+    return NOWHERE;
+}
+
 void free_bytes(Bytes *bytes) {
     free(bytes->data);
     *bytes = (Bytes){0};
@@ -46,6 +67,10 @@ bool has_id(const Ids *ids, int32_t id) {
         if (ids->data[at] == id) return true;
     }
     return false;
+}
+
+bool ends_with_ids(const int32_t *ids, size_t length, const int32_t *end, size_t count) {
+    return count <= length && !memcmp(ids + length - count, end, count * sizeof *ids);
 }
 
 void free_ids(Ids *ids) {

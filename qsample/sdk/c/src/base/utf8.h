@@ -9,7 +9,8 @@
 static inline size_t valid_length(const char *text, size_t length) {
     size_t at = 0;
     for (utf8proc_int32_t character; at < length;) {
-        utf8proc_ssize_t size = utf8proc_iterate((const uint8_t *)text + at, (utf8proc_ssize_t)(length - at), &character);
+        utf8proc_ssize_t size =
+            utf8proc_iterate((const uint8_t *)text + at, (utf8proc_ssize_t)(length - at), &character);
         if (size < 0) break;
         at += (size_t)size;
     }

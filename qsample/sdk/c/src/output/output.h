@@ -1,7 +1,7 @@
 /* A request's output as text: piece by piece, cut at stop strings, apart from any reasoning, in whole characters. */
 #pragma once
 
-#include "chat.h"
+#include "text/chat.h"
 
 typedef struct Output Output;
 
