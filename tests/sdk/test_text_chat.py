@@ -40,6 +40,7 @@ def conversations(generator, tokens, count):
 def compare(build, folder, count=120):
     """Returns how many conversations the C library took."""
     preparation = Preparation(Bundle(folder))
+    preparation.tokenizer.max_characters = 1 << 16  # more than a tiny model's context allows
     cases = list(conversations(random.Random(0), sorted(preparation.tokenizer.special), count))
     opened, *replies = ask(build, [opening(folder), *({"messages": messages} for messages, _ in cases)])
     assert opened == {"tokenizer": None, "chat": None}

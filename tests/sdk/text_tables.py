@@ -7,7 +7,6 @@ from qsample.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle, write_manifest
 from qsample.exporter.text_tables.writing import write_text_tables
 
 BAD_ARGUMENT, BAD_BUNDLE, UNSUPPORTED = 1, 3, 4
-CONTEXT = 1 << 16
 
 
 def text_bundle(model, folder, core, template=None, **generation):
@@ -17,7 +16,7 @@ def text_bundle(model, folder, core, template=None, **generation):
     if template is not None:
         (folder / CHAT_TEMPLATE).write_bytes(template.encode())
     manifest = Bundle(model).manifest
-    manifest = replace(manifest, generation=replace(manifest.generation, **generation), max_context=CONTEXT)
+    manifest = replace(manifest, generation=replace(manifest.generation, **generation))
     for name in manifest.files:
         if not name.startswith(("tokenizer", "chat")):
             (folder / name).touch()  # a manifest must list its graphs, which nothing here opens

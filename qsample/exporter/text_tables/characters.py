@@ -5,7 +5,6 @@ A set of characters is a sorted tuple of the code points at which membership cha
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
@@ -20,24 +19,20 @@ _MOST_CLASSES = 256
 
 
 @cache
-def _asked() -> tuple[list[int], str]:
+def _asked() -> tuple[np.ndarray, str]:
     """The code points that are tried, and their text. Each stands for all those up to the next."""
     plane_ends = [plane + low for plane in range(0x40000, END, 0x10000) for low in (0, 0xFFFE)]
-    points = [*range(0xD800), *range(0xE000, LAST_ASKED + 1), *sorted({*plane_ends, *range(0xE0000, 0xE1001)})]
-    return [*points, END], "".join(map(chr, points))
+    points = np.r_[0:0xD800, 0xE000 : LAST_ASKED + 1, sorted({*plane_ends, *range(0xE0000, 0xE1001)}), END]
+    return points, points[:-1].astype("<u4").tobytes().decode("utf-32-le")
 
 
 def _between(spans: Iterable[tuple[int, int]]) -> Characters:
     """The characters that lie outside some spans of the asked text."""
-    points, _ = _asked()
+    points = _asked()[0].tolist()
     edges = {0, END}
     for span in spans:
         edges ^= {points[at] for at in span}
     return tuple(sorted(edges))
-
-
-def _removed_by(splitter: Any) -> Characters:
-    return _between(span for _, span in splitter.pre_tokenize_str(_asked()[1]))
 
 
 def only(character: str) -> Characters:
@@ -47,12 +42,15 @@ def only(character: str) -> Characters:
 @cache
 def matching(atom: str) -> Characters:
     """The characters that match a pattern of one character, such as `\\p{L}`."""
-    return _removed_by(pre_tokenizers.Split(Regex(f"(?:{atom})+"), "removed"))
+    points, text = _asked()
+    others = normalizers.Replace(Regex(f"(?:{atom})+"), "").normalize_str(text)
+    is_member = np.isin(points[:-1], np.frombuffer(others.encode("utf-32-le"), "<u4"), invert=True)
+    return tuple(points[np.flatnonzero(np.diff(is_member, prepend=False, append=False))].tolist())
 
 
 @cache
 def punctuation() -> Characters:
-    return _removed_by(pre_tokenizers.Punctuation("removed"))
+    return _between(span for _, span in pre_tokenizers.Punctuation("removed").pre_tokenize_str(_asked()[1]))
 
 
 @cache

@@ -50,6 +50,7 @@ class Learner:
     def _learn_rows(self, system: str, order: re.Pattern[str]) -> bool:
         """Add the rows for some orders of roles, unless they would be wrong for any order that they then cover."""
         short = ["".join(each) for length in range(5) for each in itertools.product("uas", repeat=length)]
+        short += ["uauau", "uauaua"]  # where roles must alternate, only these have a question between two others
         short = [system + each for each in short if system or each[:1] not in ("", "s")]
         chosen = [roles for roles in short if order.fullmatch(roles.removeprefix(system))]
         outcomes = dict(zip(chosen, self._rendered(map(marked, chosen), None), strict=True))
