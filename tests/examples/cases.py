@@ -30,11 +30,5 @@ def program(name):
     return require(shutil.which(name), name)
 
 
-def node_package(name):
-    folder = EXAMPLES / "web" / "node_modules" / name
-    require(folder.is_dir(), f"the npm package {name}")
-    return folder
-
-
 def arguments(settings):
     return [f"{name}={json.dumps(value)}" for name, value in settings.items()]
