@@ -58,7 +58,7 @@ struct Backend {
 enum { DEFAULT_SLOTS = 4 };
 Backend *open_program(Bundle *bundle, Options options, qsample_error *error);
 /* This exists only in a build with QSAMPLE_WITH_ONNXRUNTIME. With no `options.backend` it takes the CPU's fastest
- * graph. */
+ * graph, or else a device's. */
 Backend *open_graph(Bundle *bundle, Options options, qsample_error *error);
 
 /* Write a slot's row of the state named `name`, for `rewind`. `row` has `width` cells: of uint8_t for
