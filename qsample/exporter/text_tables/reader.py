@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
+import numpy as np
+
 from qsample.exporter.text_tables.packing import Array, Json, NotCovered, rows_of
 from qsample.exporter.text_tables.steps import SINGLE_WORD, STRIPS_LEFT, STRIPS_RIGHT
 from qsample.exporter.text_tables.vocabulary import IS_FALLBACK, IS_KNOWN, IS_SPECIAL
@@ -22,8 +24,9 @@ class Reader:
         self._lexicon, self._classifier = cache(self._read_lexicon), cache(self._read_classes)
         self._finder = cache(self._make_finder)
         self._pieces = {text: token for text, (token, _) in self._lexicon(self._model["pieces"]).items()}
-        merges = rows_of(data, self._model.get("merges", (0, 0)), 4).tolist()
-        self._merges = {(left, right): (rank, merged) for left, right, rank, merged in merges}
+        self._merges = rows_of(data, self._model.get("merges", (0, 0)), 4)
+        self._merged_pairs = self._merges[:, 0].astype(np.int64) << 32 | self._merges[:, 1]
+        self._merge = cache(self._find_merge)
 
     def encode(self, text: str) -> list[int]:
         return [*self._table["before"], *self._run(self._table["steps"], text, True), *self._table["after"]]
@@ -99,12 +102,16 @@ class Reader:
             elif self._model["unknown"] is not None:
                 ids, waiting = ids if self._model["fuses_unknown"] else ids + waiting, [self._model["unknown"]]
         ids += waiting
-        while found := [
-            (self._merges[x][0], at, x) for at, x in enumerate(itertools.pairwise(ids)) if x in self._merges
-        ]:
-            _, at, pair = min(found)
-            ids[at : at + 2] = [self._merges[pair][1]]
+        while found := [(x[0], at, x[1]) for at, x in enumerate(map(self._merge, ids, ids[1:])) if x]:
+            _, at, merged = min(found)
+            ids[at : at + 2] = [merged]
         return ids
+
+    def _find_merge(self, left: int, right: int) -> list[int]:
+        """The rank and the result, if the two merge."""
+        at = np.searchsorted(self._merged_pairs, left << 32 | right)
+        row = self._merges[at : at + 1].ravel().tolist()
+        return list(row[2:]) if row[:2] == [left, right] else []
 
     def _unigram(self, word: str) -> Iterator[int]:
         scores, unknown = rows_of(self._data, self._model["scores"], 1, "<f8")[:, 0], self._model["unknown"]
@@ -124,7 +131,7 @@ class Reader:
         return [self._pieces[name] for name in names] if has_all else []
 
     def _read_lexicon(self, array: Array) -> dict[str, tuple[int, int]]:
-        rows = rows_of(self._data, array, 4).tolist()
+        rows = zip(*rows_of(self._data, array, 4).T.tolist(), strict=True)
         return {self._data[offset : offset + size].decode(): (token, flags) for offset, size, token, flags in rows}
 
     def _make_finder(self, array: Array) -> re.Pattern[str]:

@@ -12,8 +12,9 @@ from qsample.exporter.text_tables.reader import Reader
 from qsample.exporter.text_tables.steps import compile_steps, special_tokens
 from qsample.exporter.text_tables.vocabulary import compile_decoder, compile_model
 
-_CHECKED_PASSAGES = 100
-_MOST_STEPS = 32
+_CHECKED_PASSAGES, _STORED_PROBES = 100, 10
+_MOST_STEPS, _LONGEST_PROBE = 32, 1024  # as the C library limits them
+_LONGEST_STRINGS = {"old": 64, "text": 64, "pattern": 1 << 15}
 
 
 def compile_tokenizer(core: tokenizers.Tokenizer) -> tuple[Json, bytes]:
@@ -28,8 +29,11 @@ def compile_tokenizer(core: tokenizers.Tokenizer) -> tuple[Json, bytes]:
     }
     if len(table["steps"]) > _MOST_STEPS:
         raise NotCovered(f"it has over {_MOST_STEPS} steps")
+    for step, (key, longest) in itertools.product(table["steps"], _LONGEST_STRINGS.items()):
+        if len(step.get(key, "").encode()) > longest:
+            raise NotCovered(f"a step has a string of over {longest} bytes")
     data = bytes(packer.data)
-    return table | {"probes": _checked(core, Reader(table, data))}, data
+    return table | {"probes": _checked(core, Reader(table, data), table["tokens"][1])}, data
 
 
 def _surroundings(core: tokenizers.Tokenizer) -> Json:
@@ -40,7 +44,7 @@ def _surroundings(core: tokenizers.Tokenizer) -> Json:
     return {"before": sample.ids[:before], "after": sample.ids[len(sample.ids) - after :]}
 
 
-def _checked(core: tokenizers.Tokenizer, reader: Reader) -> list[Json]:
+def _checked(core: tokenizers.Tokenizer, reader: Reader, id_count: int) -> list[Json]:
     """Refuse a table that differs from its tokenizer. Returns the probes that the C library repeats."""
     generator, added = random.Random(0), [token.content for _, token in sorted(core.get_added_tokens_decoder().items())]
     texts = [*passages.FIXED, *(passages.passage(generator, added) for _ in range(_CHECKED_PASSAGES))]
@@ -51,8 +55,8 @@ def _checked(core: tokenizers.Tokenizer, reader: Reader) -> list[Json]:
             raise NotCovered(f"its table gives other ids for {text!a:.80}")
         probes.append({"text": text, "ids": ids, "decoded": core.decode(ids)})
 
-    every_id = list(range(max(core.get_vocab().values()) + 2))
+    every_id = list(range(id_count + 1))
     for ids in (every_id, *(each["ids"] for each in probes), *(generator.choices(every_id, k=4) for _ in texts)):
         if reader.decode(ids) != core.decode(ids):
             raise NotCovered(f"its table gives other text for the ids {ids!s:.80}")
-    return probes[: len(passages.FIXED) + 4]
+    return [each for each in probes if len(each["text"].encode()) <= _LONGEST_PROBE][:_STORED_PROBES]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qsample.bundle import CHAT_TEMPLATE, TOKENIZER, Bundle, Manifest, checksum
 from qsample.bundle.manifest import key_checksum
-from qsample.errors import QsampleError, first_line
+from qsample.errors import first_line
 from qsample.exporter.text_tables.chat_table import compile_chat
 from qsample.exporter.text_tables.packing import VERSION, Json, NotCovered
 from qsample.exporter.text_tables.tokenizer_table import compile_tokenizer
@@ -50,8 +50,8 @@ def write_text_tables(folder: Path, manifest: Manifest) -> None:
 
 def _compile(bundle: Bundle, made_from: dict[str, str], settings: Json) -> dict[str, bytes]:
     header = {"version": VERSION, "made_from": {TOKENIZER: made_from[TOKENIZER]}}
+    preparation = Preparation(bundle)
     try:
-        preparation = Preparation(bundle)
         table, data = compile_tokenizer(preparation.needs_tokenizer().core)
         files = {TOKENIZER_TABLE: _encoded(header | table), TOKENIZER_DATA: data}
     except Exception as error:  # `tokenizers` raises no narrower type, and no tokenizer may stop an export
@@ -60,7 +60,7 @@ def _compile(bundle: Bundle, made_from: dict[str, str], settings: Json) -> dict[
         header = {"version": VERSION, "made_from": made_from, "generation": settings}
         try:
             files[CHAT_TABLE] = _encoded(header | compile_chat(preparation))
-        except (NotCovered, QsampleError) as error:
+        except Exception as error:  # nor may a template, which can write anything
             files[CHAT_TABLE] = _refusal(header, error)
     return files
 

@@ -13,7 +13,7 @@ enum { MOST_ANSWERS = 32, MOST_PROBES = 8, MOST_PROBE_MESSAGES = 8, LONGEST_PROB
 struct Chat {
     const Tokenizer *tokenizer;
     cJSON *table;
-    int32_t bos; /* the id that a prompt must begin with, or -1 */
+    int32_t bos;               /* the id that a prompt must begin with, or -1 */
     ReasoningFormat reasoning; /* all zeros if there is none */
     const char *answers[MOST_ANSWERS];
 };

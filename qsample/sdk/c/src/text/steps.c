@@ -89,8 +89,9 @@ static bool run_added(Encoding *encoding, size_t index, Span text, bool is_first
         if (!run_steps(encoding, index + 1, before, is_first && !done)) return false;
         add_id(encoding->ids, token.id);
         /* The search goes on within the white space that a token strips, as that of `tokenizers` does. */
-        if (!(token.flags & STRIPS_RIGHT)) done = at;
-        else if (done < at) done = text.length - strip_left(slice_from(text, at), is_white_space).length;
+        Span rest = slice_from(text, at);
+        done = text.length - (token.flags & STRIPS_RIGHT ? strip_left(rest, is_white_space) : rest).length;
+        if (!spend(encoding, done - at)) return false;
     }
     return run_steps(encoding, index + 1, slice_from(text, done), is_first && !done);
 }
