@@ -5,11 +5,14 @@ import random
 
 import pytest
 
+import qsample
 from qsample.bundle import MANIFEST, Bundle
 from qsample.errors import ParameterError, QsampleError
 from qsample.exporter.text_tables.passages import passage
 from qsample.runtime.preparation import Preparation
 from qsample.text.chat import ChatOptions
+from tests.checkpoints import byte_tokenizer
+from tests.exporter.test_attach import bigram_model
 from tests.sdk.text_tables import BAD_ARGUMENT, UNSUPPORTED, ask, opening, text_bundle
 from tests.sdk.text_templates import TEMPLATES, plain
 from tests.sdk.text_tokenizers import TOKENIZERS
@@ -70,7 +73,7 @@ def with_template(bundle, tmp_path):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_kind_of_template(name, with_template, built):
-    compare(built("address"), with_template(TEMPLATES[name]), 80)
+    assert compare(built("address"), with_template(TEMPLATES[name]), 80) > 40
 
 
 @pytest.mark.parametrize("tokenizer", ["llama3", "qwen2", "llama2", "mistral", "unigram"])
@@ -81,6 +84,14 @@ def test_spelled_special_tokens_stay_text(tokenizer, with_template, built):
 
 def test_smollm2_takes_every_conversation(smollm2, built):
     assert compare(built("address"), smollm2) == 120
+
+
+def test_split_and_attached_bundles_have_tables_and_speech_has_none(bundle, built, tmp_path):
+    tokenizer = byte_tokenizer()
+    attached = qsample.attach(bigram_model(tmp_path, {"logits": 300}), tmp_path / "attached", tokenizer=tokenizer)
+    for folder in (attached, bundle("llama", pipeline_parallel=3, target="onnxruntime")):
+        assert compare(built("address"), folder, 5) == 5
+    assert not any("_table" in name for name in Bundle(bundle("whisper")).manifest.files)
 
 
 @pytest.mark.parametrize(
