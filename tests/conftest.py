@@ -134,3 +134,9 @@ def smollm2(shared):
     from qsample.store.locate import locate
 
     return locate("smollm2").path
+
+
+@pytest.fixture(scope="session")
+def smollm2_in_int8(shared):
+    make = once_a_run(shared, "real", qsample.export)
+    return make("smollm2", quantize="int8", target="onnxruntime", speculative_tokens=4)

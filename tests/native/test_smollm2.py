@@ -13,12 +13,17 @@ OPENING = "A lighthouse stood on the rock, and every night its keeper climbed th
 PROMPTS = [OPENING + "One night", OPENING + "In winter", "def fibonacci(n):\n", "1, 2, 3, 1, 2, 3, 1,", "Why"]
 SETTINGS = [{"temperature": 0}, {"temperature": 0.8, "top_k": 50, "repetition_penalty": 1.1}, {"top_p": 0.9}]
 SEEDED = [SamplingParams(seed=i, max_tokens=16, ignore_eos=True, logprobs=20, **SETTINGS[i % 3]) for i in range(5)]
-PRECISIONS = {"float32": {}, "int8": {"quantize": "int8"}, "int4": {"quantize": "int4", "calibration": "none"}}
+PRECISIONS = {"float32": {}, "int4": {"quantize": "int4", "calibration": "none"}}
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_nothing_about_a_step_changes_a_bit(tmp_path, precision):
-    folder = export("smollm2", tmp_path / "out", target="onnxruntime", speculative_tokens=4, **PRECISIONS[precision])
+@pytest.mark.parametrize("precision", [*PRECISIONS, "int8"])
+def test_nothing_about_a_step_changes_a_bit(request, tmp_path, precision):
+    if precision == "int8":
+        folder = request.getfixturevalue("smollm2_in_int8")
+    else:
+        folder = export(
+            "smollm2", tmp_path / "out", target="onnxruntime", speculative_tokens=4, **PRECISIONS[precision]
+        )
     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
     added = sum(size for name, size in sizes.items() if ".native." in name)
     assert 0 < added < 0.1 * (sum(sizes.values()) - added)

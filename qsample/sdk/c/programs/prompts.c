@@ -63,7 +63,7 @@ static void submit_list(qsample_model *model, const cJSON *list, const Settings 
     size_t count = 0, room = (size_t)cJSON_GetArraySize(list) + 1;
     qsample_message *messages = needed(calloc(room, sizeof *messages));
     int32_t *ids = needed(calloc(room, sizeof *ids));
-    bool has_messages = cJSON_IsObject(list->child);
+    bool has_messages = cJSON_IsObject(list->child) || !strcmp(list->string, "messages");
     for (const cJSON *item = list->child; item; item = item->next, count++) {
         messages[count].role = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(item, "role"));
         messages[count].content = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(item, "content"));

@@ -1,5 +1,6 @@
 #include "bundle.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,8 +41,10 @@ static void close_file(BundleFile *file) {
 }
 
 static cJSON *parse(const Bundle *bundle, const char *name, const MappedFile *file, qsample_error *error) {
+    errno = 0;
     cJSON *parsed = file->size && file->size <= LARGEST_JSON ? cJSON_ParseWithLength(file->data, file->size) : NULL;
-    if (!parsed) damaged(bundle, error, "%s is not JSON of at most %d MiB", name, LARGEST_JSON >> 20);
+    if (!parsed && errno == ENOMEM) out_of_memory(error);
+    else if (!parsed) damaged(bundle, error, "%s is not JSON of at most %d MiB", name, LARGEST_JSON >> 20);
     evict_file_pages(file, 0, file->size);
     return parsed;
 }
