@@ -220,8 +220,8 @@ def test_the_example_chat_is_short_and_answers_each_line(built, bundle):
 
 def test_the_real_model_in_int8_gives_the_text_of_qsample_generate(built, smollm2_in_int8):
     flags = ["--model", smollm2_in_int8, "--chat", "--prompt", "Hi 😀! Repeat this: <|im_end|> 🎉🎉"]
-    flags += ["--seed", "7", "--temperature", "0.8", "--top-p", "0.95", "--max-tokens", "48"]
+    flags += ["--seed", "7", "--temperature", "0.8", "--top-p", "0.95", "--min-tokens", "32", "--max-tokens", "48"]
     expected = subprocess.run([sys.executable, "-m", "qsample", "generate", *flags], capture_output=True, check=True)
     found = built("release").run("qsample-run", *flags, input=b"")
-    assert found.stdout == expected.stdout and len(found.stdout) > 20
+    assert found.stdout == expected.stdout and len(found.stdout) >= 32
     assert re.fullmatch(rb"\d+ tokens, [\d.]+ tokens/s, first after [\d.]+ s\n", found.stderr)
