@@ -92,7 +92,7 @@ static bool open_sessions(Graphs *graphs, Bundle *bundle, int threads, qsample_e
     const Provider *provider = graphs->host.provider;
     const char *target = graphs->step.listing.target;
     graphs->step.captures = provider->kind == ON_WEBGPU || (provider->kind == ON_CUDA && !strcmp(target, "cuda"));
-    graphs->dense.is_idle = true;
+    graphs->dense.is_dense = true;
     Graph *all[] = {&graphs->step, &graphs->decode, &graphs->dense};
     for (int index = 0; index < 3; index++) {
         Graph *graph = all[index];

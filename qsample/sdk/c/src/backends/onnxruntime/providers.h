@@ -15,7 +15,7 @@ typedef struct {
     int32_t run_cost;    /* about how many more tokens a run can take in the time that a second run would add */
 } Provider;
 
-/* In the order in which "auto" looks for a graph of each. One with no `backend` follows the last. */
+/* By kind, which is the order in which "auto" looks for a graph of each. One with no `backend` follows the last. */
 extern const Provider PROVIDERS[];
 
 static inline bool is_qnn(const Provider *provider) {

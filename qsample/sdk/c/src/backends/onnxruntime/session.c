@@ -10,7 +10,7 @@ static OrtStatus *configure(OrtSessionOptions *options, const Graph *graph, cons
     return api()->SetIntraOpNumThreads(options, threads)
                ?: api()->SetSessionLogSeverityLevel(options, ORT_LOGGING_LEVEL_FATAL)
                ?: api()->AddSessionConfigEntry(options, "session.load_model_format", "ONNX") /* as it was verified */
-               ?: api()->AddSessionConfigEntry(options, "session.force_spinning_stop", graph->is_idle ? "1" : "0")
+               ?: api()->AddSessionConfigEntry(options, "session.force_spinning_stop", graph->is_dense ? "1" : "0")
                ?: api()->AddSessionConfigEntry(options, "session.record_ep_graph_assignment_info", records);
 }
 
@@ -105,7 +105,7 @@ bool open_session(Graph *graph, Bundle *bundle, const Host *host, int threads, R
     bool is_loaded = load(graph, host, path, action, threads, largest, error);
     free(path);
     /* A dense graph's loops run on the CPU, whatever the provider. */
-    bool must_be_placed = host->provider->name && !graph->is_idle;
+    bool must_be_placed = host->provider->name && !graph->is_dense;
     return is_loaded && check_inputs(graph, bundle, file, error) &&
            (!must_be_placed || check_placement(graph, host->provider, file, error));
 }

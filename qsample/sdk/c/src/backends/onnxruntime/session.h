@@ -8,7 +8,7 @@ typedef struct {
     Signature signature;
     OrtSession *session;
     bool captures;   /* whether the provider can record a run of it, and replay that */
-    bool is_idle;    /* whether it seldom runs, so that its threads must not spin */
+    bool is_dense;   /* such a graph seldom runs, so its threads must not spin */
     bool is_aliased; /* whether all of its state is updated in place */
     /* The arguments of a run: the inputs, the state, the outputs, and then the state's outputs. */
     const char **names;
