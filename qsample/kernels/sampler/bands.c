@@ -11,7 +11,7 @@ enum { STRANDS = 256, COIN = (1 << 23) - 1 };
 
 static void keep_between(float *logits, int64_t count, float least, float most) {
     for (int64_t id = 0; id < count; id++) {
-        logits[id] = (logits[id] >= least) & (logits[id] <= most) ? logits[id] : -INFINITY;
+        logits[id] = ((logits[id] >= least) & (logits[id] <= most)) ? logits[id] : -INFINITY;
     }
 }
 
