@@ -97,6 +97,8 @@ def build(shared, kind):
     options = {"CMAKE_BUILD_TYPE": "Release"}
     if kind != "onnxruntime":
         options = {"CMAKE_BUILD_TYPE": "Sanitized", "CMAKE_C_FLAGS": f"{QUICK_TO_COMPILE} {SANITIZERS[kind]}"}
+    if kind == "address":
+        options["WITH_KERNELS_LIBRARY"] = "ON"
     if kind != "thread":
         with FileLock(shared / "sdk-c.lock"):
             options |= onnxruntime_options(project.parent)

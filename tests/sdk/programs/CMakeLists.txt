@@ -12,3 +12,11 @@ foreach(source ${sources})
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE qsample::static qsample_internals qsample_dependencies)
 endforeach()
+
+# The kernels alone, as the Python package has them, so that tests/native/test_builds.py need not compile them again.
+if(WITH_KERNELS_LIBRARY)
+    target_compile_options(qsample_internals INTERFACE -UEXPORTED)
+    add_library(kernels MODULE ${QSAMPLE_PROJECT}/src/kernels/hosts/onnxruntime.c $<TARGET_OBJECTS:qsample_kernels>)
+    target_link_libraries(kernels PRIVATE qsample_internals m)
+    target_link_options(kernels PRIVATE LINKER:--defsym=RegisterCustomOps=qsample_private_RegisterCustomOps)
+endif()
