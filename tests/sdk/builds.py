@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import onnxruntime
 from filelock import FileLock
 
+from qsample import kernels
 from qsample.sdk import c_project
 from qsample.sdk.writing import write_project
 from tests.examples.cases import ROOT, program, require
@@ -14,6 +17,7 @@ from tests.examples.cases import ROOT, program, require
 PROGRAMS = Path(__file__).with_name("programs")
 HEADERS = [ROOT / ".ci/build/onnxruntime/include/onnxruntime/core/session", Path("/usr/include/onnxruntime")]
 QUICK_TO_COMPILE = "-Og -g1 -DXXH_NO_INLINE_HINTS=1"  # xxHash 0.8.1 does not compile at this level with its hints
+SOURCES = ROOT / ".ci/build/sources"  # the dependencies' releases
 SANITIZERS = {"address": "-fsanitize=address,undefined -fno-sanitize-recover=all", "thread": "-fsanitize=thread"}
 
 
@@ -25,7 +29,7 @@ def onnxruntime_options(folder):
     """For the library inside the onnxruntime wheel."""
     (library,) = (Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*")
     link = folder / "libonnxruntime.so.1"  # the name that the loader looks for
-    if not link.exists():
+    with suppress(FileExistsError):
         link.symlink_to(library)
     return {
         "QSAMPLE_WITH_ONNXRUNTIME": "ON",
@@ -41,11 +45,18 @@ def cmake(*arguments):
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
 
 
+def sources_options():
+    """In place of the downloads."""
+    folders = require([path for path in SOURCES.glob("*-*") if path.is_dir()], "the source of cJSON")
+    return {f"FETCHCONTENT_SOURCE_DIR_{path.name.split('-')[0].upper()}": path for path in folders}
+
+
 class Build:
     """The tests' programs and the project's own, which tests/sdk/programs takes in with `add_subdirectory`."""
 
-    def __init__(self, project, kind, options):
+    def __init__(self, project, kind, options, emulator=(), suffix=""):
         self.project, self.folder = project, project.with_name(f"build-{kind}")
+        self._emulator, self._suffix = emulator, suffix
         self._lock, self._made = FileLock(f"{self.folder}.lock"), set()
         self._options = {"QSAMPLE_PROJECT": project, **options}
 
@@ -62,7 +73,7 @@ class Build:
     def command(self, name):
         """The arguments that start `qsample-run`, `qsample-chat`, or the program of tests/sdk/programs/`name`.c."""
         self.make(name)
-        return [str(self.folder / name)]
+        return [*self._emulator, str(self.folder / name) + self._suffix]
 
     def run(self, name, *arguments, input=None, **more):
         """Output is text, unless `input` is bytes. `more` goes to `subprocess.run`."""
@@ -90,16 +101,41 @@ def written_project(shared):
     return project
 
 
+def sanitized(project, kind):
+    options = {"CMAKE_BUILD_TYPE": "Sanitized", "CMAKE_C_FLAGS": f"{QUICK_TO_COMPILE} {SANITIZERS[kind]}"}
+    if kind == "address":
+        options |= onnxruntime_options(project.parent) 
+        options |= {"WITH_KERNELS_LIBRARY": "ON", "FASTEST_INSTRUCTION_SET": kernels.instruction_set()}
+    return Build(project, kind, options)
+
+
+def for_arm(project):
+    options = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_C_COMPILER": program("aarch64-linux-gnu-gcc")}
+    options |= {"CMAKE_BUILD_TYPE": "Release", "WITH_KERNELS_LIBRARY": "ON"}
+    emulator = [program("qemu-aarch64"), "-cpu", "cortex-a76", "-L", "/usr/aarch64-linux-gnu"]
+    return Build(project, "arm", options | sources_options(), emulator)
+
+
+def for_windows(project):
+    options = {"CMAKE_SYSTEM_NAME": "Windows", "CMAKE_C_COMPILER": program("x86_64-w64-mingw32-gcc")}
+    options |= {"CMAKE_BUILD_TYPE": "Quick", "CMAKE_C_FLAGS": "-Og -DXXH_NO_INLINE_HINTS=1"}
+    settings = [f"WINEPREFIX={project.with_name('wine')}", "WINEDEBUG=-all", "WINEDLLOVERRIDES=mscoree,mshtml="]
+    return Build(
+        project, "windows", options | sources_options(), ["env", "LC_ALL=C.UTF-8", *settings, program("wine")], ".exe"
+    )
+
+
+def for_macos(project):
+    zig = Path(require(find_spec("ziglang"), "ziglang").origin).with_name("zig")
+    options = {"CMAKE_TOOLCHAIN_FILE": project / "cmake/zig.cmake", "ZIG": zig, "ZIG_TARGET": "aarch64-macos"}
+    options |= {"CMAKE_BUILD_TYPE": "Quick", "CMAKE_C_FLAGS": "-O0 -g0 -fno-sanitize=undefined"}
+    return Build(project, "macos", options | sources_options())
+
+
 def build(shared, kind):
     project = written_project(shared)
-    if kind == "release":
-        return ReleaseBuild(project)
-    options = {"CMAKE_BUILD_TYPE": "Release"}
-    if kind != "onnxruntime":
-        options = {"CMAKE_BUILD_TYPE": "Sanitized", "CMAKE_C_FLAGS": f"{QUICK_TO_COMPILE} {SANITIZERS[kind]}"}
-    if kind == "address":
-        options["WITH_KERNELS_LIBRARY"] = "ON"
-    if kind != "thread":
-        with FileLock(shared / "sdk-c.lock"):
-            options |= onnxruntime_options(project.parent)
-    return Build(project, kind, options)
+    if kind in SANITIZERS:
+        return sanitized(project, kind)
+    if kind == "onnxruntime":
+        return Build(project, kind, {"CMAKE_BUILD_TYPE": "Release", **onnxruntime_options(project.parent)})
+    return {"release": ReleaseBuild, "arm": for_arm, "windows": for_windows, "macos": for_macos}[kind](project)

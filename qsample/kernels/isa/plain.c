@@ -18,7 +18,22 @@ typedef uint32_t Words;
 typedef int32_t Sums;
 
 /* a * b + c, rounded once. */
+#if defined(__MINGW32__) && defined(__x86_64__)
+/* MinGW's fmaf rounds several times. The product is exact as a double, and a sum that was not exact gets an odd last
+ * bit, so that it cannot pass for a tie when it is rounded again. */
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    double product = (double)a * b;
+    union {
+        double value;
+        uint64_t bits;
+    } sum = {product + c};
+    double of_c = sum.value - product, lost = (product - (sum.value - of_c)) + (c - of_c);
+    if ((lost < 0 || lost > 0) && !(sum.bits & 1)) sum.bits += (lost < 0) == (sum.value < 0) ? 1 : -1;
+    return (float)sum.value;
+}
+#else
 INLINE Floats fused(Floats a, Floats b, Floats c) { return fmaf(a, b, c); }
+#endif
 /* b if either is NaN. */
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }

@@ -77,6 +77,7 @@ function(qsample_add_program name library)
         target_sources(${name} PRIVATE programs/windows/start.c)
         set_source_files_properties(${ARGN} PROPERTIES COMPILE_DEFINITIONS main=main_in_utf8)
         target_link_options(${name} PRIVATE -municode)
+        target_link_libraries(${name} PRIVATE $<$<C_COMPILER_ID:GNU>:pthread>) # for clock_gettime
     endif()
 endfunction()
 

@@ -6,6 +6,15 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(QSAMPLE_BUILD_PROGRAMS ON)
 add_subdirectory(${QSAMPLE_PROJECT} qsample)
 
+if(QSAMPLE_BUILD_DEPENDENCIES) # to save time
+    target_compile_options(qsample_dependencies PRIVATE -O0)
+endif()
+if(FASTEST_INSTRUCTION_SET)
+    # Under the sanitizers, the loops that most tests run are three times as fast at this level, though slow to compile.
+    set_source_files_properties(${QSAMPLE_PROJECT}/src/kernels/isa/${FASTEST_INSTRUCTION_SET}.c
+                                TARGET_DIRECTORY qsample_kernels PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 foreach(source ${sources})
     cmake_path(GET source STEM name)

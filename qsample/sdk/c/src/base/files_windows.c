@@ -14,9 +14,16 @@ static wchar_t *widened(const char *text) {
     return wide;
 }
 
+static wchar_t *absolute(const wchar_t *path) {
+    DWORD count = GetFullPathNameW(path, 0, NULL, NULL);
+    wchar_t *full = count ? calloc(count, sizeof *full) : NULL;
+    if (full) GetFullPathNameW(path, count, full, NULL);
+    return full;
+}
+
 /* A path longer than MAX_PATH must be absolute, and begin with a prefix that says so. */
 wchar_t *wide_path(const char *path) {
-    wchar_t *given = widened(path), *full = given ? _wfullpath(NULL, given, 0) : NULL;
+    wchar_t *given = widened(path), *full = given ? absolute(given) : NULL;
     free(given);
     if (!full || wcslen(full) < MAX_PATH || !wcsncmp(full, L"\\\\?\\", 4)) return full;
     bool is_remote = full[0] == L'\\';
@@ -53,7 +60,7 @@ static const char *map_opened(HANDLE handle, MappedFile *file) {
 const char *map_file(const char *path, MappedFile *file) {
     *file = (MappedFile){0};
     wchar_t *wide = wide_path(path);
-    if (!wide) return "The path is not valid UTF-8";
+    if (!wide) return "The path is empty, or is not UTF-8";
     HANDLE handle = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
     const char *reason = handle == INVALID_HANDLE_VALUE ? last_failure() : map_opened(handle, file);
     if (handle != INVALID_HANDLE_VALUE) CloseHandle(handle);
