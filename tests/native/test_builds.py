@@ -15,7 +15,7 @@ from tests.checkpoints import FAMILIES, HYBRIDS
 from tests.examples.cases import program, require
 from tests.native import cases, draws
 from tests.native.test_pages import MODELS as PAGED
-from tests.sdk.builds import onnxruntime_headers
+from tests.sdk.builds import build, onnxruntime_headers
 
 pytestmark = pytest.mark.system
 
@@ -38,13 +38,11 @@ CPU revision: 4
 """
 
 
-def build(compiler, folder, *more_flags):
-    library = folder / "library.so"
-    sources = SOURCE.rglob("*.c")
-    subprocess.run(
-        [program(compiler), *FLAGS, *more_flags, "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True
-    )
-    return library
+def kernels_library(shared, kind):
+    """The C library's tests use the same objects."""
+    built = build(shared, kind)
+    built.make("kernels")
+    return built.folder / "libkernels.so"
 
 
 def closed_step(folder):
@@ -62,14 +60,14 @@ def closed_step(folder):
     return ir.to_proto(model).SerializeToString()
 
 
-def test_arm_gives_this_machines_bits(bundle, tmp_path):
+def test_arm_gives_this_machines_bits(shared, bundle, tmp_path):
     wheel = Path(os.environ["TOX_ENV_DIR"]) / "aarch64/onnxruntime/capi"  # see tox.ini
     (runtime,) = require(list(wheel.glob("libonnxruntime.so.*")), "ONNX Runtime for aarch64")
     link, driver, compiler = tmp_path / "libonnxruntime.so.1", tmp_path / "run_graph", "aarch64-linux-gnu-gcc"
     link.symlink_to(runtime)
     flags = ["-isystem", onnxruntime_headers(), link, f"-Wl,-rpath,{tmp_path}", "-o", driver]
     subprocess.run([program(compiler), Path(__file__).with_name("run_graph.c"), *flags], check=True)
-    library = build(compiler, tmp_path)
+    library = kernels_library(shared, "arm")
 
     graphs = {name: cases.step(name).model(is_closed=True) for name in cases.STEPS}
     graphs |= {name: closed_step(bundle(name)) for name in ("gemma4", "mixtral", *HYBRIDS)}
@@ -104,7 +102,7 @@ def test_arm_handles_smaller_caches_and_adapters_as_the_reference_does(tmp_path)
     subprocess.run([program("qemu-aarch64"), "-cpu", "cortex-a76", tmp_path / "compare"], check=True)
 
 
-def test_the_sanitizers_find_nothing(shared, bundle, vision_bundle, adapters, tmp_path):
+def test_the_sanitizers_find_nothing(shared, bundle, vision_bundle, adapters):
     for family in FAMILIES:  # exporting them under the sanitizers would take many times as long
         bundle(family)
     for name, options, *_ in PAGED.values():
@@ -113,7 +111,7 @@ def test_the_sanitizers_find_nothing(shared, bundle, vision_bundle, adapters, tm
     vision_bundle("gemma3")
     bundle("llama", quantize="int8")
     bundle("llama", speculative_tokens=4)
-    library = build("gcc", tmp_path, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    library = kernels_library(shared, "address")
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")  # the first must find C++'s exceptions when it starts
@@ -128,7 +126,10 @@ from qsample import kernels
 kernels.library = lambda: {str(library)!r}
 sys.exit(pytest.main(["-xq", "--capture=sys", "-k", "native", *{tests!r}]))
 """
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    }
     environment["QSAMPLE_TEST_SHARED"] = str(shared)
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:6000]

@@ -103,9 +103,11 @@ def written_project(shared):
 
 def sanitized(project, kind):
     options = {"CMAKE_BUILD_TYPE": "Sanitized", "CMAKE_C_FLAGS": f"{QUICK_TO_COMPILE} {SANITIZERS[kind]}"}
+    fastest, too_new = kernels.instruction_set(), {"avx2": "avx512;avx512bw", "avx512bw": "avx512"}
+    options["ABSENT_INSTRUCTION_SETS"] = too_new.get(fastest, "")
     if kind == "address":
-        options |= onnxruntime_options(project.parent) 
-        options |= {"WITH_KERNELS_LIBRARY": "ON", "FASTEST_INSTRUCTION_SET": kernels.instruction_set()}
+        options |= onnxruntime_options(project.parent)
+        options |= {"WITH_KERNELS_LIBRARY": "ON", "FASTEST_INSTRUCTION_SET": fastest}
     return Build(project, kind, options)
 
 

@@ -30,4 +30,11 @@ assert "onnxruntime" in environment and "kernels/library" in environment
 refused = qsample("export-sampler", "--vocab-size", "8", "-o", "out")
 assert refused.returncode == 1
 assert "which is not installed" in refused.stderr, refused.stderr
-print("The small install runs a bundle.")
+
+with tempfile.TemporaryDirectory() as project:
+    assert qsample("sdk", "c", "-o", project).returncode == 0
+    written = {path.relative_to(project) for path in Path(project).rglob("*")}
+sdk, kernels = HERE.parents[1] / "qsample/sdk/c", HERE.parents[1] / "qsample/kernels"
+assert written > {path.relative_to(sdk) for path in sdk.rglob("*")}
+assert written > {"src/kernels" / path.relative_to(kernels) for path in kernels.rglob("*.[ch]")}
+print("The small install runs a bundle, and writes the C library's project.")

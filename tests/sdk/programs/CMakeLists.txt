@@ -6,13 +6,20 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(QSAMPLE_BUILD_PROGRAMS ON)
 add_subdirectory(${QSAMPLE_PROJECT} qsample)
 
-if(QSAMPLE_BUILD_DEPENDENCIES) # to save time
+function(compile_loops name flag)
+    set_source_files_properties(${QSAMPLE_PROJECT}/src/kernels/isa/${name}.c TARGET_DIRECTORY qsample_kernels
+                                PROPERTIES COMPILE_OPTIONS ${flag})
+endfunction()
+
+# These only save time.
+if(QSAMPLE_BUILD_DEPENDENCIES)
     target_compile_options(qsample_dependencies PRIVATE -O0)
 endif()
-if(FASTEST_INSTRUCTION_SET)
-    # Under the sanitizers, the loops that most tests run are three times as fast at this level, though slow to compile.
-    set_source_files_properties(${QSAMPLE_PROJECT}/src/kernels/isa/${FASTEST_INSTRUCTION_SET}.c
-                                TARGET_DIRECTORY qsample_kernels PROPERTIES COMPILE_OPTIONS -O2)
+foreach(name ${ABSENT_INSTRUCTION_SETS}) # which this CPU cannot run
+    compile_loops(${name} -fno-sanitize=all)
+endforeach()
+if(FASTEST_INSTRUCTION_SET) # which most tests run. Under the sanitizers, this makes them three times as fast
+    compile_loops(${FASTEST_INSTRUCTION_SET} -O2)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
