@@ -16,6 +16,9 @@ NEUTRAL |= {"presence_penalty": 0, "frequency_penalty": 0, "seed": "", "system":
 
 
 def build_example(package):
+    """Build the page, with its model in reach of a test that needs more of the package than the page uses."""
+    with (package / "example" / "page.js").open("a") as page:
+        page.write("window.pageModel = () => model;\n")
     subprocess.run([program("npm"), "run", "build-example"], cwd=package, check=True, capture_output=True)
     return package / "example" / "dist"
 

@@ -54,7 +54,7 @@ function countGpuCalls() {
 export async function newPage() {
   await page?.close();
   page = await browser.newPage({ viewport: { width: 1120, height: 720 } });
-  page.setDefaultTimeout(300_000);
+  page.setDefaultTimeout(120_000);
   page.on("pageerror", (error) => console.error(error));
   await page.addInitScript(gateSteps);
 }

@@ -1,5 +1,6 @@
 """The package in Node, against `LLM`."""
 
+import itertools
 import json
 
 import pytest
@@ -125,7 +126,18 @@ def test_a_chat_reuses_its_cache_on_each_graph(node, bundle, llm, tmp_path):
     for folder, target in [(bundle("llama"), "onnxruntime"), (portable, "portable"), (pair, "webgpu")]:
         assert node("open", folder)["target"] == target
         assert all(reply["cached_tokens"] >= earlier for reply, earlier in chat(node, folder, llm))
-    assert check(node, pair, llm, PROMPT, {"seed": 3, "temperature": 2, "max_tokens": 8})["dense_steps"] > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "webgpu", "dtype": "float32"},
+        {"target": "portable", "no_control_flow": True, "speculative_tokens": 4},
+    ],
+)
+def test_runs_the_dense_graph(node, bundle, llm, options):
+    settings = {"seed": 3, "temperature": 2, "frequency_penalty": 2, "max_tokens": 32}
+    assert check(node, bundle("llama", **options), llm, PROMPT, settings)["dense_steps"] > 0
 
 
 def test_takes_the_next_graph_if_the_runtime_cannot_load_one(node, bundle, llm, tmp_path):
@@ -134,16 +146,22 @@ def test_takes_the_next_graph_if_the_runtime_cannot_load_one(node, bundle, llm, 
     check(node, folder, llm, PROMPT, CHAT)
 
 
-@pytest.mark.parametrize("name", ["lfm2", "long-gemma4", "long-qwen2"])
-def test_goes_back_only_as_far_as_the_state_can(node, bundle, name):
-    """A recurrent state cannot go back, and a ring only a little. Some layers of long-gemma4 share a cache."""
-    folder, llm = bundle(name), LLM(bundle(name), slots=1)
+@pytest.mark.parametrize(
+    ("name", "options", "reused"),
+    [
+        ("lfm2", {}, [0, 0]),
+        ("long-qwen2", {"target": "webgpu", "dtype": "float32"}, [600, 0]),
+        ("long-gemma4", {}, [600, 70]),
+    ],
+    ids=["recurrent", "ring", "shared cache"],
+)
+def test_goes_back_only_as_far_as_the_state_can(node, bundle, name, options, reused):
+    folder, llm = bundle(name, **options), LLM(bundle(name), slots=1)
     prompt = [4 + 7 * position % 250 for position in range(600)]
     first = check(node, folder, llm, prompt, CHAT)
     longer = check(node, folder, llm, [*prompt, *first["token_ids"], 9], CHAT)
     assert longer["cached_tokens"] == len(prompt) + len(first["token_ids"]) - 1
-    check(node, folder, llm, [*prompt, 9], CHAT)
-    check(node, folder, llm, [*prompt[:70], 9], CHAT)
+    assert [check(node, folder, llm, [*prompt[:kept], 9], CHAT)["cached_tokens"] for kept in (600, 70)] == reused
 
 
 def test_a_vision_bundle_takes_text(node, vision_bundle):
@@ -195,14 +213,11 @@ def test_a_failed_step_is_an_error_and_the_next_request_runs(node, bundle):
     check(node, bundle("scripted"), LLM(bundle("scripted"), slots=1), TO_EOS, {})
 
 
-def test_refuses_every_value_that_python_refuses(node, bundle, llm):
-    values = [-1e31, -2e6, -2, 0, 0.5, 2, 300, 2e6, 1e31, "", True, [""], [-1], [320], [[]], {"x": 1}, {"4": 2e6}]
+def test_takes_and_refuses_the_values_that_python_does(node, bundle, llm):
+    values = [-2_000_000, -2, 0, 0.5, 2, 300, 2**25, "", True, [""], [-1], [320], [[]], {"x": 1}, {"4": 2e6}]
     accepted = set()
-    for name, value in ((name, value) for name in PARAMETERS for value in values):
-        whole = int(value) if isinstance(value, float) and abs(value) == 2e6 else value  # JavaScript has one number
-        settings = {"max_tokens": 1} | {name: whole}
-        if (name == "max_tokens" and whole in (300, 2_000_000, 1e31)) or (name == "top_k" and whole == 1e31):
-            continue  # these are valid in JavaScript, and the first two take long
+    for name, value in itertools.product(PARAMETERS, values):
+        settings = {"max_tokens": 1, "stop_token_ids": list(range(320))} | {name: value}  # so that each ends at once
         try:
             node("completeIds", bundle("llama"), [2], settings)
         except Thrown as error:
@@ -271,6 +286,7 @@ def test_says_what_is_wrong_with_a_bundle(node, bundle, tmp_path):
         (updated("newer", format_version=4), "unsupported", "is from a newer qsample"),
         (STORED / "format-1-sampler", "unsupported", "is of the kind sampler"),
         (STORED / "format-1-static", "unsupported", "has a static axis"),
+        (STORED / "format-2-truncating", "unsupported", "has an older sampler"),
         (STORED / "format-2-split", "unsupported", "is of a split model"),
         (
             with_other_self_test(bundle("llama"), tmp_path / "test"),

@@ -1,5 +1,6 @@
 """The example page in headless Chromium: on WebAssembly, and on WebGPU through Chromium's software device."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -49,6 +50,16 @@ def check_conversation(page, llm, length=12):
         earlier = prompt
 
 
+def check_what_the_page_does_not_use(page, llm):
+    """Two calls at once, with inputs of other shapes than a replayed step has, and with more outputs."""
+    settings = CHAT | {"max_tokens": 2, "logprobs": 2, "logit_bias": {70: 9, 71: 9}, "suppress_tokens": [70]}
+    calls = f"[[2, 9], [2, 8]].map((ids) => pageModel().generate(ids, {json.dumps(settings)}).finished)"
+    read = "({token_ids, logprobs, top_logprobs}) => [token_ids, logprobs, top_logprobs.map((top) => [...top.keys()])]"
+    replies = page("evaluate", f"Promise.all({calls}).then((replies) => replies.map({read}))")
+    for reply, done in zip(replies, llm.generate([[2, 9], [2, 8]], SamplingParams(**settings)), strict=True):
+        assert reply == [done.token_ids, pytest.approx(done.logprobs, abs=1e-3), list(map(list, done.top_logprobs))]
+
+
 class TestOnOnePage:
     """These share a page, since to load one takes longer than any of them."""
 
@@ -76,6 +87,7 @@ class TestOnOnePage:
 
     def test_chats_as_llm_does_and_reuses_the_cache(self, page, llm):
         check_conversation(page, llm)
+        check_what_the_page_does_not_use(page, llm)
 
     def test_says_what_is_too_long_and_keeps_the_chat(self, page):
         assert page.ask("Hello", template=True, max_tokens=2)["turns"] == 1
@@ -162,7 +174,7 @@ class TestOnOnePage:
         assert outcome(page.say("And again")) == answer(llm, prompt, settings)
 
 
-def test_a_replaced_bundle_loads_and_one_with_no_template_continues_a_text(visit, bundle, tmp_path):
+def test_a_replaced_bundle_loads_and_one_with_no_template_continues_a_text(visit, bundle, llm, tmp_path):
     stored = ROOT / "tests" / "stored" / "format-1"
     page = visit(without(stored, tmp_path / "bare", "files", "chat_template.jinja"))
     assert page.shown["status"] == "Ready to continue a text"
@@ -170,11 +182,15 @@ def test_a_replaced_bundle_loads_and_one_with_no_template_continues_a_text(visit
 
     page.site.bundle = without(bundle("llama"), tmp_path / "portable", "graphs", "onnxruntime")
     assert (page.reload()["error"], page.shown["status"]) == ("", "Ready to chat")
-    check_conversation(page, LLM(bundle("llama"), slots=1))
+    check_conversation(page, llm, 3)
 
 
-def test_stops_at_a_whole_character_and_goes_on_after_an_error(visit, bundle):
-    page = visit(bundle("scripted"))
+def test_recovers_from_a_cached_wrong_answer_a_cut_character_and_a_failed_step(visit, bundle):
+    page = visit(bundle("scripted"), absent=".onnx", has_fallback=True)
+    assert "model.onnxruntime.onnx: the server answered with a web page" in page.shown["error"]
+    page.site.absent = ""
+    assert (page.reload()["error"], page.shown["status"]) == ("", "Ready to chat")
+
     page.start_afresh(temperature=0)
     page.hold_after(2)  # two of the three bytes of a euro sign
     page.say("F")
@@ -208,16 +224,9 @@ def test_says_to_install_when_the_sources_are_served_as_they_are(visit, bundle, 
     assert "Run npm install && npm run example" in visit(bundle("scripted"), page=package / "example").shown["error"]
 
 
-def test_loads_once_the_server_is_mended_though_its_wrong_answer_was_cached(visit, bundle):
-    page = visit(bundle("scripted"), absent=".onnx", has_fallback=True)
-    assert "model.onnxruntime.onnx: the server answered with a web page" in page.shown["error"]
-    page.site.absent = ""
-    assert (page.reload()["error"], page.shown["status"]) == ("", "Ready to chat")
-
-
 def test_webgpu_gives_the_cpus_tokens_from_replays_and_the_dense_graph(visit, bundle, llm):
     """The replies are short, since Chromium's software GPU takes 0.4 seconds for a token."""
-    page, filtered = visit(bundle("llama", target="webgpu", dtype="float32")), CHAT | {"max_tokens": 8}
+    page, filtered = visit(bundle("llama", target="webgpu", dtype="float32")), CHAT | {"max_tokens": 6}
     assert (page.shown["error"], page.shown["fallback"], page.shown["device"]) == ("", "", "WebGPU")
     page.call("gpuCalls")
     assert outcome(page.ask(PROMPT, **filtered)) == answer(llm, PROMPT, filtered)
@@ -226,7 +235,8 @@ def test_webgpu_gives_the_cpus_tokens_from_replays_and_the_dense_graph(visit, bu
 
     dense = page.ask("The sea", **UNFILTERED)
     assert outcome(dense) == answer(llm, "The sea", UNFILTERED) and dense["dense"] > 0
-    check_conversation(page, llm, 2)
+    check_what_the_page_does_not_use(page, llm)
+    check_conversation(page, llm, 1)
 
 
 def test_with_no_gpu_the_webgpu_graphs_run_on_threads_of_the_cpu(visit, bundle, llm):

@@ -108,7 +108,8 @@ function showMode() {
 
 function showProgress(fraction) {
   $("progress").value = fraction;
-  $("status").textContent = fraction < 1 ? `Loading the model… ${Math.floor(100 * fraction)}%` : "Preparing the model…";
+  const percent = Math.floor(100 * fraction);
+  $("status").textContent = percent < 100 ? `Loading the model… ${percent}%` : "Preparing the model…";
 }
 
 async function start() {

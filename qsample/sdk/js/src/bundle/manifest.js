@@ -31,6 +31,9 @@ export async function readManifest(text, place) {
   if (manifest.options.batch_size > 1 || manifest.options.prefill_length) {
     throw refusal("has a static axis. Export without --batch-size and --prefill-length.");
   }
+  if (manifest.format_version <= 2 && manifest.options.control_flow === false) {
+    throw refusal("has an older sampler, which leaves out the unlikely tokens. Export it again.");
+  }
   for (const key of FIXED_KEYS.filter((key) => manifest.key_checksums?.[key])) {
     if ((await xxhash3(canonical(manifest[key]))) !== manifest.key_checksums[key]) throw damaged(`has ${key} edited`);
   }

@@ -33,7 +33,7 @@ export async function openSlot(bundle, device, targets, onProgress) {
 // A target's step, and its dense graph if it has one. A device that maps the weights itself is not given their bytes.
 async function readGraphs(bundle, target, device, onProgress) {
   const { manifest } = bundle;
-  const names = [target, `${target}.dense`].filter((name) => name in manifest.graphs);
+  const names = [target, target === "portable" ? "dense" : `${target}.dense`].filter((name) => name in manifest.graphs);
   const models = names.map((name) => manifest.graphs[name][0]);
   const paths = [...new Set(names.flatMap((name) => manifest.graphs[name]))];
   const total = paths.reduce((sum, path) => sum + (manifest.files[path]?.size ?? 0), 0);

@@ -3,7 +3,7 @@
 // That runtime reads an input where it lies, but gives each output a new buffer, so a cache cannot be updated in
 // place. The graph is therefore edited as it loads: it takes a cache of any length, and returns only the positions
 // that the step wrote. The host keeps each cache little longer than the tokens in it, and adds those positions.
-import { GRAPH, NODE, VALUE, field, fieldsOf, stringsOf } from "./protobuf.js";
+import { AXIS, GRAPH, NODE, SHAPE, TENSOR, TYPE, VALUE, field, fieldsOf, stringsOf } from "./protobuf.js";
 import { ATTENTION } from "./unpadded.js";
 
 // The inputs that the edit adds, as int32 of shape [1]: the written positions, and the axis that counts them.
@@ -31,24 +31,27 @@ export function withLiveCaches(graph, state) {
   const declaresCache = ({ number, content }) =>
     [GRAPH.input, GRAPH.output, GRAPH.valueInfo].includes(number) &&
     names.has(stringsOf(fieldsOf(content), VALUE.name)[0]);
-  const added = ports.flatMap(({ name, output }) => [
-    declaration(GRAPH.input, name, FLOAT),
-    declaration(GRAPH.output, writtenName(name), FLOAT),
+  const added = ports.flatMap(({ name, output, shape }) => [
+    // Without these shapes, the runtime takes the cache for as long as the step, and reuses too small a buffer.
+    declaration(GRAPH.input, name, FLOAT, shape.with(TIME_AXIS, "host/room")),
+    declaration(GRAPH.valueInfo, output, FLOAT, shape.with(TIME_AXIS, "host/room")),
+    declaration(GRAPH.output, writtenName(name), FLOAT, shape.with(TIME_AXIS, "host/count")),
     field(GRAPH.node, [
       ...[output, WRITTEN.start, WRITTEN.end, WRITTEN.axis].map((input) => field(NODE.input, input)),
       field(NODE.output, writtenName(name)),
       field(NODE.opType, "Slice"),
     ]),
   ]);
-  const bounds = Object.values(WRITTEN).map((name) => declaration(GRAPH.input, name, INT32));
+  const bounds = Object.values(WRITTEN).map((name) => declaration(GRAPH.input, name, INT32, [1]));
   return { graph: [...graph.filter((each) => !declaresCache(each)), ...bounds, ...added], ports };
 }
 
 export const writtenName = (cache) => `host/${cache}`;
 
-// A tensor of any shape. The numbers are those of TypeProto's `tensor_type` and of its `elem_type`.
-function declaration(side, name, type) {
-  return field(side, [field(VALUE.name, name), field(VALUE.type, [field(1, [field(1, type)])])]);
+function declaration(side, name, type, shape) {
+  const axis = (size) => field(SHAPE.axis, [field(typeof size === "number" ? AXIS.size : AXIS.name, size)]);
+  const tensor = [field(TENSOR.elementType, type), field(TENSOR.shape, shape.map(axis))];
+  return field(side, [field(VALUE.name, name), field(VALUE.type, [field(TYPE.tensor, tensor)])]);
 }
 
 // One layer's keys or values, of shape [1, heads, room, head size].

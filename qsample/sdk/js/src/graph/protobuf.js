@@ -2,10 +2,14 @@
 import { PbfReader, PbfWriter } from "pbf";
 
 // Field numbers in onnx.proto.
-export const MODEL = { graph: 7 };
-export const GRAPH = { node: 1, initializer: 5, input: 11, output: 12, valueInfo: 13 };
-export const NODE = { input: 1, output: 2, opType: 4, attribute: 5 };
+const MODEL = { graph: 7 };
+export const GRAPH = { node: 1, input: 11, output: 12, valueInfo: 13 };
+export const NODE = { input: 1, output: 2, opType: 4 };
 export const VALUE = { name: 1, type: 2 };
+export const TYPE = { tensor: 1 };
+export const TENSOR = { elementType: 1, shape: 2 };
+export const SHAPE = { axis: 1 };
+export const AXIS = { size: 1, name: 2 };
 
 const LENGTH_DELIMITED = 2;
 const [encoder, decoder] = [new TextEncoder(), new TextDecoder()];
