@@ -151,6 +151,12 @@ const char *file_path(Bundle *bundle, const char *name, qsample_error *error) {
     return file ? file->path.data : NULL;
 }
 
+void evict_files(const Bundle *bundle) {
+    for (const BundleFile *file = bundle->files; file; file = file->next) {
+        evict_file_pages(&file->bytes, 0, file->bytes.size);
+    }
+}
+
 cJSON *file_json(Bundle *bundle, const char *name, qsample_error *error) {
     const MappedFile *bytes = file_bytes(bundle, name, error);
     return bytes ? parse(bundle, name, bytes, error) : NULL;

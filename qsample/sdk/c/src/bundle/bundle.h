@@ -32,5 +32,7 @@ bool has_file(const Bundle *bundle, const char *name);
 const MappedFile *file_bytes(Bundle *bundle, const char *name, qsample_error *error);
 /* A listed file's path, once it is verified. It lasts as long as the bundle. */
 const char *file_path(Bundle *bundle, const char *name, qsample_error *error);
+/* Stop holding in memory what has been read of those bytes, most of which the kernels have copied. */
+void evict_files(const Bundle *bundle);
 /* A listed file's JSON, for `cJSON_Delete`. */
 cJSON *file_json(Bundle *bundle, const char *name, qsample_error *error);

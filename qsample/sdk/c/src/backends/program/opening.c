@@ -225,5 +225,6 @@ Backend *open_program(Bundle *bundle, Options options, qsample_error *error) {
         program = NULL;
     }
     cJSON_Delete(file);
+    evict_files(bundle);
     return (Backend *)program;
 }
