@@ -55,7 +55,7 @@ def _parameter(name: str, parameter: Parameter) -> str:
     least, most = float(bounds.get("low", 0)), float(bounds.get("high", bounds.get("limit", 0)))
     neutral = float(parameter.neutral) if isinstance(parameter.neutral, int | float) else "NAN"
     processor = f'"{parameter.processor}"' if parameter.processor else "NULL"
-    return f'{{"{name}", {of_c}, {least}, {most}, {neutral}, {processor}}}'
+    return f'{{"{name}", {of_c}, {least}, {most}, {neutral}, {int(parameter.default is None)}, {processor}}}'
 
 
 def _column(port: Input) -> str:

@@ -1,5 +1,6 @@
 """The C library gives `LLM`'s bits, whatever the parameters, the model, the batch and the cache."""
 
+import json
 import random
 import re
 import subprocess
@@ -11,7 +12,7 @@ from qsample import LLM, SamplingParams
 from qsample.params import PARAMETERS
 from qsample.sdk.c_parameters import ONLY_IN_PYTHON
 from tests.native.test_pages import MODELS, ids
-from tests.sdk.c_requests import assert_same, in_c, in_python, with_defaults, with_tables
+from tests.sdk.c_requests import assert_same, in_c, in_python, lines, with_defaults, with_tables
 from tests.text.templates import with_format
 from tests.text.test_tools import spelled
 
@@ -82,6 +83,7 @@ def test_a_checkpoints_defaults_apply_unless_a_request_has_its_own(built, bundle
     defaults = {"temperature": 0.7, "min_tokens": 12, "max_tokens": 20, "stop": "cab", "dry_multiplier": 2}
     defaults |= {"logit_bias": {str(each): 8 for each in LETTERS[:4]}, "bad_words": [[a, a], [1], "b c"]}
     defaults |= {"dry_sequence_breakers": [[b, space], [c]], "suppress_tokens": [9], "no_repeat_ngram_size": 5}
+    defaults |= {"ignore_eos": True, "skip_special_tokens": False, "num_beams": 1}  # which no default changes
     folder = with_defaults(bundle("llama"), tmp_path / "own", defaults)
     overrides = [{}, {"max_tokens": 5}, {"min_tokens": 30}, {"stop": [], "bad_words": []}, {"logit_bias": {}}]
     records = [{"prompt": "abc", "seed": seed} | own for seed, own in enumerate(overrides * 4)]
@@ -125,13 +127,21 @@ def test_each_kind_of_cache_goes_on_from_as_much_as_it_can(built, bundle, name):
     )
 
 
-def test_two_chats_in_turn_each_keep_their_cache(built, bundle, llm):
-    chats, records = [ids(3, 60), ids(4, 60)], []
+@pytest.mark.parametrize(("name", "common"), [("llama", 150), ("long-gemma4", 900)])
+def test_chats_that_take_turns_share_their_start_and_each_keep_their_cache(built, bundle, name, common):
+    llm, start = LLM(bundle(name), prefix_cache=False), ids(3, common)
+    chats, prompts, expected = [[*start, 5 + number, *ids(number, 9)] for number in range(3)], [], []
     for turn in range(6):
-        records.append({"prompt": chats[turn % 2], "seed": turn, "max_tokens": 4, "ignore_eos": True})
-        chats[turn % 2] = [*chats[turn % 2], *in_python(llm, records[-1:])[0]["token_ids"], 9, 9]
-    found = assert_same(built("release"), llm, bundle("llama"), records, "--slots", 2)
-    assert [each["cached_tokens"] for each in found] == [0, 0, 63, 63, 69, 69]
+        prompts.append(chats[turn % 3])
+        params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True, repetition_penalty=1.3, logprobs=0)
+        (done,) = llm.generate(prompts[-1], params)
+        expected.append(list(zip(done.token_ids, done.logprobs, strict=True)))
+        chats[turn % 3] = [*prompts[-1], *done.token_ids, 9, 9]
+    result = built("address").run("in_turn", bundle(name), input=lines(prompts))
+    assert (result.returncode, result.stderr) == (0, "")
+    found = list(map(json.loads, result.stdout.splitlines()))
+    assert [[(token, float.fromhex(logprob)) for token, logprob in pieces] for *pieces, _ in found] == expected
+    assert [cached for *_, cached in found] == [0, common, common, *[common + 29] * 3]
 
 
 @pytest.mark.parametrize("kind", ["a mixture", "a scan", "an MTP head", "int8", "a model that takes images"])

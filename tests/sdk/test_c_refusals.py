@@ -53,6 +53,7 @@ def test_a_bad_flag_is_refused_by_name(built, bundle):
         ("--max-context 641", "max_context must be at most 640"),
         ("--backend onnxruntime", "QSAMPLE_WITH_ONNXRUNTIME"),
         ("--input -", "exactly one of --prompt and --input"),
+        ("--verbose --seed 1", "--verbose is unknown"),
         ("--seed", "--seed is unknown, or needs a value"),
     ]:
         assert message in refusal(built("release"), "--model", bundle("llama"), "--prompt", "a", *flags.split())
@@ -63,6 +64,8 @@ def test_a_bad_line_is_refused_by_number_before_anything_runs(built, bundle):
         ('{"prompt": "a"', "expected a JSON object"),
         ('{"prompt": "a", "messages": []}', "expected a JSON object"),
         ('{"prompt": [320]}', "token id 320 in the prompt is outside the vocabulary"),
+        ('{"prompt": "a", "bad_words": [5, 6]}', "bad_words takes only strings"),
+        ('{"prompt": "a", "temperature": [0.5, 0]}', "temperature has a value of the wrong type"),
         ('{"prompt": [1.5]}', "a token id must be an integer"),
         ('{"prompt": "a\\u0000b"}', "U+0000"),
         ('{"prompt": "a", "seed": 9007199254740993}', "as a string"),
@@ -132,6 +135,7 @@ def test_a_damaged_bundle_is_refused_with_the_name_of_the_file(built, bundle, sa
         (lambda folder: (folder / "qsample.json").unlink(), BAD_BUNDLE, "qsample.json: No such file"),
         (writing("qsample.json", b""), BAD_BUNDLE, "qsample.json is not JSON"),
         (editing(max_context=600), BAD_BUNDLE, "max_context was edited"),
+        (editing(generation=manifest["generation"] | {"eos_token_ids": 1}), BAD_BUNDLE, "must be a list of token ids"),
         (editing(format_version=4), UNSUPPORTED, "Upgrade this library"),
         (editing(generation=manifest["generation"] | {"defaults": {"top_p": 2}}), BAD_BUNDLE, "defaults: top_p must"),
         (

@@ -41,8 +41,9 @@ typedef struct {
 } qsample_error;
 
 /* An option of a model, or a sampling parameter of a request. It has the name that it has in Python, and the value
- * that it has on the command line, as in {"temperature", "0.8"}. To give a list, repeat the name.
- * A list of settings ends with {NULL, NULL}. NULL stands for an empty list. */
+ * that it has on the command line, as in {"temperature", "0.8"}. To give a list, repeat the name, and for an
+ * empty list give "". A setting whose value is NULL is ignored.
+ * An array of settings ends with {NULL, NULL}. A function takes NULL for no settings. */
 typedef struct {
     const char *name, *value;
 } qsample_setting;

@@ -1,5 +1,6 @@
 #include "flags.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -89,6 +90,9 @@ Flags read_flags(int count, char **arguments) {
         if (read_switch(&flags, flag)) continue;
         if (*flag != '-') stop(2, "unexpected argument \"%s\". Try --help.", flag);
         if (!sign && ++at == count) stop(2, "%s is unknown, or needs a value. Try --help.", flag);
+        if (!sign && !strncmp(arguments[at], "--", 2) && isalpha((unsigned char)arguments[at][2])) {
+            stop(2, "%s is unknown, or needs a value. For one that begins with --, write %s=VALUE.", flag, flag);
+        }
         const char *value = sign ? sign + 1 : arguments[at];
         char *name = needed(strdup(flag + strspn(flag, "-")));
         name[strcspn(name, "=")] = 0;

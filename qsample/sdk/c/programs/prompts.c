@@ -18,23 +18,32 @@ static bool has_setting(const Settings *settings, const char *name) {
     return false;
 }
 
-/* `key` is NULL unless the value is one of an object's. */
+static bool takes_texts(const char *name) {
+    return !strcmp(name, "stop") || !strcmp(name, "bad_words") || !strcmp(name, "dry_sequence_breakers");
+}
+
+static bool takes_list(const char *name) {
+    return takes_texts(name) || !strcmp(name, "stop_token_ids") || !strcmp(name, "suppress_tokens");
+}
+
+static bool takes_object(const char *name) { return !strcmp(name, "logit_bias") || !strcmp(name, "extra"); }
+
+/* A setting is a string, so JSON's types are checked here. `key` is NULL unless the value is one of an object's. */
 static void add_value(Settings *settings, const char *name, const char *key, const cJSON *value, const char *where) {
     char number[200];
-    if (cJSON_IsNumber(value)) {
+    if (cJSON_IsNumber(value) && !takes_texts(name)) {
         if (!strcmp(name, "seed") && fabs(value->valuedouble) >= 0x1p53) {
             stop(1, "%swrite a seed of 2^53 or more as a string, since a JSON number would lose its last digits",
                  where);
         }
         snprintf(number, sizeof number, "%.150s%s%.17g", key ? key : "", key ? "=" : "", value->valuedouble);
         add_setting(settings, name, number);
-    } else if (!key && (cJSON_IsString(value) || cJSON_IsBool(value))) {
-        add_setting(settings, name,
-                    cJSON_IsString(value) ? value->valuestring
-                    : cJSON_IsTrue(value) ? "true"
-                                          : "false");
+    } else if (!key && cJSON_IsString(value)) {
+        add_setting(settings, name, value->valuestring);
+    } else if (!key && cJSON_IsBool(value) && !takes_texts(name)) {
+        add_setting(settings, name, cJSON_IsTrue(value) ? "true" : "false");
     } else {
-        stop(1, "%s%s has a value that is nested too deeply, or of the wrong type", where, name);
+        stop(1, "%s%s %s", where, name, takes_texts(name) ? "takes only strings" : "has a value of the wrong type");
     }
 }
 
@@ -49,7 +58,8 @@ static Settings parameters_of(const cJSON *record, const Settings *of_flags, con
     for (const cJSON *value = record->child; value; value = value->next) {
         const char *name = value->string;
         if (!strcmp(name, "prompt") || !strcmp(name, "messages") || cJSON_IsNull(value)) continue;
-        if (!cJSON_IsArray(value) && !cJSON_IsObject(value)) add_value(&settings, name, NULL, value, where);
+        bool has_items = cJSON_IsArray(value) ? takes_list(name) : cJSON_IsObject(value) && takes_object(name);
+        if (!has_items) add_value(&settings, name, NULL, value, where);
         else if (!value->child) add_setting(&settings, name, "");
         for (const cJSON *item = value->child; item; item = item->next) {
             add_value(&settings, name, item->string, item, where);

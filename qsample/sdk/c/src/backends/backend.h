@@ -48,6 +48,8 @@ struct Backend {
     bool (*step)(Backend *, const Chunk *chunks, int count, Draw *draws, qsample_error *);
     /* Go on from the first tokens of a slot's cache: set its penalty state and its `token_state` to hold just those. */
     bool (*rewind)(Backend *, int32_t slot, History history, qsample_error *);
+    /* Give an empty slot the first `length` positions of another's cache. NULL if the back end cannot. */
+    bool (*copy)(Backend *, int32_t source, int32_t target, int32_t length, qsample_error *);
     /* Forget a slot's cache. It may hold NaN if `has_failed`. The slot's next chunk starts at 0, with `reset`. */
     bool (*clear)(Backend *, int32_t slot, bool has_failed, qsample_error *);
     void (*close)(Backend *);

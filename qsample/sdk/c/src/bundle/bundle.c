@@ -69,11 +69,14 @@ static bool read_size(const Bundle *bundle, const char *key, int32_t most, int32
 static bool read_generation(Bundle *bundle, qsample_error *error) {
     const cJSON *generation = member(bundle->manifest, "generation");
     bundle->bos_token_id = (int32_t)as_integer(member(generation, "bos_token_id"), 0, bundle->vocab_size - 1, -1);
-    FOR_EACH(each, member(generation, "eos_token_ids")) {
-        int32_t id = (int32_t)as_integer(each, 0, bundle->vocab_size - 1, -1);
-        if (id < 0) return damaged(bundle, error, MANIFEST ": eos_token_ids has an id outside the vocabulary");
-        add_id(&bundle->eos_token_ids, id);
+    const cJSON *eos = member(generation, "eos_token_ids");
+    bool are_ids = !eos || cJSON_IsArray(eos);
+    FOR_EACH(each, eos) {
+        int64_t id = as_integer(each, 0, INT32_MAX, -1);
+        are_ids &= id >= 0;
+        if (id >= 0 && id < bundle->vocab_size) add_id(&bundle->eos_token_ids, (int32_t)id);
     }
+    if (!are_ids) return damaged(bundle, error, MANIFEST ": generation.eos_token_ids must be a list of token ids");
     return !bundle->eos_token_ids.has_failed || out_of_memory(error);
 }
 

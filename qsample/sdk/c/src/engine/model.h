@@ -26,7 +26,7 @@ struct qsample_model {
     Lock lock;
     Condition changed;
     bool is_stepping;
-    qsample_request *requests; /* all that have not been released, oldest first */
+    qsample_request *requests, *newest; /* all that have not been released, oldest first */
     Slot *slots;
     uint64_t steps;
     Backend *backend;
@@ -37,8 +37,9 @@ struct qsample_model {
 bool run_self_test(Backend *backend, Bundle *bundle, qsample_error *error);
 /* Give slots to waiting requests, run one step, and record its tokens. The caller holds the lock. */
 void run_step(qsample_model *model);
-/* The free slot for a prompt, and how many of the prompt's tokens it holds already. There must be a free one. */
-int32_t choose_slot(const qsample_model *model, const Ids *prompt, size_t *reused);
+/* Give a request a free slot, of which there must be one, with as much of its prompt in the cache as can be had. */
+bool place_request(qsample_model *model, qsample_request *request, qsample_error *error);
+void forget_cache(Slot *slot, bool has_failed);
 
 /* How a public function ends: copy what went wrong to the caller, and return its code. */
 static inline qsample_code report(const qsample_error *own, qsample_error *error) {

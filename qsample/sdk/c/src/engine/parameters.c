@@ -108,6 +108,7 @@ static bool read_given(Parameters *parameters, const qsample_setting *given, int
 static bool add_default(Parameters *parameters, const cJSON *value, const Bundle *bundle, qsample_error *error) {
     const Parameter *parameter = parameter_named(value->string);
     qsample_error of_check = {0};
+    if (parameter && !parameter->takes_default) return true;
     if (!parameter) refuse(&of_check, QSAMPLE_BAD_BUNDLE, "\"%.60s\" is no sampling parameter", value->string);
     if (!parameter || !check_parameter(parameter, value, bundle->vocab_size, &of_check)) {
         return refuse(error, of_check.code == QSAMPLE_UNSUPPORTED ? of_check.code : QSAMPLE_BAD_BUNDLE,

@@ -22,6 +22,7 @@ typedef struct {
     Kind kind;
     double least, most;    /* of a number. For TOKEN_IDS, `most` is how many */
     double neutral;        /* or NaN */
+    bool takes_default;    /* whether a manifest's default applies to it */
     const char *processor; /* the built-in processor that it belongs to, or NULL */
 } Parameter;
 

@@ -67,11 +67,11 @@ void qsample_cancel(qsample_request *request) {
 
 void qsample_release(qsample_request *request) {
     if (!request) return;
-    qsample_request **link = &request->model->requests;
-    take_lock(&request->model->lock);
+    qsample_model *model = request->model;
+    take_lock(&model->lock);
     record_cancellation(request);
-    while (*link != request) link = &(*link)->next;
-    *link = request->next;
-    leave_lock(&request->model->lock);
+    *(request->previous ? &request->previous->next : &model->requests) = request->next;
+    *(request->next ? &request->next->previous : &model->newest) = request->previous;
+    leave_lock(&model->lock);
     free_request(request);
 }

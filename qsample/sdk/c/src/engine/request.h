@@ -16,7 +16,7 @@ typedef struct {
 
 struct qsample_request {
     qsample_model *model;
-    qsample_request *next;
+    qsample_request *previous, *next;
 
     Parameters parameters;
     size_t prompt_length, max_length, candidate_count;

@@ -8,25 +8,6 @@ static bool has_free_slot(const qsample_model *model) {
     return false;
 }
 
-static void forget_cache(Slot *slot, bool has_failed) {
-    slot->reach = slot->tokens.length = slot->used_at = 0;
-    slot->has_failed = has_failed;
-}
-
-static bool admit(qsample_model *model, qsample_request *request, qsample_error *error) {
-    Backend *backend = model->backend;
-    int32_t index = request->slot = choose_slot(model, &request->tokens, &request->reused);
-    Slot *slot = &model->slots[index];
-    slot->request = request;
-    slot->prompt_length = request->prompt_length;
-    slot->tokens.length = request->reused;
-    History history = {slot->tokens.data, (int32_t)request->reused};
-    bool is_ready = history.count ? backend->rewind(backend, index, history, error)
-                                  : backend->clear(backend, index, slot->has_failed, error);
-    if (!is_ready || !history.count) forget_cache(slot, !is_ready);
-    return is_ready && write_parameters(request, &backend->rows, error);
-}
-
 static size_t pending(const Slot *slot) {
     return slot->request ? slot->request->tokens.length - slot->tokens.length : 0;
 }
@@ -64,7 +45,9 @@ static int schedule(qsample_model *model) {
     for (qsample_request *request = model->requests; request && has_free_slot(model); request = request->next) {
         if (request->slot >= 0 || has_ended(request)) continue;
         qsample_error failure = {0};
-        if (!admit(model, request, &failure)) record_failure(request, &failure);
+        if (!place_request(model, request, &failure) || !write_parameters(request, rows, &failure)) {
+            record_failure(request, &failure);
+        }
     }
     int count = 0;
     size_t share = prompt_share(model);

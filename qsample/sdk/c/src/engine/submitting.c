@@ -37,10 +37,10 @@ static qsample_code submit(qsample_request *request, const qsample_setting *para
                            qsample_request **submitted, qsample_error *own, qsample_error *error) {
     if (request && !own->code && prepare_request(request, parameters, turn, own)) {
         qsample_model *model = request->model;
-        qsample_request **last = &model->requests;
         take_lock(&model->lock);
-        while (*last) last = &(*last)->next;
-        *last = *submitted = request;
+        request->previous = model->newest;
+        *(model->newest ? &model->newest->next : &model->requests) = request;
+        model->newest = *submitted = request;
         leave_lock(&model->lock);
     } else if (request) {
         free_request(request);

@@ -66,7 +66,8 @@ static bool add_state(Program *program, const Bundle *bundle, const cJSON *ports
             return does_not_fit(bundle, name, error);
         }
         if (!add_zeros(&program->tensors, name, form, error)) return false;
-        backend->max_rewind = 0;
+        backend->max_rewind = 0; /* such state sums up all of a slot's tokens, so it has no part to go on from */
+        backend->copy = NULL;
     }
     for (int at = 0; at < HISTORY_STATES; at++) {
         int64_t width = at == HISTORY_STATES - 1 ? backend->max_context : bundle->vocab_size;
@@ -216,6 +217,7 @@ Backend *open_program(Bundle *bundle, Options options, qsample_error *error) {
             .max_rewind = MAX_POSITION,
             .step = step_program,
             .rewind = rewind_program,
+            .copy = copy_program,
             .clear = clear_program,
             .close = close_program,
         };

@@ -83,6 +83,15 @@ bool commit_pages(Pages *pages, int32_t slot, int32_t end, int32_t known, qsampl
     return true;
 }
 
+bool copy_pages(Pages *pages, int32_t source, int32_t target, int32_t length, qsample_error *error) {
+    if (!commit_pages(pages, target, length, length, error)) return false;
+    for (PageGroup *group = pages->groups; group < pages->groups + pages->count; group++) {
+        int64_t count = MIN(pages->committed[target], group->pages_a_slot);
+        memcpy(page_of(group, target, 0), page_of(group, source, 0), (size_t)(count * group->page_bytes));
+    }
+    return true;
+}
+
 void discard_pages(Pages *pages, int32_t slot) {
     for (PageGroup *group = pages->groups; group < pages->groups + pages->count; group++) {
         int64_t used = MIN(pages->committed[slot], group->pages_a_slot);

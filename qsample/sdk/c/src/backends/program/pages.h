@@ -38,5 +38,7 @@ void close_pages(Pages *pages);
 
 /* Let a slot write its positions up to `end`. It will have at least `known` tokens. */
 bool commit_pages(Pages *pages, int32_t slot, int32_t end, int32_t known, qsample_error *error);
+/* Give an empty slot the pages that hold another's first `length` positions. */
+bool copy_pages(Pages *pages, int32_t source, int32_t target, int32_t length, qsample_error *error);
 void discard_pages(Pages *pages, int32_t slot);
 bool has_window(const Pages *pages);

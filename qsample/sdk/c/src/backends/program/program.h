@@ -28,4 +28,5 @@ static inline int32_t step_room(const Backend *backend) { return backend->max_ch
 
 bool step_program(Backend *backend, const Chunk *chunks, int count, Draw *draws, qsample_error *error);
 bool rewind_program(Backend *backend, int32_t slot, History history, qsample_error *error);
+bool copy_program(Backend *backend, int32_t source, int32_t target, int32_t length, qsample_error *error);
 bool clear_program(Backend *backend, int32_t slot, bool has_failed, qsample_error *error);

@@ -45,6 +45,10 @@ bool rewind_program(Backend *backend, int32_t slot, History history, UNUSED qsam
     return true;
 }
 
+bool copy_program(Backend *backend, int32_t source, int32_t target, int32_t length, qsample_error *error) {
+    return copy_pages(&((Program *)backend)->pages, source, target, length, error);
+}
+
 /* The kernels read nothing past a slot's live length, and begin the rest of its state afresh. */
 bool clear_program(Backend *backend, int32_t slot, UNUSED bool has_failed, UNUSED qsample_error *error) {
     discard_pages(&((Program *)backend)->pages, slot);
