@@ -62,6 +62,18 @@ export async function cancel(bundle, prompt, options, count) {
   return { aborted, waiting, waitedFor, early, left, whole, closed, afterClosing };
 }
 
+// How many bytes the runtime gives back at the last step of a request.
+export async function bytesReturned(bundle, prompt, options) {
+  const { InferenceSession } = (await import("onnxruntime-node")).default;
+  const { run } = InferenceSession.prototype;
+  let results;
+  InferenceSession.prototype.run = async function (...given) {
+    return (results = await run.apply(this, given));
+  };
+  await completeIds(bundle, prompt, options).finally(() => (InferenceSession.prototype.run = run));
+  return Object.values(results).reduce((sum, { data }) => sum + data.byteLength, 0);
+}
+
 // Tokens a second, from the first token to the last.
 export async function time(bundle, prompt, options) {
   const reply = begin(await open(bundle), prompt, options);

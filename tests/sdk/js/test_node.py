@@ -140,6 +140,11 @@ def test_runs_the_dense_graph(node, bundle, llm, options):
     assert check(node, bundle("llama", **options), llm, PROMPT, settings)["dense_steps"] > 0
 
 
+def test_a_step_returns_only_the_new_position_of_each_cache(node, bundle):
+    position, penalties = 4 * 2 * 2 * 16 * 4, 320 * 6  # layers, keys and values, heads, head size, bytes
+    assert node("bytesReturned", bundle("llama"), [5] * 300, CHAT) < penalties + 2 * position
+
+
 def test_takes_the_next_graph_if_the_runtime_cannot_load_one(node, bundle, llm, tmp_path):
     folder = with_files(bundle("llama"), tmp_path / "bundle", {"model.onnxruntime.onnx": ""})
     assert node("open", folder)["target"] == "portable"
