@@ -83,7 +83,7 @@ endfunction()
 
 file(GLOB program_sources CONFIGURE_DEPENDS programs/*.c)
 file(GLOB examples CONFIGURE_DEPENDS examples/*.c)
-if(QSAMPLE_BUILD_PROGRAMS AND program_sources)
+if(QSAMPLE_BUILD_PROGRAMS)
     qsample_add_program(qsample-run "qsample::static;qsample_dependencies" ${program_sources})
     foreach(example ${examples})
         cmake_path(GET example STEM name)
