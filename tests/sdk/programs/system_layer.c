@@ -1,4 +1,4 @@
-/* Checks what kernels/system and base/files promise, and prints the counts of threads. Its argument is a file of ones. */
+/* Checks what kernels/system and base/files promise, and prints the counts of threads. It takes a file of ones. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
