@@ -52,7 +52,7 @@ export interface Model {
   readonly has_template: boolean;
 
   /** Continue a text or token ids. A special token that the text spells is recognised. */
-  generate(prompt: string | ArrayLike<number>, options?: GenerateOptions): Reply;
+  generate(prompt: string | readonly number[] | Int32Array | Uint32Array, options?: GenerateOptions): Reply;
   /** Answer a conversation, through the chat template. A special token that a message spells stays text. */
   chat(messages: readonly Message[], options?: GenerateOptions & TemplateOptions): Reply;
   /** The ids that `generate` makes of a text. */

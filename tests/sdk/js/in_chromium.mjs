@@ -96,5 +96,6 @@ export function fill(values) {
 
 // The first call begins the count.
 export const gpuCalls = () => page.workers()[0].evaluate(countGpuCalls);
+export const inWorker = (script) => page.workers()[0].evaluate(script);
 export const countWorkers = () => page.workers().length;
 export const finish = () => browser.close();

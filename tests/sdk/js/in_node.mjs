@@ -54,13 +54,21 @@ export async function cancel(bundle, prompt, options, count) {
   const early = await begin(model, prompt, { ...options, signal: AbortSignal.abort() }).finished;
   const left = begin(model, prompt, options);
   for await (const _ of left.parts()) break;
+  const unread = begin(model, prompt, options);
+  await unread[Symbol.asyncIterator]().return();
+  const pending = begin(model, prompt, options);
+  const parts = pending.parts();
+  await Promise.all([parts.next(), parts.return()]);
   const whole = await begin(model, prompt, options).finished;
   const closed = begin(model, prompt, options);
   await closed.parts().next();
   await model.close();
   const afterClosing = await (async () => begin(model, prompt, options))().catch(({ message }) => message);
-  return { aborted, waiting, waitedFor, early, left, whole, closed, afterClosing };
+  return { aborted, waiting, waitedFor, early, left, unread, pending, whole, closed, afterClosing };
 }
+
+export const chatPrompt = async (bundle, ...values) => (await open(bundle)).chat_prompt(...values);
+export const openUrl = (url) => load(new URL(url));
 
 // How many bytes the runtime gives back at the last step of a request.
 export async function bytesReturned(bundle, prompt, options) {

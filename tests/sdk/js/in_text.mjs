@@ -3,6 +3,7 @@ import { pathToFileURL } from "node:url";
 
 const source = (name) => import(pathToFileURL(`${process.argv[3]}/src/${name}.js`));
 const names = ["bundle/bundle", "bundle/folder", "requests/request", "text/output", "text/text", "text/tokenizer"];
+const { compile } = await source("text/template");
 const { Bundle, Folder, Request, Output, Text, Tokenizer } = Object.assign(
   {},
   ...(await Promise.all(names.map(source))),
@@ -11,6 +12,21 @@ const { Bundle, Folder, Request, Output, Text, Tokenizer } = Object.assign(
 export function tokenize(json, texts, sequences) {
   const tokenizer = new Tokenizer(JSON.parse(json));
   return [texts.map((text) => tokenizer.encode(text)), sequences.map((ids) => tokenizer.decode(ids))];
+}
+
+// For each template, its text at the local time `now`, or the code and the message of its error.
+export function renderEach(sources, variables, now) {
+  return sources.map((each) => {
+    try {
+      return compile(each)(variables, new Date(now));
+    } catch ({ code, message }) {
+      return [code, message];
+    }
+  });
+}
+
+export async function encodeChat(folder, messages) {
+  return (await Text.open(await Bundle.open(new Folder(folder)))).encodeChat(messages).ids;
 }
 
 // For each conversation, its ids or the code of its error.

@@ -200,7 +200,8 @@ def test_overlapping_calls_take_turns(node, bundle, llm):
 
 def test_a_reply_can_be_cancelled_in_every_way(node, bundle, llm):
     ended, whole = node("cancel", bundle("llama"), PROMPT, CHAT, 3), expected(llm, PROMPT, CHAT)
-    for name, count in {"aborted": 3, "waiting": 0, "early": 0, "left": 1, "closed": 1}.items():
+    counts = {"aborted": 3, "waiting": 0, "early": 0, "left": 1, "unread": 0, "pending": 0, "closed": 1}
+    for name, count in counts.items():
         assert (ended[name]["finish_reason"], ended[name]["token_ids"]) == ("cancelled", whole["token_ids"][:count])
     assert (ended["waitedFor"], ended["afterClosing"]) == (0, "the model is closed")
     assert outcome(ended["whole"]) == whole
@@ -261,6 +262,29 @@ def test_takes_and_refuses_the_values_that_python_does(node, bundle, llm):
 def test_says_what_is_wrong_with_a_request(node, bundle, prompt, settings, code, message):
     error = refusal(node, "complete", bundle("llama"), prompt, settings)
     assert (error.code, str(error)[: len(message)]) == (code, message)
+
+
+def test_says_what_is_wrong_with_other_arguments(node, bundle):
+    prompting = ("chatPrompt", bundle("llama"), [{"role": "user", "content": "Hi"}])
+    calls = {"options": (*prompting, None), "seed": (*prompting, {"seed": 1}), "bundle": ("openUrl", "data:,a")}
+    for field, call in calls.items():
+        error = refusal(node, *call)
+        assert (error.code, error.field) == ("bad_argument", field)
+
+
+def test_names_the_key_of_a_damaged_manifest(node, bundle, tmp_path):
+    cases = [
+        ("graph_details.onnxruntime", lambda m: m["graph_details"].pop("onnxruntime")),
+        ("graphs.onnxruntime", lambda m: m["graphs"].update(onnxruntime=[])),
+        ('files["tokenizer.json"]', lambda m: m["files"].update({"tokenizer.json": None})),
+        ('files["tokenizer.json"]', lambda m: m["files"]["tokenizer.json"].update(size=-1)),
+        ("signature", lambda m: m["signature"].pop("inputs")),
+        ("generation.eos_token_ids", lambda m: m["generation"].update(eos_token_ids=["1"])),
+        ("unknown parameter temprature", lambda m: m["generation"].update(defaults={"temprature": 1})),
+    ]
+    for number, (words, edit) in enumerate(cases):
+        error = refusal(node, "open", edited(bundle("llama"), tmp_path / str(number), edit))
+        assert (error.code, error.field) == ("bad_bundle", "qsample.json") and words in str(error)
 
 
 def test_says_what_is_wrong_with_a_bundle(node, bundle, tmp_path):

@@ -137,6 +137,23 @@ class TestOnOnePage:
         shown = page.resume()
         assert (shown["ending"], shown["focus"], len(shown["ids"])) == ("Stopped", control, 1)
 
+    def test_a_held_enter_sends_and_does_not_stop(self, page, llm):
+        page.hold_after(0)
+        page.call("fill", {"message": PROMPT})
+        page("focus", "#send")
+        for action in ("down", "down", "up"):
+            page(f"keyboard.{action}", "Enter")
+        page.settled()
+        assert outcome(page.resume()) == answer(llm, PROMPT, CHAT)
+
+    def test_saves_when_a_reply_ends_and_when_the_tab_is_hidden(self, page):
+        saved = "JSON.parse(sessionStorage.getItem('qsample / %s'))"
+        page.say("Keep this")
+        assert [turn["message"] for turn in page("evaluate", saved % "turns")] == ["Keep this"]
+        page.call("fill", {"message": "A draft"})
+        page("evaluate", "document.dispatchEvent(new Event('visibilitychange'))")
+        assert page("evaluate", saved % "draft") == "A draft"
+
     def test_sends_no_message_of_only_spaces(self, page):
         assert page.say(" \n ")["turns"] == 0
 
@@ -158,6 +175,22 @@ class TestOnOnePage:
             assert 0 <= box["left"] < box["right"] <= width and 0 <= box["top"] < box["bottom"] <= height, name
         assert boxes["log"]["height"] >= height / 3 and boxes["log"]["width"] >= 300
         assert all(boxes[name]["height"] < 40 for name in ("H1", "device", "new", "toggle"))  # one line each
+
+    @pytest.mark.parametrize(("width", "height"), [(320, 568), (568, 320)])
+    def test_opening_the_settings_keeps_the_view_at_the_end_unless_the_reader_left_it(self, page, width, height):
+        def gap_after(action):
+            frames = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+            return page(
+                "evaluate", f"{action}; {frames}.then(() => log.scrollHeight - log.scrollTop - log.clientHeight)"
+            )
+
+        page("setViewportSize", {"width": width, "height": height})
+        gap_after("toggle.click()")
+        page.ask("many words " * 55, max_tokens=1)
+        assert gap_after("toggle.click()") < 2
+        assert gap_after("log.scrollTop = 0") > 48
+        gap_after("toggle.click()")
+        assert gap_after("toggle.click()") > 48
 
     def test_keeps_the_chat_and_the_settings(self, page, llm):
         settings = CHAT | {"max_tokens": 4}
@@ -184,6 +217,11 @@ def test_a_replaced_bundle_loads_and_one_with_no_template_continues_a_text(visit
     assert (page.reload()["error"], page.shown["status"]) == ("", "Ready to chat")
     check_conversation(page, llm, 3)
 
+    page.hold_after(0)  # as if the worker had died without a word
+    page.say(PROMPT)
+    closing = "Promise.race([pageModel().close(), new Promise((done) => setTimeout(done, 60_000, 'hangs'))])"
+    assert (page("evaluate", closing), page.shown["ending"]) == (None, "Stopped")
+
 
 def test_recovers_from_a_cached_wrong_answer_a_cut_character_and_a_failed_step(visit, bundle):
     page = visit(bundle("scripted"), absent=".onnx", has_fallback=True)
@@ -203,6 +241,12 @@ def test_recovers_from_a_cached_wrong_answer_a_cut_character_and_a_failed_step(v
     assert (failed["error"], failed["draft"]) == ("no token could be drawn: the logits hold NaN or +inf", TO_NAN)
     ended = page.ask(TO_EOS, temperature=0)
     assert (outcome(ended), ended["ending"]) == (answer(LLM(bundle("scripted"), slots=1), TO_EOS, {}), "")
+
+    page.hold_after(0)
+    page.say(TO_EOS)
+    page.call("inWorker", "void setTimeout(() => { throw new Error('broken'); })")
+    page("waitForSelector", "#error:not(:empty)")
+    assert "worker has failed" in page.shown["error"] and page.shown["send"] == "Send"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,13 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from qsample import QsampleError, SamplingParams
 from qsample.bundle import Bundle
+from qsample.exporter.text_tables.writing import write_text_tables
 from qsample.runtime.preparation import Preparation
+from qsample.text import template
 from qsample.text.chat import ChatOptions
 from tests.checkpoints import NUM_VALID, TEMPLATE
 from tests.images.models import GEMMA_TEMPLATE, LLAVA_TEMPLATE
-from tests.sdk.js.bundles import with_files
+from tests.sdk.js.bundles import edited, with_files
 from tests.sdk.js.scripts import Thrown, script
 from tests.text.templates import FORMATS, tokenizer_of
 from tests.text.tokenizers_of_each_kind import KINDS, core_of
@@ -148,6 +151,14 @@ def test_tokenizes_and_decodes_as_python_does(call, name):
     assert decoded == core.decode_batch(sequences, skip_special_tokens=False)
 
 
+@pytest.mark.parametrize("form", [normalizers.NFC, normalizers.NFKD])
+def test_normalizes_by_the_unicode_that_python_does(call, form):
+    core = tokenizer_like("byte-level")
+    core.normalizer = normalizers.Sequence([form()])
+    marked = ["\U00011935\U00011930\U00011938", "a\u1df6\u0316e\u0301", "\u32ff\u32fe\U0001fbf0", "\U000105d2\u0307"]
+    assert call("tokenize", core.to_str(), marked, [])[0] == [core.encode(text).ids for text in marked]
+
+
 @pytest.mark.parametrize(
     ("part", "value", "reason"),
     [
@@ -195,6 +206,70 @@ def test_renders_conversations_as_python_does(call, bundle, tmp_path, kind, name
     rendered = call("render", folder, conversations)
     assert [each for each, ours, theirs in zip(conversations, rendered, wanted, strict=True) if ours != theirs] == []
     assert wanted.count("bad_argument") < len(wanted) / 2
+
+
+@pytest.mark.parametrize("now", ["2031-01-05T00:04:05", "2028-12-31T12:30:59"])
+def test_has_pythons_jinja(call, now):
+    sources = [
+        "{{ strftime_now('%a %A %b %B %d %-d %e %H %I %j %m %M %p %S %y %Y %%d') }}",
+        "{% for x in m.calls %}a{% else %}b{% endfor %}{% for x in m.calls if x %}c{% endfor %}{{ m.calls | length }}",
+        "{{ 5 | trim }} {{ none | trim }} {{ m.no | trim }} {{ true }} {{ none }} {{ 'a' ~ false }} {{ 4 / 2 }}",
+        "{{ [] == [] }} {{ [m] != [m] }} {{ '1' == 1 }} {{ m.no == none }} {{ m.no in ['a'] }} {{ 1 not in [true] }}",
+        "{{ m.text.split() | join('|') }} {{ m.text.split(none, 1)[1] }} {{ m.text.split(' ', 2) | tojson }}",
+        "{{ m.text | length }} {{ 'aB' | capitalize }} {{ '-' * 3 }} {{ [true, 1] | join }} {{ [] | first }}",
+        "{{ m is iterable }} {{ none is not iterable }} {{ range(7, 0, -3) | join }} {{ range(100000) | length }}",
+        "{% for x in 'abcd' %}{{ x }}{% if x == 'a' %}!{% continue %}{% elif x == 'c' %}{% break %}{% endif %}"
+        "{% endfor %}",
+        "{% for x in [1, 2] %}{% if x == 1 %}{% set y = 5 %}{% endif %}{{ y }},{% endfor %}",
+        "{% macro f(x) %}<{{ x }}>{% endmacro %}{# a #}{% set y %}{{ f(1) }}{% endset %}{{ y }}",
+    ]
+    variables = {"m": {"text": " a\ufeffb\x1cc 😀 d "}}
+    wanted = [template.render_each(each, [variables], datetime.fromisoformat(now), 999)[0] for each in sources]
+    assert not any(each.error for each in wanted)
+    assert call("renderEach", sources, variables, now) == [each.text for each in wanted]
+
+
+def test_a_template_that_fails_or_would_not_end_is_an_error(call):
+    doubling = "{% set n = namespace(x='a') %}{% for _ in range(99) %}{% set n.x = TWICE %}{% endfor %}{{ n.x|tojson }}"
+    cases = {
+        "{{ raise_exception('no') }}": ("bad_argument", "refuses these messages: no"),
+        "{{ strftime_now('%c') }}": ("unsupported", "no code %c"),
+        "{{ [1, 'a'] }}": ("unsupported", "it prints a value"),
+        "{{ range(100000000) | length }}": ("unsupported", "at most 100000 numbers"),
+        "{% set r = range(9999) %}{% for _ in r %}{% for _ in r if 0 %}{% endfor %}{% endfor %}": (
+            "unsupported",
+            "steps",
+        ),
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": ("unsupported", "call stack"),
+        doubling.replace("TWICE", "n.x ~ n.x"): ("unsupported", "longer than"),
+        doubling.replace("TWICE", "[n.x, n.x]"): ("unsupported", "steps"),
+    }
+    for (code, words), found in zip(cases.values(), call("renderEach", list(cases), {}, 0), strict=True):
+        assert found[0] == code and words in found[1]
+
+
+def test_repeats_the_probes_of_the_tables_that_are_current(call, bundle, tmp_path):
+    source = "{{ bos_token }}{{ strftime_now('%a %d %b %Y') }}" + TEMPLATE
+    dated = with_files(bundle("llama"), tmp_path / "dated", {"chat_template.jinja": source})
+    write_text_tables(dated, Bundle(dated).manifest)
+    tables = {name: json.loads((dated / name).read_text()) for name in ("chat_table.json", "tokenizer_table.json")}
+    folders, messages = (tmp_path / str(number) for number in range(9)), [{"role": "user", "content": "Hi"}]
+
+    def with_table(name, **changes):
+        return with_files(dated, next(folders), {name: json.dumps(tables[name] | changes)})
+
+    assert call("encodeChat", with_table("chat_table.json"), messages)
+    for name, words in zip(tables, ["renders the chat template otherwise", "differs from Python on"], strict=True):
+        probes = [*tables[name]["probes"][:-1], tables[name]["probes"][-1] | {"ids": [5]}]
+        with pytest.raises(Thrown, match=words) as caught:
+            call("encodeChat", with_table(name, probes=probes), messages)
+        assert caught.value.code == "unsupported"
+        assert call("encodeChat", with_table(name, probes=None, refusal="no"), messages)
+
+    def rename(manifest):
+        manifest["generation"]["special_tokens"]["bos_token"] = "other"
+
+    assert call("encodeChat", edited(with_table("chat_table.json"), next(folders), rename), messages)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 // The conversation and the streamed reply.
 import { load } from "qsample";
 import { fillSettings, readSettings } from "./settings.js";
-import { addTurn, removeTurn, turns, updateTurn } from "./transcript.js";
+import { addTurn, removeTurn, saveChat, turns, updateTurn } from "./transcript.js";
 
 const $ = (id) => document.getElementById(id);
 const DEVICES = { wasm: "WebAssembly", webgpu: "WebGPU" };
@@ -89,6 +89,7 @@ async function send() {
     $("error").textContent = error.message;
   }
   setStopper(undefined);
+  saveChat();
 }
 
 // One button sends and stops, so that it keeps the focus.
@@ -130,6 +131,9 @@ $("send").onclick = (event) => {
   if (event.detail > 1) return; // the second click of a double click
   if (stopper) stopper.abort();
   else send();
+};
+$("send").onkeydown = (event) => {
+  if (event.key === "Enter" && event.repeat) event.preventDefault(); // a held key would stop what it has just sent
 };
 $("message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -29,6 +29,7 @@ export class Engine {
   }
 
   close() {
+    this.#slot.interrupt?.(); // a worker may never answer
     this.#queue = this.#queue.then(() => this.#slot.close());
     return this.#queue;
   }

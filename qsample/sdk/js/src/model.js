@@ -36,7 +36,9 @@ export class Model {
     return this.#text.encode(text);
   }
 
-  chat_prompt(messages, { chat_template_kwargs } = {}) {
+  chat_prompt(messages, options) {
+    const { chat_template_kwargs, ...others } = objectOf(options);
+    for (const name of Object.keys(others)) throw badArgument(name, `unknown option ${name}`);
     return this.#text.encodeChat(messages, chat_template_kwargs).ids;
   }
 

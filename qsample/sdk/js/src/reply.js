@@ -32,24 +32,39 @@ export class Reply {
     this.#publish();
   }
 
-  async *parts() {
-    try {
-      for (let read = 0; ; read++) {
-        while (read === this.#pieces.length && !this.finish_reason)
-          await new Promise((wake) => this.#readers.push(wake));
-        if (read === this.#pieces.length) break;
-        yield this.#pieces[read];
-      }
-      await this.finished;
-    } finally {
-      this.cancel(); // if the reader left its loop early
-    }
+  parts() {
+    return this.#cancelling(this.#parts());
   }
 
-  async *[Symbol.asyncIterator]() {
+  [Symbol.asyncIterator]() {
+    return this.#cancelling(this.#texts());
+  }
+
+  // A generator's own `finally` does not run if it is closed before its first read, and waits for a pending one.
+  #cancelling(generator) {
+    for (const name of ["return", "throw"]) {
+      const close = generator[name].bind(generator);
+      generator[name] = (value) => {
+        this.cancel();
+        return close(value);
+      };
+    }
+    return generator;
+  }
+
+  async *#parts() {
+    for (let read = 0; ; read++) {
+      while (read === this.#pieces.length && !this.finish_reason) await new Promise((wake) => this.#readers.push(wake));
+      if (read === this.#pieces.length) break;
+      yield this.#pieces[read];
+    }
+    await this.finished;
+  }
+
+  async *#texts() {
     if (!this.#output) this.cancel();
     this.#modelText.needsTokenizer("prompt");
-    for await (const { text } of this.parts()) if (text) yield text;
+    for await (const { text } of this.#parts()) if (text) yield text;
   }
 
   #add({ token, isDense, logprob, topIds, topLogprobs }) {

@@ -2,13 +2,17 @@
 import { createReadStream } from "node:fs";
 import { join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
-import { badFile } from "../errors.js";
+import { badArgument, badFile } from "../errors.js";
 
 const CHUNK_BYTES = 1 << 20;
 
 export class Folder {
   constructor(path) {
-    this.path = resolve(path instanceof URL ? fileURLToPath(path) : path);
+    try {
+      this.path = resolve(path instanceof URL ? fileURLToPath(path) : path);
+    } catch (error) {
+      throw badArgument("bundle", `in Node, bundle must be a folder on this machine, got ${path}: ${error.message}`);
+    }
   }
 
   place(name) {

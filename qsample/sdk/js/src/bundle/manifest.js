@@ -1,12 +1,14 @@
 // Read `qsample.json`, and refuse a bundle that this package cannot run.
 import { xxhash3 } from "hash-wasm";
 import { badFile, unsupported } from "../errors.js";
+import { checkValues } from "../requests/parameters.js";
 import { FORMAT_VERSION } from "../tables.js";
 
 export const MANIFEST = "qsample.json";
 // The keys that the host trusts, and that a runtime would not notice to be wrong.
 const FIXED_KEYS = ["vocab_size", "num_valid", "max_context", "max_chunk", "options"];
 const OBJECTS = ["options", "graphs", "generation", "files", "signature"];
+const GRAPHS = ["portable", "dense", "onnxruntime", "onnxruntime.dense", "webgpu", "webgpu.dense"]; // those that run here
 
 // `place` is where the text came from.
 export async function readManifest(text, place) {
@@ -24,7 +26,6 @@ export async function readManifest(text, place) {
   }
   const missing = OBJECTS.find((key) => !(manifest[key] instanceof Object));
   if (missing) throw damaged(`lacks ${missing}`);
-  if (!Array.isArray(manifest.generation.eos_token_ids)) throw damaged("lacks generation.eos_token_ids");
 
   if (manifest.kind !== "model") throw refusal(`is of the kind ${manifest.kind}, and only a text model runs here`);
   if (manifest.ranks?.length) throw refusal("is of a split model, which only Python runs");
@@ -35,13 +36,44 @@ export async function readManifest(text, place) {
     throw refusal("has an older sampler, which leaves out the unlikely tokens. Export it again.");
   }
   for (const key of FIXED_KEYS.filter((key) => manifest.key_checksums?.[key])) {
-    if ((await xxhash3(canonical(manifest[key]))) !== manifest.key_checksums[key]) throw damaged(`has ${key} edited`);
+    if ((await checksumOf(manifest[key])) !== manifest.key_checksums[key]) throw damaged(`has ${key} edited`);
   }
-  const isShort = ({ name, shape }) => name.startsWith("key_cache_") && shape[2] < manifest.max_context;
-  if (manifest.signature.state?.some(isShort)) throw damaged("has max_context edited");
   const strange = Object.keys(manifest.files).find((name) => /^[. ]*$|[/\\:]/.test(name));
   if (strange !== undefined) throw damaged(`lists ${JSON.stringify(strange)}, which is not a plain file name`);
+  const invalid = invalidKey(manifest);
+  if (invalid) throw damaged(`has no valid ${invalid}`);
+  const isShort = ({ name, shape }) => name.startsWith("key_cache_") && shape[2] < manifest.max_context;
+  if (manifest.signature.state.some(isShort)) throw damaged("has max_context edited");
+  try {
+    checkValues(manifest.generation.defaults ?? {}, manifest);
+  } catch ({ code, message }) {
+    const fault = `has generation.defaults that cannot be used: ${message}`;
+    throw code === "unsupported" ? refusal(fault) : damaged(fault);
+  }
   return manifest;
+}
+
+export const checksumOf = (value) => xxhash3(canonical(value));
+
+// The first key that lacks the shape which the package relies on, if there is one.
+function invalidKey(manifest) {
+  const { files, graphs, graph_details, generation, signature } = manifest;
+  const isCount = (value) => Number.isSafeInteger(value) && value >= 0;
+  const isListOf = (value, isItem) => Array.isArray(value) && value.every(isItem);
+  const isName = (value) => typeof value === "string";
+  const isPort = (port) => isName(port?.name) && Array.isArray(port.shape);
+  const isSignature = (value) => ["inputs", "state", "outputs"].every((key) => isListOf(value?.[key], isPort));
+  const checks = [
+    ...["vocab_size", "max_context", "max_chunk"].map((key) => [key, isCount(manifest[key]) && manifest[key] > 0]),
+    ["signature", isSignature(signature)],
+    ["generation.eos_token_ids", isListOf(generation.eos_token_ids, isCount)],
+    ...Object.entries(files).map(([name, file]) => [`files["${name}"]`, isCount(file?.size) && isName(file.xxh3_128)]),
+    ...GRAPHS.filter((name) => name in graphs).flatMap((name) => [
+      [`graphs.${name}`, isListOf(graphs[name], isName) && graphs[name].length > 0],
+      [`graph_details.${name}`, !graph_details || isSignature(graph_details[name]?.signature)],
+    ]),
+  ];
+  return checks.find(([, isValid]) => !isValid)?.[0];
 }
 
 // The signature of the graph `name`.

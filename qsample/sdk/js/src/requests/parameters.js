@@ -16,13 +16,13 @@ const IS_ON = {
 export const usesDry = IS_ON.dry;
 
 export function readParameters(given, manifest) {
-  const own = checked(given, manifest);
-  const defaults = checked(manifest.generation.defaults ?? {}, manifest);
+  const own = checkValues(given, manifest);
+  const defaults = checkValues(manifest.generation.defaults ?? {}, manifest);
   // What the caller asked for outranks a default that contradicts it.
   if (defaults.min_tokens > own.max_tokens) defaults.min_tokens = own.max_tokens;
   if (own.min_tokens > defaults.max_tokens) defaults.max_tokens = own.min_tokens;
   const neutral = Object.fromEntries(Object.entries(PARAMETERS).map(([name, each]) => [name, each.neutral]));
-  const parameters = { ...checked(neutral, manifest), ...defaults, ...own };
+  const parameters = { ...checkValues(neutral, manifest), ...defaults, ...own };
 
   const { min_tokens, max_tokens, top_k } = parameters;
   if (min_tokens > max_tokens) throw refusal("min_tokens", `not exceed max_tokens (${max_tokens})`, min_tokens);
@@ -36,7 +36,7 @@ export function readParameters(given, manifest) {
 }
 
 // The values that are set. As in Python, null leaves a parameter unset.
-function checked(values, { vocab_size }) {
+export function checkValues(values, { vocab_size }) {
   const result = {};
   for (const [name, value] of Object.entries(values)) {
     if (Object.hasOwn(PYTHON_ONLY, name)) {

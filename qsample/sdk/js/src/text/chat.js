@@ -1,10 +1,12 @@
 // Render messages as ids. Only the template can write special tokens: one that a message spells out stays text.
-import { badArgument } from "../errors.js";
+import { badArgument, unsupported } from "../errors.js";
 import { checkText } from "../requests/checks.js";
 import { REASONING_FORMATS } from "../tables.js";
 import { forSystemSupport, hasSeveralInstructions, readMessages, systemSupport } from "./messages.js";
+import { areSame } from "./probes.js";
+import { SPACES } from "./python.js";
 import { anyOf, secretDigits, withoutTrailing } from "./strings.js";
-import { SPACES, compile } from "./template.js";
+import { compile } from "./template.js";
 
 const MAX_DEPTH = 64;
 // Where a message could spell a special token, the first character is replaced by GUARD and its code point while the
@@ -20,12 +22,14 @@ export class Chat {
   #special; // matches a special token's name
   #beginnings = new Set(); // of those names
   #longest = 0;
+  #probes;
   #template;
+  #isLikePython;
   #needsParts;
   #systemSupport;
 
-  constructor(source, tokenizer, { generation }) {
-    [this.#source, this.#tokenizer, this.#generation] = [source, tokenizer, generation];
+  constructor(source, tokenizer, { generation }, probes) {
+    [this.#source, this.#tokenizer, this.#generation, this.#probes] = [source, tokenizer, generation, probes];
     this.#special = new RegExp(`(${anyOf(tokenizer.special.keys())})`, "g");
     for (const name of tokenizer.special.keys()) {
       for (let end = 1; end < name.length; end++) this.#beginnings.add(name.slice(0, end));
@@ -42,6 +46,13 @@ export class Chat {
     let messages = readMessages(given);
     checkLength(messages.reduce((sum, { content }) => sum + content.length, 0));
     this.#template ??= compile(this.#source);
+    this.#isLikePython ??= this.#probes.every(({ messages, ids, now }) =>
+      areSame(this.#tokenizer.encodePlain(this.#render({ messages }, now)), ids),
+    );
+    if (!this.#isLikePython) {
+      const fault = "this package renders the chat template otherwise than Python did for chat_table.json";
+      throw unsupported("messages", `${fault}, so give the model a raw prompt`);
+    }
     if (hasSeveralInstructions(messages)) {
       this.#systemSupport ??= systemSupport((sample) => this.#shows(sample, (each) => this.#render(each)));
       messages = forSystemSupport(messages, this.#systemSupport);
@@ -57,8 +68,8 @@ export class Chat {
     return { ids: ids[0] === bos ? ids : [bos, ...ids], turn: this.#turnAfter(text) };
   }
 
-  #render(variables) {
-    const render = (each) => this.#template({ ...this.#generation.special_tokens, ...each });
+  #render(variables, now) {
+    const render = (each) => this.#template({ ...this.#generation.special_tokens, ...each }, now);
     const inParts = (each) => {
       const messages = each.messages.map((one) => ({ ...one, content: [{ type: "text", text: one.content }] }));
       return render({ ...each, messages });

@@ -1,6 +1,7 @@
 // @huggingface/tokenizers 0.2, mended where it differs from Python's `tokenizers`. It throws for what it cannot follow.
 import { Tokenizer } from "@huggingface/tokenizers";
 import { anyOf, escaped } from "./strings.js";
+import { normalized } from "./unicode.js";
 
 // In these patterns the library gives `\s` Unicode's meaning, which JavaScript's lacks for U+0085 and U+FEFF.
 const GPT2_WORDS = String.raw`'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`;
@@ -34,6 +35,7 @@ export class Exact extends Tokenizer {
     this.#stripped = left.length || right.length ? new RegExp(pattern, "gu") : undefined;
     if (json.model.type === "BPE" && !json.model.unk_token) dropUnknownFirst(this.model);
     (this.decoder?.decoders ?? [this.decoder]).forEach(mendDecoder);
+    mendNormalizer(this.normalizer);
   }
 
   encode(text, options) {
@@ -92,6 +94,11 @@ function dropUnknownFirst(model) {
   const isKnown = (character) =>
     has(character) || (model.byte_fallback && new TextEncoder().encode(character).every(hasByte));
   model.bpe = (word) => merge([...word].filter(isKnown).join(""));
+}
+
+function mendNormalizer(normalizer) {
+  normalizer?.normalizers?.forEach(mendNormalizer);
+  if (normalizer?.form) normalizer.normalize = (text) => normalized(text, normalizer.form);
 }
 
 function mendDecoder(decoder) {

@@ -1,52 +1,34 @@
-// A chat template on @huggingface/jinja 0.5, mended where it differs from Python's Jinja.
-import { Template } from "@huggingface/jinja";
-import { badArgument, reasonOf, unsupported } from "../errors.js";
-import { withoutLeading, withoutTrailing } from "./strings.js";
+// A chat template, with the variables and the functions that Python gives it.
+import { Environment, Template } from "@huggingface/jinja";
+import { QsampleError, badArgument, reasonOf, unsupported } from "../errors.js";
+import { strftime } from "./dates.js";
+import { Mended } from "./interpreter.js";
+import { range, wrapped } from "./python.js";
 
-// What Python takes for white space.
-export const SPACES =
-  " \t\n\v\f\r\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a" +
-  "\u2028\u2029\u202f\u205f\u3000";
-// The library strips JavaScript's white space, and does so whichever characters it is given: Qwen's `strip("\n")`
-// would take a reply's indentation. So the template calls these in place of its own, by names that it cannot spell.
-const STRIPS = {
-  "python lstrip": (text, characters) => withoutLeading(text, characters ?? SPACES),
-  "python rstrip": (text, characters) => withoutTrailing(text, characters ?? SPACES),
-  "python strip": (text, characters) =>
-    withoutTrailing(withoutLeading(text, characters ?? SPACES), characters ?? SPACES),
-};
-STRIPS["python trim"] = (text, characters) => STRIPS["python strip"](text ?? "", characters);
+const DEFAULTS = { add_generation_prompt: true, tools: null, documents: null, range, raise_exception: refuse };
+const CONSTANTS = { true: true, false: false, none: null, True: true, False: false, None: null };
 
-// Returns a function from the template's variables to its text.
+// Returns a function from the template's variables, and perhaps the time, to its text.
 export function compile(source) {
-  let template;
+  let program;
   try {
-    template = new Template(source.replace(/\r\n?/g, "\n"));
-    replaceStrips(template.parsed);
+    program = new Template(source.replace(/\r\n?/g, "\n")).parsed;
   } catch (error) {
     throw unsupported("messages", `this package cannot read the chat template: ${reasonOf(error)}`);
   }
-  return (variables) => {
+  return (variables, now = new Date()) => {
+    const all = { ...DEFAULTS, strftime_now: (format) => strftime(format, now), ...variables, ...CONSTANTS };
+    const scope = new Environment();
+    for (const [name, value] of Object.entries(all)) scope.setVariable(name, wrapped(value));
     try {
-      return template.render({ add_generation_prompt: true, tools: null, documents: null, ...variables, ...STRIPS });
+      return new Mended(scope).run(program).value;
     } catch (error) {
-      throw badArgument("messages", `the chat template fails on these messages: ${reasonOf(error)}`);
+      if (error instanceof QsampleError) throw error;
+      throw unsupported("messages", `this package cannot run the chat template on these messages: ${reasonOf(error)}`);
     }
   };
 }
 
-// Changes the syntax tree in place.
-function replaceStrips(node) {
-  if (typeof node !== "object" || !node) return;
-  for (const child of node instanceof Map ? [...node].flat() : Object.values(node)) replaceStrips(child);
-  const call = (name, text, others = []) => {
-    const callee = { type: "Identifier", value: `python ${name}` };
-    if (callee.value in STRIPS) Object.assign(node, { type: "CallExpression", callee, args: [text, ...others] });
-  };
-  const { type, callee, filter } = node;
-  if (type === "FilterExpression" && (filter.callee ?? filter).value === "trim")
-    call("trim", node.operand, filter.args);
-  else if (type === "CallExpression" && callee.type === "MemberExpression" && !callee.computed) {
-    call(callee.property.value, callee.object, node.args);
-  }
+function refuse(message) {
+  throw badArgument("messages", `the chat template refuses these messages: ${message}`);
 }

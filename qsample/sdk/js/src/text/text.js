@@ -3,6 +3,7 @@ import { QsampleError, reasonOf, unsupported } from "../errors.js";
 import { checkText } from "../requests/checks.js";
 import { LIMITS } from "../tables.js";
 import { Chat } from "./chat.js";
+import { areSame, chatProbes, tokenizerProbes } from "./probes.js";
 import { Tokenizer } from "./tokenizer.js";
 
 const TOKENIZER = "tokenizer.json";
@@ -18,14 +19,16 @@ export class Text {
     const text = new Text();
     text.#context = bundle.manifest.max_context;
     if (!bundle.has(TOKENIZER)) return text;
-    const json = await bundle.json(TOKENIZER);
+    const [json, probes] = [await bundle.json(TOKENIZER), await tokenizerProbes(bundle)];
     try {
-      text.tokenizer = new Tokenizer(json);
+      text.tokenizer = probed(new Tokenizer(json), probes);
     } catch (error) {
       text.#whyNot = `this package cannot follow the model's ${TOKENIZER} (${reasonOf(error)})`;
       return text;
     }
-    if (bundle.has(TEMPLATE)) text.#chat = new Chat(await bundle.text(TEMPLATE), text.tokenizer, bundle.manifest);
+    if (bundle.has(TEMPLATE)) {
+      text.#chat = new Chat(await bundle.text(TEMPLATE), text.tokenizer, bundle.manifest, await chatProbes(bundle));
+    }
     return text;
   }
 
@@ -57,4 +60,13 @@ export class Text {
     const fault = `the prompt has over ${most} characters, which cannot fit in the context of ${this.#context} tokens`;
     throw new QsampleError("too_long", `${fault}. Shorten it, or export with a larger --max-context.`, field);
   }
+}
+
+function probed(tokenizer, probes) {
+  for (const { text, ids, decoded } of probes) {
+    const isPlain = (id) => !tokenizer.specialIds.has(id);
+    if (areSame(tokenizer.encode(text), ids) && tokenizer.decode(ids.filter(isPlain)) === decoded) continue;
+    throw new Error(`it differs from Python on ${JSON.stringify(text.slice(0, 60))}`);
+  }
+  return tokenizer;
 }
