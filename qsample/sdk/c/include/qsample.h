@@ -12,9 +12,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(_WIN32) && defined(QSAMPLE_BUILDING_SHARED)
-#define QSAMPLE_API __declspec(dllexport)
-#elif defined(QSAMPLE_BUILDING_SHARED)
+#ifdef QSAMPLE_BUILDING_SHARED /* never on Windows, where qsample.def lists the exports */
 #define QSAMPLE_API __attribute__((visibility("default")))
 #else
 #define QSAMPLE_API

@@ -1,6 +1,6 @@
 /* A request's parameters as a step reads them: for each input, a host array with a row for each slot.
  *
- * The names and the types are those of the portable graph. A back end whose own graph has other types converts. */
+ * The names and the types are those of the portable graph. */
 #pragma once
 
 #include "bundle/bundle.h"
