@@ -1,15 +1,17 @@
-"""The sampling parameters as tables for the C library, so that each is declared only once."""
+"""The sampling parameters and the limits as tables for the C library, so that each is declared only once."""
 
 from functools import partial
 
-from qsample import limits
+from qsample import kernels, limits
 from qsample.params import BUILT_IN_PORTS, PARAMETERS, VOCAB_AXIS, kinds
 from qsample.params.declaration import Input, Parameter
 from qsample.sdk.writing import Files
+from qsample.signature import MAX_CHUNK
+from qsample.text.tokenizer import CHARACTERS_PER_TOKEN
 
 # These take only their neutral value in C, as the grammars do.
 ONLY_IN_PYTHON = ("adapter", "n", "num_beams", "length_penalty", "prompt_logprobs")
-_NOTICE = "/* qsample wrote this file from its declarations of the sampling parameters. */\n#pragma once\n\n"
+_NOTICE = "/* qsample wrote this file from its own declarations. */\n#pragma once\n\n"
 _KINDS = {
     kinds.BOOLEAN: "A_BOOLEAN",
     kinds.STOP_STRINGS: "STOP_STRINGS",
@@ -20,6 +22,11 @@ _KINDS = {
 }
 _ROW_TYPES = {"float32": "FLOAT_ROWS", "int32": "INT_ROWS", "bool": "BOOL_ROWS"}
 _LIMITS = {
+    "MAX_VOCAB": limits.MAX_VOCAB,
+    "MAX_POSITION": limits.MAX_POSITION,
+    "MAX_CHUNK": MAX_CHUNK,
+    "TOP_LOGPROBS": limits.TOP_LOGPROBS,
+    "CHARACTERS_PER_TOKEN": CHARACTERS_PER_TOKEN,
     "MAX_LIST": limits.MAX_LIST,
     "MAX_REPEAT": limits.MAX_REPEAT,
     "MAX_CHARACTERS": limits.MAX_CHARACTERS,
@@ -30,8 +37,9 @@ _LIMITS = {
 def files() -> Files:
     parameters = [_parameter(name, each) for name, each in PARAMETERS.items()]
     inputs = [_column(port) for ports in BUILT_IN_PORTS.values() for port in ports.values()]
+    constants = "".join(f"enum {{ {name} = {value} }};\n" for name, value in _LIMITS.items())
     texts = {
-        "limits.h": "".join(f"enum {{ {name} = {value} }};\n" for name, value in _LIMITS.items()),
+        "limits.h": f'{constants}#define KERNELS_VERSION "{kernels.VERSION}"\n',
         "parameters.h": _table("engine/parameters.h", "Parameter PARAMETERS", parameters),
         "built_in_inputs.h": _table("backends/rows.h", "Column BUILT_IN_INPUTS", inputs),
     }

@@ -4,7 +4,7 @@
 
 #include "generated/built_in_inputs.h"
 
-enum { MOST_COLUMNS = 256, LONGEST_LIST = 1024 };
+enum { MOST_COLUMNS = 256 };
 
 static size_t cell_bytes(const Column *column) { return column->type == BOOL_ROWS ? 1 : 4; }
 
@@ -80,7 +80,7 @@ static bool is_usual(const Column *column, int32_t vocab_size) {
     if (is_mask_table(column) || !strcmp(column->name, "dry_breakers")) {
         return column->type == BOOL_ROWS && column->width == vocab_size && !column->most;
     }
-    return strcmp(column->name, "seed") ? column->width <= LONGEST_LIST : column->width == 8;
+    return strcmp(column->name, "seed") ? column->width <= MAX_LIST : column->width == 8;
 }
 
 static bool add_port(Rows *rows, const Bundle *bundle, const cJSON *port, qsample_error *error) {
@@ -91,7 +91,7 @@ static bool add_port(Rows *rows, const Bundle *bundle, const cJSON *port, qsampl
         .type = is_string(dtype, "bool") ? BOOL_ROWS : is_string(dtype, "float32") ? FLOAT_ROWS : INT_ROWS,
         .neutral = cJSON_IsNumber(neutral) ? neutral->valuedouble : cJSON_IsTrue(neutral),
         .width = cJSON_IsString(width) ? 1 : as_integer(width, 1, MAX_VOCAB, 0),
-        .most = cJSON_IsString(width) ? LONGEST_LIST : 0,
+        .most = cJSON_IsString(width) ? MAX_LIST : 0,
     };
     if (is_of_a_run(column.name, shape)) return true;
     if (!strcmp(column.name, "mask_index")) column.width = 1, column.most = 0; /* no step has drafts */

@@ -5,6 +5,8 @@
 #include <stdint.h>
 #include <utf8proc.h>
 
+#define REPLACEMENT "\xEF\xBF\xBD" /* U+FFFD, which bytes decode to that are no character, or only its start */
+
 /* How many of the first bytes are whole, valid characters. */
 static inline size_t valid_length(const char *text, size_t length) {
     size_t at = 0;

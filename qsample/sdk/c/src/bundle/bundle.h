@@ -5,8 +5,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/lists.h"
-
-enum { MAX_VOCAB = 1 << 22, MAX_POSITION = 1 << 24, MAX_CHUNK = 256, TOP_LOGPROBS = 20 };
+#include "generated/limits.h"
 
 typedef struct BundleFile BundleFile;
 

@@ -1,6 +1,6 @@
 #include "bans.h"
 
-#include "base/utf8.h"
+#include "text/spans.h"
 
 static void add_word(Bans *bans, const Ids *word, const Bundle *bundle) {
     for (size_t at = 0; at < word->length; at++) {
@@ -12,28 +12,18 @@ static void add_word(Bans *bans, const Ids *word, const Bundle *bundle) {
     add_ids(&bans->words, word->data, word->length);
 }
 
-/* What is left of valid UTF-8 after Python's `lstrip`. */
-static const char *after_spaces(const char *text) {
-    for (utf8proc_int32_t code;;) {
-        utf8proc_ssize_t size = utf8proc_iterate((const uint8_t *)text, -1, &code);
-        utf8proc_category_t category = utf8proc_category(code);
-        bool is_separator = category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
-        if (!is_separator && !(code >= 9 && code <= 13) && !(code >= 0x1C && code <= 0x1F) && code != 0x85) return text;
-        text += size;
-    }
-}
-
 /* A word has different tokens after a space, so both forms are banned. */
 static bool add_forms(Bans *bans, const char *text, const Bundle *bundle, const Tokenizer *tokenizer,
                       qsample_error *error) {
+    Span stripped = strip_left(span_of(text), is_python_space);
     Bytes spaced = {0};
     add_string(&spaced, " ");
-    add_string(&spaced, after_spaces(text));
-    const char *forms[] = {text, after_spaces(text), string_of(&spaced)};
+    add_span(&spaced, stripped);
+    const Span forms[] = {span_of(text), stripped, span_of_bytes(&spaced)};
     bool is_added = !spaced.has_failed || out_of_memory(error);
     for (size_t at = 0; at < sizeof forms / sizeof *forms && is_added; at++) {
         Ids word = {0};
-        is_added = encode_plain(tokenizer, (Span){forms[at], strlen(forms[at])}, &word, error);
+        is_added = encode_plain(tokenizer, forms[at], &word, error);
         if (is_added) add_word(bans, &word, bundle);
         free_ids(&word);
     }

@@ -119,8 +119,8 @@ void qsample_close(qsample_model *model) {
     free(model->chunks);
     free(model->draws);
     if (model->backend) model->backend->close(model->backend);
-    if (model->chat) close_chat(model->chat);
-    if (model->tokenizer) close_tokenizer(model->tokenizer);
+    close_chat(model->chat);
+    close_tokenizer(model->tokenizer);
     close_bundle(&model->bundle);
     close_condition(&model->changed);
     close_lock(&model->lock);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "bundle/bundle.h"
-#include "generated/limits.h"
 
 typedef enum {
     A_NUMBER,

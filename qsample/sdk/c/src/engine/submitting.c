@@ -4,8 +4,6 @@
 #include "base/utf8.h"
 #include "request.h"
 
-enum { CHARACTERS_PER_TOKEN = 32 /* the highest average that a prompt may have; prose has about four */ };
-
 /* Check one more string of a prompt, which has `characters` so far. */
 static bool check_string(const qsample_model *model, const char *name, const char *text, size_t *characters,
                          qsample_error *error) {

@@ -6,8 +6,6 @@
 #include "stops.h"
 #include "thoughts.h"
 
-#define INCOMPLETE "\xEF\xBF\xBD" /* U+FFFD, which the first bytes of a character decode to */
-
 struct Output {
     const Tokenizer *tokenizer;
     OutputRules rules;
@@ -96,8 +94,8 @@ static void read_token(Output *output, int32_t id) {
 
 /* The length of the text, less the incomplete characters at its end that lie past `least`. */
 static size_t whole_length(const Bytes *text, size_t least) {
-    size_t length = text->length, size = strlen(INCOMPLETE);
-    while (length >= least + size && has_at(text, length - size, INCOMPLETE)) length -= size;
+    size_t length = text->length, size = strlen(REPLACEMENT);
+    while (length >= least + size && has_at(text, length - size, REPLACEMENT)) length -= size;
     return length;
 }
 

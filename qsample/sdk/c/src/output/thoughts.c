@@ -2,16 +2,16 @@
 
 #include <stdlib.h>
 
-static bool is_blank(char byte) { return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n'; }
+#include "text/spans.h"
+
+static bool is_blank(int32_t c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
 
 static size_t leading_blanks(const Bytes *text) {
-    size_t count = 0;
-    while (count < text->length && is_blank(text->data[count])) count++;
-    return count;
+    return text->length - strip_left(span_of_bytes(text), is_blank).length;
 }
 
 static bool mark(const Thoughts *thoughts, Bytes *marked, const char *text) {
-    add_marked(marked, &thoughts->markers, (Span){text, strlen(text)});
+    add_marked(marked, &thoughts->markers, span_of(text));
     return !marked->has_failed;
 }
 
@@ -120,9 +120,7 @@ void feed_thoughts(Thoughts *thoughts, const Bytes *text, bool is_last, Bytes *r
 }
 
 bool is_closing(const Thoughts *thoughts, const char *stop) {
-    Span text = {stop, strlen(stop)};
-    while (text.length && is_blank(*text.data)) text.data++, text.length--;
-    while (text.length && is_blank(text.data[text.length - 1])) text.length--;
+    Span text = strip_right(strip_left(span_of(stop), is_blank), is_blank);
     Bytes marked = {0};
     add_marked(&marked, &thoughts->markers, text);
     bool is_same = !strcmp(string_of(&marked), thoughts->closing.data);

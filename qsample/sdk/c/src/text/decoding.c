@@ -2,7 +2,6 @@
 #include "base/utf8.h"
 #include "encoding.h"
 
-#define REPLACEMENT "\xEF\xBF\xBD"
 enum { IS_KNOWN = 1, IS_SPECIAL = 2, IS_NAMED_AS_BYTE = 4, IS_FALLBACK = 8 }; /* the flags of an id */
 enum { LONGEST_DECODED = 1 << 16 };
 

@@ -10,7 +10,6 @@
 #else
 #define LIBRARY(name) "lib" name ".so"
 #endif
-#define KERNELS_VERSION "5" /* of the operators in a native graph */
 #define SNAPDRAGON_X_ELITE "60"
 
 OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base); /* the kernels' operators */
